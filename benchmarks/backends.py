@@ -2,10 +2,11 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 
-from benchmarks.harness import TIME_COLUMNS, compare, print_table, time_row
+from benchmarks.harness import TIME_COLUMNS, compare, print_table, seconds, time_row
 
 BACKENDS = ("tensorflow", "jax", "torch")
 
@@ -34,9 +35,10 @@ def measure() -> None:
             for _ in range(16):
                 run = model.record(x)
                 model.apply_gradients(run.backward(run.output / 1000))
+            model.weights[0].numpy()
 
         name = f"`record`, `backward`, `apply_gradients`, {work.name}"
-        milliseconds[name] = 1000 * compare(steps, steps, seconds=0).ours / 16
+        milliseconds[name] = 1000 * statistics.median(seconds(steps) for _ in range(21)) / 16
     print(json.dumps([rows, milliseconds]))
 
 

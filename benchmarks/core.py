@@ -1,5 +1,6 @@
 """What hooks cost in `fit`, and how fast `record`, `backward` and `apply_gradients` are."""
 
+import dataclasses
 import gc
 import statistics
 import time
@@ -98,7 +99,7 @@ def converted(work: Workload, convert: Callable, *, gradients: bool = False) -> 
 
 def speed() -> Iterator[Row]:
     for work in (SMALL, LARGE, CONVNET):
-        found = compare(work.fitting(hooked(work)), work.fitting(work.net()), seconds=5)
+        found = compare(work.fitting(hooked(work)), work.fitting(work.net()))
         yield time_row(
             f"`fit`, three hooks, {work.name}", "stock `fit`", found, 1.03, steps=work.steps
         )
@@ -109,10 +110,11 @@ def speed() -> Iterator[Row]:
     found.theirs, found.ratio = found.theirs * 16, found.ratio / 16
     yield time_row("`fit`, one hook, small MLP", "two eager tapes", found, 0.1, steps=SMALL.steps)
 
-    ours = SMALL.fitting(hooked(SMALL, ("d1",)), steps_per_execution=32)
-    found = compare(ours, repeat(torch_with_hook(SMALL), converted(SMALL, torch.tensor)))
+    work = dataclasses.replace(SMALL, steps=768)
+    ours = work.fitting(hooked(work, ("d1",)), steps_per_execution=32)
+    found = compare(ours, repeat(torch_with_hook(work), converted(work, torch.tensor)))
     name = "the same, `steps_per_execution=32`"
-    yield time_row(name, "PyTorch with `register_hook`", found, 0.7, steps=SMALL.steps)
+    yield time_row(name, "PyTorch with `register_hook`", found, 0.7, steps=work.steps)
 
     batches = converted(SMALL, tf.constant, gradients=True)[:16]
     found = compare(repeat(three_calls(SMALL), batches), repeat(eager_tape(SMALL), batches))

@@ -1,7 +1,6 @@
 """What a hand-written derivative, a PyTorch middle and `gradcheck` cost."""
 
 import statistics
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from keras import layers, ops
 
 import keras_extgrad as kx
-from benchmarks.harness import TIME_COLUMNS, compare, print_table, time_row
+from benchmarks.harness import TIME_COLUMNS, compare, print_table, seconds, time_row
 from benchmarks.models import LARGE, SMALL, Workload
 from keras_extgrad.check.gradcheck import examine
 from keras_extgrad.check.subject import Subject
@@ -88,17 +87,12 @@ def checking() -> Iterator[Row]:
         findings = examine(subject, 0.02, np.random.default_rng())
         assert all(finding.status == "ok" for finding in findings), findings
 
-    found = compare(check, lambda: [forward(x).numpy() for _ in range(200)])
+    found = compare(check, lambda: [forward(x).numpy() for _ in range(200)], rounds=9)
     ours = f"`gradcheck` once traced, {net.count_params():,} weights, batch {work.batch}"
     yield time_row(ours, "200 forward passes", found, 1.0)
 
-    def whole() -> float:
-        start = time.perf_counter()
-        kx.gradcheck(net, x).assert_ok()
-        return time.perf_counter() - start
-
-    seconds = statistics.median(whole() for _ in range(3))
-    yield "The same, tracing included", "", f"{1000 * seconds:.0f}", "", "", "", ""
+    whole = statistics.median(seconds(lambda: kx.gradcheck(net, x).assert_ok()) for _ in range(3))
+    yield "The same, tracing included", "", f"{1000 * whole:.0f}", "", "", "", ""
 
 
 def rows() -> Iterator[Row]:

@@ -18,26 +18,30 @@ class Comparison:
     control: float  # `theirs` against itself: how far from 1 noise alone takes a ratio.
 
 
-def compare(ours: Contender, theirs: Contender, *, seconds: float = 3.0) -> Comparison:
-    """Calls `ours`, `theirs` and `theirs` again in rotating order, for at least nine rounds."""
+class Seconds(float):
+    """What a contender returns if it has timed itself."""
+
+
+def seconds(contender: Contender) -> float:
+    start = time.perf_counter()
+    result = contender()
+    return result if isinstance(result, Seconds) else time.perf_counter() - start
+
+
+def compare(ours: Contender, theirs: Contender, *, rounds: int = 21) -> Comparison:
+    """Calls `ours`, `theirs` and `theirs` again in rotating order, after a call each to warm up."""
     contenders = [ours, theirs, theirs]
-    for contender in (ours, theirs, ours, theirs):
-        contender()
-    rounds: list[list[float]] = []
-    deadline = time.perf_counter() + seconds
-    while len(rounds) < 9 or time.perf_counter() < deadline or len(rounds) % 3:
-        times = [0.0] * 3
+    ours(), theirs()
+    times = [[0.0] * 3 for _ in range(rounds)]
+    for number, row in enumerate(times):
         for turn in range(3):
-            index = (turn + len(rounds)) % 3
-            start = time.perf_counter()
-            contenders[index]()
-            times[index] = time.perf_counter() - start
-        rounds.append(times)
+            index = (turn + number) % 3
+            row[index] = seconds(contenders[index])
     return Comparison(
-        statistics.median(a for a, _, _ in rounds),
-        statistics.median(b for _, b, _ in rounds),
-        statistics.median(a / b for a, b, _ in rounds),
-        statistics.median(c / b for _, b, c in rounds),
+        statistics.median(a for a, _, _ in times),
+        statistics.median(b for _, b, _ in times),
+        statistics.median(a / b for a, b, _ in times),
+        statistics.median(c / b for _, b, c in times),
     )
 
 

@@ -1,6 +1,7 @@
 """The networks that the benchmarks share, and the loops that time them."""
 
 import dataclasses
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,27 @@ import keras
 import numpy as np
 from keras import layers
 
+from benchmarks.harness import Seconds
+
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+class _Stopwatch(keras.callbacks.Callback):
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if not batch:
+            self.start = time.perf_counter()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.seconds = Seconds(time.perf_counter() - self.start)
+
+
+def fit(model: keras.Model, *data: Any, **options: Any) -> Seconds:
+    """Fits one epoch, and returns the time from its first step to its end.
+
+    The whole call would not do: on TensorFlow it can idle for as long again before it returns.
+    """
+    model.fit(*data, shuffle=False, verbose=0, callbacks=[watch := _Stopwatch()], **options)
+    return watch.seconds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +78,9 @@ class Workload:
         """Compiles `model` with Adam, and returns a call that fits it for `steps` steps."""
         model.compile("adam", LOSS, **options)
         x, y = self.data()
-        return lambda: model.fit(x, y, batch_size=self.batch, shuffle=False, verbose=0)
+        return lambda: fit(model, x, y, batch_size=self.batch)
 
 
-SMALL = Workload("small MLP", width=64, batch=32, steps=128)
-LARGE = Workload("large MLP", width=512, batch=256, steps=16)
-CONVNET = Workload("convnet", width=16, batch=64, steps=32, convolutional=True)
+SMALL = Workload("small MLP", width=64, batch=32, steps=256)
+LARGE = Workload("large MLP", width=512, batch=256, steps=24)
+CONVNET = Workload("convnet", width=16, batch=64, steps=64, convolutional=True)

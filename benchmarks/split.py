@@ -14,7 +14,7 @@ import keras_extgrad as kx
 from keras_extgrad import split
 
 from . import harness
-from .models import LARGE, SMALL
+from .models import LARGE, SMALL, fit
 from .split_peers import Peers, local_step
 
 
@@ -30,7 +30,7 @@ def client(workload, hook):
 
 def fitting(workload, hook):
     model, (x, y) = client(workload, hook), workload.data()
-    return lambda: model.fit(x, y, batch_size=workload.batch, shuffle=False, verbose=0)
+    return lambda: fit(model, x, y, batch_size=workload.batch)
 
 
 def in_one_process(workload):
@@ -74,7 +74,7 @@ def rows(peers):
 
     small = dataclasses.replace(SMALL, steps=96)
     remote = fitting(small, split.Remote(peers.server(small.width)))
-    found = harness.compare(remote, pickling(small, peers.pickle_server(small.width)))
+    found = harness.compare(remote, pickling(small, peers.pickle_server(small.width)), rounds=9)
     yield harness.time_row(
         "`Remote` on loopback, small MLP", "eager tape and pickles", found, 1 / 3, steps=small.steps
     )
@@ -82,7 +82,7 @@ def rows(peers):
     short = dataclasses.replace(SMALL, steps=32)
     distant = [peers.server(short.width, round_trip=0.02) for _ in range(2)]
     found = harness.compare(
-        pipelining(short, distant[0], 4), fitting(short, split.Remote(distant[1]))
+        pipelining(short, distant[0], 4), fitting(short, split.Remote(distant[1])), rounds=9
     )
     yield harness.time_row(
         "`fit_pipelined`, depth 4, 20 ms round trip", "`fit`", found, 1 / 2, steps=short.steps

@@ -4,7 +4,6 @@ import itertools
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +14,7 @@ from keras import layers
 
 import keras_extgrad as kx
 from benchmarks import harness, models
+from benchmarks.harness import seconds
 
 DEPTH, WIDTH, ROWS, PARTS = 64, 128, 16_384, 8
 MEMORY_COLUMNS = ("Step", "Against", "Peak, MB", "Ratio", "Target", "Time, ms", "Ratio", "Target")
@@ -36,7 +36,7 @@ def batch(rows: int = ROWS, width: int = WIDTH) -> np.ndarray:
 def fitting(model: keras.Model, x: np.ndarray, steps: int = 1) -> Callable[[], object]:
     model.compile(keras.optimizers.SGD(1e-4), "mse", jit_compile=False)
     data = tf.data.Dataset.from_tensors((x, x)).repeat(steps)
-    return lambda: model.fit(data, shuffle=False, verbose=0)
+    return lambda: models.fit(model, data)
 
 
 class Rematerialized(keras.Layer):
@@ -95,12 +95,6 @@ def torch_peak(step: Callable[[], object]) -> int:
     return max(itertools.accumulate(event.nbytes() for event in events))
 
 
-def seconds(step: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
-
-
 def against_the_first(
     steps: dict[str, Callable[[], object]],
     peak: Callable[[Any], int],
@@ -146,21 +140,19 @@ def memory_rows() -> Iterator[tuple[str, ...]]:
         "`keras.remat`, 8 blocks": fitting(rematerialized(), x),
     }
     targets = {recomputed: (0.3, 1.35), split: (0.25, None)}
-    yield from against_the_first(steps, tensorflow_peak, targets, rounds=3)
-    yield from against_the_first(torch_steps(), torch_peak, {}, rounds=1)
+    yield from against_the_first(steps, tensorflow_peak, targets, rounds=9)
+    yield from against_the_first(torch_steps(), torch_peak, {}, rounds=5)
     runs = {
         "8 open runs, 16 layers": grad_cache(recompute=False),
         "8 open recomputed runs (GradCache)": grad_cache(recompute=True),
     }
-    yield from against_the_first(runs, tensorflow_peak, {}, rounds=3)
+    yield from against_the_first(runs, tensorflow_peak, {}, rounds=9)
 
 
 def overhead_row() -> tuple[str, ...]:
-    work = models.Workload("large MLP", models.LARGE.width, models.LARGE.batch, steps=16)
+    work = models.LARGE
     staged = kx.partition(work.net(), at=4, devices=["CPU:0", "CPU:1"] * 2)
-    found = harness.compare(
-        work.fitting(kx.ExtGradModel(staged)), work.fitting(work.net()), seconds=5
-    )
+    found = harness.compare(work.fitting(kx.ExtGradModel(staged)), work.fitting(work.net()))
     ours = "4 stages on 2 devices, large MLP"
     return harness.time_row(ours, "stock `fit`", found, 1.05, steps=work.steps)
 
@@ -173,22 +165,18 @@ def tracing_row() -> tuple[str, ...]:
         model.optimizer.build(model.trainable_variables)
         return lambda: tf.function(model.train_step).get_concrete_function((x, x))
 
-    large, small = tracing(80), tracing(8)
-    small()
-    times = [(seconds(small), seconds(large), seconds(small)) for _ in range(2)]
-    before, ours, again = (min(column) for column in zip(*times, strict=True))
-    found = harness.Comparison(ours, before, ours / before, again / before)
+    found = harness.compare(tracing(80), tracing(8), rounds=6)
     return harness.time_row("tracing 40 recomputed stages", "tracing 4", found, 10)
 
 
 def overlap_row() -> tuple[str, ...]:
     def contender(parts: int) -> Callable[[], object]:
         staged = kx.partition(dense_net(8, 512), at=2, devices=["CPU:0", "CPU:1"])
-        return fitting(kx.ExtGradModel(staged, micro_batches=parts), batch(1024, 512), steps=2)
+        return fitting(kx.ExtGradModel(staged, micro_batches=parts), batch(1024, 512), steps=4)
 
-    found = harness.compare(contender(PARTS), contender(1), seconds=5)
+    found = harness.compare(contender(PARTS), contender(1))
     ours = "2 stages on 2 devices, 8 micro-batches, one thread for each op"
-    return harness.time_row(ours, "no micro-batches", found, 1 / 1.15, steps=2)
+    return harness.time_row(ours, "no micro-batches", found, 1 / 1.15, steps=4)
 
 
 def main() -> None:
