@@ -1,5 +1,6 @@
 """The client's side of gRPC: numbered requests, deadlines, and retries that repeat no work."""
 
+import contextvars
 import queue
 import random
 import secrets
@@ -100,7 +101,8 @@ class Connection:
 
     def _open(self) -> "_Stream":
         if self._stream is None:
-            self._stream = _Stream(self.endpoint)
+            # gRPC's threads keep a copy of the context, and with it the step that is under way.
+            self._stream = contextvars.Context().run(_Stream, self.endpoint)
             for request in self._unanswered.values():
                 self._stream.outbox.put(request.data)
         return self._stream
@@ -116,9 +118,8 @@ class Connection:
         try:
             reply = wire.unpack(item, self.endpoint.limits.decoded_bytes)
             request = self._unanswered.pop(reply.get("id", int), None)
-        except (
-            SplitError
-        ) as error:  # The server keeps the reply, so a damaged one is asked for again.
+        except SplitError as error:
+            # The server keeps the reply, so a damaged one is asked for again.
             code = "unreachable" if error.code == "malformed" else error.code
             raise SplitError(f"Bad reply. {error}", code) from None
         if request is None:

@@ -1,5 +1,8 @@
 """The middle of a U."""
 
+import gc
+import weakref
+
 import grpc
 import keras
 import numpy as np
@@ -138,3 +141,13 @@ def test_it_is_saved_without_its_token_and_loads_offline(tmp_path, monkeypatch):
         loaded.layers[2].connect(server.address, token="open-sesame")
         loaded.train_on_batch(X, Y)
         assert server.step == 2
+
+
+def test_a_connection_keeps_nothing_of_the_step_that_opened_it():
+    with serve(loss=None) as server:
+        model, x = u_shape(server.address), ops.convert_to_tensor(X)
+        model.run_eagerly, batch = True, weakref.ref(x)
+        model.gradients(x, Y)
+        del x
+        gc.collect()
+        assert batch() is None
