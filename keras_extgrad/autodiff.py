@@ -10,9 +10,8 @@ from keras_extgrad.values import structure
 class _Floats:
     """A nested value, seen as the list of its floating-point tensors."""
 
-    def __init__(self, value: Any) -> None:
-        leaves, self.skeleton = structure.flatten(value)
-        self.count = len(leaves)
+    def __init__(self, leaves: list[Any], skeleton: structure.Skeleton) -> None:
+        self.skeleton, self.count = skeleton, len(leaves)
         self.places = [i for i, leaf in enumerate(leaves) if backend.is_differentiable(leaf)]
 
     def pick(self, leaves: list[Any]) -> list[Any]:
@@ -40,30 +39,31 @@ class Layout:
         self, pullback: backend.Pullback, seeds: Any, *, keep: bool = False, wanted: Any = None
     ) -> Any:
         """The gradients of the primals, or of those where `wanted` is not `None`."""
-        indices = list(range(len(self.primals.places)))
-        if wanted is not None:
-            indices = [i for i, flag in enumerate(self.primals.of(wanted)) if flag is not None]
-        gradients = pullback(self.targets.of(seeds), indices, keep)
-        found = dict(zip(indices, gradients, strict=True))
-        return self.primals.build([found.get(i) for i in range(len(self.primals.places))])
+        indices = range(len(self.primals.places))
+        if wanted is None:
+            return self.primals.build(pullback(self.targets.of(seeds), indices, keep))
+        chosen = [i for i, flag in enumerate(self.primals.of(wanted)) if flag is not None]
+        found = dict(zip(chosen, pullback(self.targets.of(seeds), chosen, keep), strict=True))
+        return self.primals.build([found.get(i) for i in indices])
 
 
 def linearize(
     function: Callable[[Any], tuple[Any, Any]], primals: Any
 ) -> tuple[Any, Any, backend.Pullback, Layout]:
     """`vjp` with its pullback in two parts, of which the first can leave a compiled function."""
-    leaves, sources = structure.flatten(primals)[0], _Floats(primals)
+    leaves, skeleton = structure.flatten(primals)
+    sources = _Floats(leaves, skeleton)
     shapes: list[Any] = []
 
     def flat(floats: list[Any]) -> tuple[list[Any], list[Any]]:
-        targets, others = function(sources.build(floats, leaves))
-        everything, skeleton = structure.flatten((targets, others))
-        shapes[:] = _Floats(targets), skeleton
-        return shapes[0].pick(everything), everything
+        targets, others = map(structure.flatten, function(sources.build(floats, leaves)))
+        shapes[:] = _Floats(*targets), others[1]
+        return shapes[0].pick(targets[0]), targets[0] + others[0]
 
-    _, everything, pullback = backend.vjp(flat, sources.pick(leaves))
-    targets, others = structure.unflatten(shapes[1], everything)
-    return targets, others, pullback, Layout(sources, shapes[0])
+    values, pullback = backend.vjp(flat, sources.pick(leaves))
+    remaining, results = iter(values), shapes[0]
+    targets = structure.unflatten(results.skeleton, remaining)
+    return targets, structure.unflatten(shapes[1], remaining), pullback, Layout(sources, results)
 
 
 def vjp(
@@ -87,17 +87,17 @@ def attach(inputs: Any, outputs: Any, saved: Any, backward: Callable[[Any, Any],
     structure and dtypes of `inputs`. It must take the forward pass's tensors from `saved`, not
     from a closure: it may run in another compiled function.
     """
-    sources, results = _Floats(inputs), _Floats(outputs)
+    (given, before), (leaves, after) = structure.flatten(inputs), structure.flatten(outputs)
+    sources, results = _Floats(given, before), _Floats(leaves, after)
     if not sources.places or not results.places:
         return outputs
-    leaves = structure.flatten(outputs)[0]
     kept, skeleton = structure.flatten(saved)
 
     def flat(kept: list[Any], gradients: list[Any]) -> list[Any]:
         return sources.of(backward(structure.unflatten(skeleton, kept), results.build(gradients)))
 
-    floats = sources.pick(structure.flatten(inputs)[0])
-    return results.build(backend.attach(floats, results.pick(leaves), kept, flat), leaves)
+    floats = backend.attach(sources.pick(given), results.pick(leaves), kept, flat)
+    return results.build(floats, leaves)
 
 
 def constant(function: Callable[..., Any], *args: Any) -> Any:

@@ -12,6 +12,9 @@ Tensors = list[Any]
 Backward = Callable[[Tensors, Tensors], Tensors]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+# Whether `compile` does anything.
+COMPILES = True
+
 # Whether a step compiled with `jit_compile=True` can call back into Python.
 JIT_CALLS_HOST = True
 
@@ -32,8 +35,8 @@ class Pullback(Protocol):
 
 def vjp(
     function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
-) -> tuple[Tensors, Tensors, Pullback]:
-    """Runs `function`, which returns targets and other results, ready to be differentiated."""
+) -> tuple[Tensors, Pullback]:
+    """Runs `function`, which returns what to differentiate, and the results to hand back."""
     raise NotImplementedError
 
 
@@ -59,6 +62,15 @@ def is_differentiable(value: Any) -> bool:
 def logits_read_by_loss(tensor: Any) -> Any:
     """The tensor that Keras's cross-entropy would read in place of `tensor`, if any."""
     return None
+
+
+def scalar(value: Any) -> Any:
+    """A number, or a tensor that holds one, as a float32 tensor."""
+    return keras.ops.cast(value, "float32")
+
+
+def ones_like(tensor: Any) -> Any:
+    return keras.ops.ones_like(tensor)
 
 
 def dense(gradient: Any) -> Any:
@@ -269,6 +281,15 @@ def optimize(
         weights = [w for w, g in zip(weights, gradients, strict=True) if g is not None]
         gradients = [g for g in gradients if g is not None]
     optimizer.apply(gradients, weights)
+
+
+def count(variable: keras.Variable) -> None:
+    """Adds one."""
+    variable.assign_add(1)
+
+
+def add_to_mean(mean: keras.metrics.Mean, value: Any, weight: Any) -> None:
+    mean.update_state(value, sample_weight=weight)
 
 
 class Trainer:

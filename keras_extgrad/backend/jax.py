@@ -74,20 +74,20 @@ class _Pullback:
 
 def vjp(
     function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
-) -> tuple[Tensors, Tensors, _Pullback]:
+) -> tuple[Tensors, _Pullback]:
     mailbox = _Mailbox()
 
     def collect(_: Tensors, gradients: Tensors) -> Tensors:
         mailbox.content = gradients
         return gradients
 
-    def scalar(primals: Tensors) -> tuple[Any, tuple[Tensors, Tensors]]:
-        targets, others = function(attach(primals, primals, [], collect))
+    def scalar(primals: Tensors) -> tuple[Any, Tensors]:
+        targets, results = function(attach(primals, primals, [], collect))
         [root] = attach(targets, [np.float32(0)], [], lambda *_: mailbox.take())
-        return root, (targets, others)
+        return root, results
 
-    _, run, (targets, others) = jax.vjp(scalar, primals, has_aux=True)
-    return targets, others, _Pullback(run, mailbox)
+    _, run, results = jax.vjp(scalar, primals, has_aux=True)
+    return results, _Pullback(run, mailbox)
 
 
 def constant(function: Callable[[Tensors], Tensors], arguments: Tensors) -> Tensors:

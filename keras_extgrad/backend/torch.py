@@ -13,12 +13,13 @@ from . import interface
 from .interface import *  # noqa: F403
 from .interface import Backward, Pullback, Tensors
 
+COMPILES = False
 PULLBACKS_NEST = False
 
 
 def vjp(
     function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
-) -> tuple[Tensors, Tensors, Pullback]:
+) -> tuple[Tensors, Pullback]:
     # A wrapped torch.nn.Module reads its parameters directly, so they have to stay themselves.
     sources = [
         primal
@@ -27,7 +28,7 @@ def vjp(
         for primal in primals
     ]
     with torch.enable_grad():
-        targets, others = function(sources)
+        targets, results = function(sources)
 
     def pullback(seeds: Tensors, wanted: Sequence[int], keep: bool) -> Tensors:
         pairs = zip(targets, seeds, strict=True)
@@ -40,11 +41,11 @@ def vjp(
             torch.autograd.grad(outputs, inputs, gradients, retain_graph=keep, allow_unused=True)
         )
 
-    return _detach(targets), _detach(others), pullback
+    return _detach(results), pullback
 
 
 def _detach(values: Tensors) -> Tensors:
-    return [value.detach() if torch.is_tensor(value) else value for value in values]
+    return [value.detach() if isinstance(value, torch.Tensor) else value for value in values]
 
 
 class _Attached(torch.autograd.Function):
@@ -72,7 +73,7 @@ def constant(function: Callable[[Tensors], Tensors], arguments: Tensors) -> Tens
 
 
 def is_differentiable(value: Any) -> bool:
-    return torch.is_tensor(value) and value.is_floating_point()
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
 def may_differentiate() -> bool:
@@ -107,6 +108,29 @@ def random_state() -> Callable[[], contextlib.AbstractContextManager[Any]]:
 optimize = torch.no_grad()(interface.optimize)
 
 
+# Every step needs the next four, and Keras's versions would take a sixth of a small model's step.
+ones_like = torch.ones_like
+
+
+def scalar(value: Any) -> Any:
+    return torch.scalar_tensor(value, dtype=torch.float32)
+
+
+def count(variable: keras.Variable) -> None:
+    if private.stateless_scope() is not None:
+        return interface.count(variable)
+    private.stored_value(variable).add_(1)
+
+
+def add_to_mean(mean: keras.metrics.Mean, value: Any, weight: Any) -> None:
+    is_plain = isinstance(value, torch.Tensor) and not value.ndim and weight is not None
+    if not is_plain or private.stateless_scope() is not None:
+        return interface.add_to_mean(mean, value, weight)
+    total = private.stored_value(mean.total)
+    total.add_(value.detach().to(total) * weight)
+    private.stored_value(mean.count).add_(weight)
+
+
 class Trainer(interface.Trainer):
     jit_compile: bool
 
@@ -121,9 +145,10 @@ class Trainer(interface.Trainer):
                 "ExtGradModel cannot run under torch.compile, which `jit_compile=True` asks for on "
                 "the PyTorch backend. Compile with `jit_compile=False` or 'auto'."
             )
-        if keras.distribution.distribution() is not None:
+        if keras.distribution.distribution() or getattr(self, "ddp_model", None) is not None:
             raise ValueError(
-                "ExtGradModel does not support `keras.distribution` on the PyTorch backend. "
-                "Use one device, or the JAX backend."
+                "ExtGradModel does not average gradients over processes on the PyTorch backend, as "
+                "`keras.distribution` or a `torch.distributed` process group asks it to. Use one "
+                "process, or another backend."
             )
         return function

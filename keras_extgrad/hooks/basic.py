@@ -9,6 +9,7 @@ from keras import ops
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.protocol.settings import Setting
+from keras_extgrad.values import tensors
 from keras_extgrad.values.structure import map_present
 
 
@@ -32,7 +33,7 @@ class Scale(GradientHook):
 
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
         factor = self.value_of("factor", ctx)
-        return map_present(lambda leaf: leaf * ops.cast(factor, leaf.dtype), grad)
+        return map_present(lambda leaf: leaf * tensors.cast(factor, tensors.dtype_of(leaf)), grad)
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")

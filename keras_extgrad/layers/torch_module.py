@@ -15,7 +15,7 @@ from keras_extgrad.layers import derivative
 from keras_extgrad.layers.round_trip import RoundTrip
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import Participant
-from keras_extgrad.step import passes
+from keras_extgrad.step import loss_scale, passes
 from keras_extgrad.values import state, tensors
 
 _updates_expected = contextvars.ContextVar("updates_expected", default=True)
@@ -126,7 +126,9 @@ class TorchModule(Participant, keras.Layer):
             if ctx is not None:
                 ctx.check_finite((of_inputs, of_parameters), "The gradient")
             if ctx is not None and trained:
-                unscaled = {n: passes.unscale(g, ctx.loss_scale) for n, g in of_parameters.items()}
+                unscaled = {
+                    n: loss_scale.unscale(g, ctx.loss_scale) for n, g in of_parameters.items()
+                }
                 ctx.accumulate("gradients", unscaled)
                 ctx.accumulate("reached", reached)
             return of_inputs

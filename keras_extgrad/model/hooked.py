@@ -12,7 +12,6 @@ from keras_extgrad.model import saving
 from keras_extgrad.model.wrapper import Wrapper
 from keras_extgrad.protocol.context import Batch, Frame
 from keras_extgrad.protocol.hook import GradientHook, overrides
-from keras_extgrad.protocol.sites import MODEL_OUTPUT
 from keras_extgrad.step import interception, passes
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.values import tensors
@@ -95,10 +94,7 @@ class HookedModel(backend.Trainer, Wrapper):
         def observed(*args: Any, **kwargs: Any) -> Any:
             observer, plan = interception.current(), self._plan
             if observer is not None and observer.model is self:
-                output = call(*args, **kwargs)
-                return (
-                    observer.visit(MODEL_OUTPUT, output) if observer.wants(MODEL_OUTPUT) else output
-                )
+                return interception.at_output(call(*args, **kwargs))
             if plan.hooks and (plan.is_bound or not private.symbolic()):
                 self._check_direct_call(observer, bool(kwargs.get("training")))
                 x = args[0] if args else next(iter(kwargs.values()))
@@ -113,6 +109,15 @@ class HookedModel(backend.Trainer, Wrapper):
             return call(*args, **kwargs)
 
         return observed
+
+    def _forward(self, x: Any, *, training: bool) -> Any:
+        """Calls the model as stock `fit` would, for the observer that is at work."""
+        inner = self.wrapped if self._only_wraps else self
+        options = {"training": training} if private.takes_training(inner) else {}
+        if private.symbolic() or not self._is_transparent:
+            return self(x, **options)
+        # One layer call less is a twentieth of a small model's step where nothing is compiled.
+        return interception.at_output(inner(x, **options))
 
     def _check_direct_call(self, observer: interception.Observer | None, training: bool) -> None:
         names = [hook.name for hook in self._plan.hooks]
@@ -157,8 +162,10 @@ class HookedModel(backend.Trainer, Wrapper):
             ],
         }
 
-    def _trains(self, variable: keras.Variable) -> bool:
-        return self.trainable and variable.trainable and _HOOK_STATE not in vars(variable)
+    def _trained(self, variables: list[keras.Variable]) -> list[keras.Variable]:
+        if not self.trainable:
+            return []
+        return [v for v in variables if v.trainable and _HOOK_STATE not in v.__dict__]
 
     @property
     def weights(self) -> list[keras.Variable]:
@@ -166,11 +173,12 @@ class HookedModel(backend.Trainer, Wrapper):
 
     @property
     def trainable_weights(self) -> list[keras.Variable]:
-        return list(filter(self._trains, super().weights))
+        return self._trained(super().weights)
 
     @property
     def non_trainable_weights(self) -> list[keras.Variable]:
-        return [weight for weight in self.weights if not self._trains(weight)]
+        trained = set(map(id, self.trainable_weights))
+        return [weight for weight in self.weights if id(weight) not in trained]
 
     @property
     def variables(self) -> list[keras.Variable]:
@@ -180,7 +188,7 @@ class HookedModel(backend.Trainer, Wrapper):
 
     @property
     def trainable_variables(self) -> list[keras.Variable]:
-        return list(filter(self._trains, super().variables))
+        return self._trained(super().variables)
 
     @property
     def non_trainable_variables(self) -> list[keras.Variable]:

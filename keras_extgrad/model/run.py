@@ -21,7 +21,7 @@ Data = tuple[Any, Any, Any]
 def _is_inline(plan: Plan) -> bool:
     """Whether to run in place: in a caller's trace or step, or because the user asked for it."""
     in_step = backend.tracing() or backend.distributed() or private.stateless_scope() is not None
-    return in_step or plan.model.run_eagerly
+    return not backend.COMPILES or in_step or plan.model.run_eagerly
 
 
 def _call(plan: Plan, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -239,8 +239,10 @@ def apply(plan: Plan, given: Any) -> None:
     if backend.distributed():
         model._check_distribution(model._state_by_owner())
     update.build_optimizer(model)
-    weights = _aligned(given.weights, model.trainable_weights)
-    faults = _call(plan, update.apply, weights, given.loss, given._pending)
+    weights = model.trainable_weights
+    faults = _call(
+        plan, update.apply, _aligned(given.weights, weights), weights, given.loss, given._pending
+    )
     if not backend.tracing():
         backend.asserting(faults)
 

@@ -11,6 +11,7 @@ from keras_extgrad import private
 from keras_extgrad.protocol import config as configs
 from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.step import update
+from keras_extgrad.values import tensors
 
 FORMAT = 1
 
@@ -19,8 +20,7 @@ def get_config(model: Any) -> dict[str, Any]:
     """The constructor's arguments, with the model that `inputs` and `outputs` made as `net`."""
 
     def is_net(value: Any) -> bool:
-        symbolic = any(isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten(value))
-        return symbolic or (value is not None and value is model.wrapped)
+        return tensors.is_symbolic(value) or (value is not None and value is model.wrapped)
 
     arguments = model._arguments
     given = dict(arguments.named)

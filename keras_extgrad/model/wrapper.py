@@ -21,6 +21,8 @@ class Wrapper(private.Model):
     `keras.Model.__init__` would rewrite the bases of the class, for all its instances.
     """
 
+    _only_wraps = False
+
     def __init__(self, inputs: Any = None, outputs: Any = None, **kwargs: Any) -> None:
         net = inputs
         if outputs is not None:
@@ -37,6 +39,7 @@ class Wrapper(private.Model):
         if net is None:
             return
         self._wrapped = net
+        self._only_wraps = not redefines(self, "call", Wrapper)
         if not self.trainable:
             net.trainable = False
         if self._only_wraps:
@@ -57,8 +60,8 @@ class Wrapper(private.Model):
         return getattr(self, "_wrapped", None)
 
     @property
-    def _only_wraps(self) -> bool:
-        return self.wrapped is not None and not redefines(self, "call", Wrapper)
+    def _is_transparent(self) -> bool:
+        return self._only_wraps and private.adds_nothing(self)
 
     @property
     def _has_own_loss(self) -> bool:
@@ -113,6 +116,11 @@ class Wrapper(private.Model):
     def metrics(self) -> list[keras.Metric]:
         inner = [] if self.wrapped is None else private.own_metrics(self.wrapped)
         return super().metrics + inner
+
+    @property
+    def losses(self) -> list[Any]:
+        # Keras would list them in another order, and their sum would round otherwise.
+        return self.wrapped.losses if self._is_transparent else super().losses
 
     def summary(self, *args: Any, **kwargs: Any) -> None:
         summary = self.wrapped.summary if self._only_wraps else super().summary

@@ -46,6 +46,8 @@ class Frame:
 
     def conform(self, value: Any, like: Any, what: str) -> Any:
         """`value` as tensors with the structure, shapes and dtypes of `like`, or an error."""
+        if tensors.alike(value, like):
+            return value
 
         def convert(leaf: Any, part: Any) -> Any:
             if leaf is part:

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad import private
+from keras_extgrad import backend, private
 
 
 class Setting:
@@ -80,4 +80,4 @@ class Settings:
         value = self.values[name]
         if callable(value):
             return ops.cast(ops.convert_to_tensor(value(step())), keras.config.floatx())
-        return ops.convert_to_tensor(self.variables[name].value)
+        return backend.hold(self.variables[name].value, copy=False)

@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_extgrad import host
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.step import passes
+from keras_extgrad.step import loss_scale, passes
 
 from . import encodings
 from . import link as links
@@ -141,7 +141,7 @@ class RemoteLayer(links.Linked, keras.Layer):
     def _backward(self, saved: Any, gradient: Any, ctx: Context) -> list[Any]:
         leaves, output, ticket, traffic = saved
         gradient = ops.zeros_like(output) if gradient is None else gradient
-        gradient = passes.unscale(gradient, ctx.loss_scale)
+        gradient = loss_scale.unscale(gradient, ctx.loss_scale)
         if encodings.is_sparse(self._link.encoding):
             gradient = ops.where(ops.equal(output, 0), 0, gradient)
         skips_overflow = ctx.skips_overflow
@@ -166,7 +166,9 @@ class RemoteLayer(links.Linked, keras.Layer):
         below, ticket, more = host.call(backward, (gradient, ticket, shapes), like)
         self._note_step(ticket, traffic + more, ctx)
         ctx.check_finite(below, "The server's gradient")
-        return [passes.rescale(g, ctx.loss_scale, x) for g, x in zip(below, leaves, strict=True)]
+        return [
+            loss_scale.rescale(g, ctx.loss_scale, x) for g, x in zip(below, leaves, strict=True)
+        ]
 
     def _output(self, answer: Answer, activations: list[np.ndarray]) -> np.ndarray:
         output, expected = answer.tensors[0], self.compute_output_shape(activations[0].shape)

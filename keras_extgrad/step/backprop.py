@@ -10,11 +10,11 @@ from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol.context import Batch, Frame
 from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.protocol.sites import Key
-from keras_extgrad.step import idle, objective, passes
+from keras_extgrad.step import idle, loss_scale, objective, passes
 from keras_extgrad.step.gradients import Gradients, Pending, add
 from keras_extgrad.step.objective import Divisors, Objective
 from keras_extgrad.step.plan import Plan
-from keras_extgrad.step.probe import call_model
+from keras_extgrad.step.sweep import Sweep
 from keras_extgrad.values import state, structure, tensors
 
 
@@ -94,7 +94,7 @@ def forward(
         rows = batch if x is None else dataclasses.replace(batch, x=x)
         scope = backend.Scope(zip(tape.weights, values, strict=False))
         with scope, active.running(anchor) as tokens:
-            output = call_model(model, rows.x, training)
+            output = model._forward(rows.x, training=training)
             tape.has_added_loss = bool(scope.losses)
 
             def evaluate(with_loss: bool) -> Objective:
@@ -122,7 +122,7 @@ def forward(
     if differentiate:
         anchored = active.sees_gradients or plan.participants or plan.hooks
         values = [state.current(weight) for weight in tape.weights]
-        primals = values, batch.x if manual else None, ops.zeros(()) if anchored else None
+        primals = values, batch.x if manual else None, backend.scalar(0.0) if anchored else None
         targets, others, pullback, tape.layout = autodiff.linearize(run, primals)
     else:
         targets, others = autodiff.constant(run, ([], None, None))
@@ -153,12 +153,12 @@ def backward(
     from_loss = output_gradient is None
     if from_loss:
         _check_source(recorded)
-    sweep = passes.Sweep(from_loss=from_loss, regularize=regularize)
+    sweep = tape.active.new_sweep(from_loss=from_loss, regularize=regularize)
     singles: dict[str, Gradients] = {}
     if combiners := plan.having("on_loss_gradients"):
         _check_several_losses(recorded, from_loss, f"Hook '{combiners[0].name}' combines losses")
         on_weights = weights and any(not hook.at for hook in combiners)
-        sweeps = {name: passes.Sweep(from_loss=True, single=True) for name in found.terms}
+        sweeps = {name: tape.active.new_sweep(single=True) for name in found.terms}
         for name, single in sweeps.items():
             start = Objective(terms={name: found.terms[name]})
             singles[name] = _sweep(pullback, recorded, batch, single, start, weights=on_weights)
@@ -188,7 +188,7 @@ def backward_per_loss(pullback: Any, recorded: Forward, batch: Batch) -> dict[st
         raise ValueError("`per_loss=True` needs `y` and a compiled loss, but there is no loss.")
     results = {}
     for name, term in recorded.objective.terms.items():
-        sweep, start = passes.Sweep(from_loss=True, single=True), Objective(terms={name: term})
+        sweep, start = recorded.tape.active.new_sweep(single=True), Objective(terms={name: term})
         results[name] = _sweep(pullback, recorded, batch, sweep, start)
         results[name].loss = idle.zeroed(term, batch.x)
     return results
@@ -203,17 +203,11 @@ def with_reported(loss: Any, ledger: Ledger) -> Any:
     )
 
 
-def set_loss_scale(frame: Frame, optimizer: Any) -> None:
-    frame.skips_overflow = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-    scales = frame.skips_overflow or getattr(optimizer, "loss_scale_factor", None) is not None
-    frame.loss_scale = optimizer.scale_loss(ops.ones((), "float32")) if scales else None
-
-
 def _sweep(
     pullback: Any,
     recorded: Forward,
     batch: Batch,
-    sweep: passes.Sweep,
+    sweep: Sweep,
     start: Objective,
     output_gradient: Any = None,
     *,
@@ -223,7 +217,7 @@ def _sweep(
     tape = recorded.tape
     active, frame = tape.active, tape.active.frame
     frame.batch, frame.ledger, frame.output_gradient = batch, Ledger(), None
-    set_loss_scale(frame, getattr(active.model, "optimizer", None))
+    loss_scale.note(frame, getattr(active.model, "optimizer", None))
     scale = frame.loss_scale
 
     if output_gradient is not None:
@@ -236,9 +230,11 @@ def _sweep(
         frame.check_finite(output_gradient, what)
         leaves, skeleton = structure.flatten(recorded.output)
         pairs = zip(structure.flatten_like(skeleton, output_gradient), leaves, strict=True)
-        scaled = [g if g is None else passes.rescale(g, scale, leaf) for g, leaf in pairs]
+        scaled = [loss_scale.rescale(g, scale, leaf) for g, leaf in pairs]
         output_gradient = structure.unflatten(skeleton, scaled)
-    ones = structure.map_tensors(lambda v: passes.rescale(ops.ones_like(v), scale, v), start)
+    ones = structure.map_tensors(
+        lambda v: loss_scale.rescale(backend.ones_like(v), scale, v), start
+    )
     seeds = output_gradient, ones, passes.seed_tokens(tape.tokens)
 
     wanted = None if weights else (None, batch.x if tape.inputs else None, True)
@@ -248,23 +244,23 @@ def _sweep(
     finally:
         active.sweep = frame.output_gradient = None
 
-    def unscale(gradient: Any) -> Any:
-        return None if gradient is None else passes.unscale(gradient, scale)
-
     def of_input(leaf: Any, gradient: Any) -> Any:
         if not backend.is_differentiable(leaf):
             return None
-        return unscale(ops.zeros_like(leaf) if gradient is None else backend.dense(gradient))
+        gradient = ops.zeros_like(leaf) if gradient is None else backend.dense(gradient)
+        return loss_scale.unscale(gradient, scale)
 
     seen = {name: [calls[i] for i in sorted(calls)] for name, calls in sweep.seen.items()}
     names = [name for names in active.watched.values() for name in names if name in seen]
     return Gradients(
-        idle.zeroed(list(map(unscale, of_weights)), batch.x) if weights else None,
+        idle.zeroed([loss_scale.unscale(g, scale) for g in of_weights], batch.x)
+        if weights
+        else None,
         structure.map_present(of_input, batch.x, of_inputs) if tape.inputs else None,
         {name: seen[name][0] if len(seen[name]) == 1 else tuple(seen[name]) for name in names},
         output=recorded.output,
         _pending=Pending(
-            idle.emptied(frame.ledger, batch.x), ops.cast(tensors.rows(batch.x), "float32")
+            idle.emptied(frame.ledger, batch.x), backend.scalar(tensors.rows(batch.x))
         ),
     )
 

@@ -16,8 +16,9 @@ from typing import Any
 import keras
 
 from keras_extgrad import backend, private
-from keras_extgrad.protocol.sites import Key
+from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import logits
+from keras_extgrad.values import tensors
 
 
 class Observer:
@@ -82,9 +83,14 @@ def _observed(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def visit(observer: Observer, key: Key, activation: Any) -> Any:
-    if any(isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten(activation)):
-        return activation
-    return observer.visit(key, activation)
+    return activation if tensors.is_symbolic(activation) else observer.visit(key, activation)
+
+
+def at_output(output: Any) -> Any:
+    """Shows the observer the output of its model."""
+    observer = current()
+    assert observer is not None
+    return observer.visit(MODEL_OUTPUT, output) if observer.wants(MODEL_OUTPUT) else output
 
 
 _WRAPPERS = (

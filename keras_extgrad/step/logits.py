@@ -84,8 +84,12 @@ def join(value: Any, logits: list[Any], squashes: list[Squash | None]) -> None:
     """Puts what `split` gave behind the leaves of a new `value`."""
     for leaf, z, squash in zip(keras.tree.flatten(value), logits, squashes, strict=True):
         if squash is not None:
-            private.set_attribute(leaf, _ATTRIBUTE, Link(z, squash))
-            private.set_logits(leaf, z)
+            put_behind(leaf, z, squash)
+
+
+def put_behind(probabilities: Any, logits: Any, squash: Squash) -> None:
+    private.set_attribute(probabilities, _ATTRIBUTE, Link(logits, squash))
+    private.set_logits(probabilities, logits)
 
 
 def note_loss(loss: Any, output: Any) -> None:

@@ -39,12 +39,15 @@ class Plan:
         self.labels: Any = None
         self.compiled: dict[Any, Callable[..., Any]] = {}
         self.prepared: set[str] = set()
+        self._having: dict[str, list[GradientHook]] = {}
         self._probe: Probe | None = None
         self._specs: dict[int, dict[str, Any]] | None = None
         self._watched: dict[tuple[str, ...], dict[Key, list[str]]] = {}
 
     def having(self, method: str) -> list[GradientHook]:
-        return [hook for hook in self.hooks if overrides(hook, method)]
+        if method not in self._having:
+            self._having[method] = [hook for hook in self.hooks if overrides(hook, method)]
+        return self._having[method]
 
     @property
     def is_bound(self) -> bool:

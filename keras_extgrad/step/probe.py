@@ -10,13 +10,6 @@ from keras_extgrad.step import interception
 from keras_extgrad.values import state, structure
 
 
-def call_model(model: Any, x: Any, training: bool) -> Any:
-    """Calls `model` as stock `fit` would, which passes `training` only if `call` takes it."""
-    if private.takes_training(model.wrapped if model._only_wraps else model):
-        return model(x, training=training)
-    return model(x)
-
-
 class Probe(interception.Observer):
     """One symbolic forward pass in training mode, which also builds the model.
 
@@ -38,7 +31,7 @@ class Probe(interception.Observer):
             scope = state.Scope()
             scope.parent = outer
             with scope, self.observing():
-                call_model(model, x, training=True)
+                model._forward(x, training=True)
             ids = {k: list(map(id, structure.flatten(v)[0])) for k, v in self.activations.items()}
             self.at_output = {key for key in ids if ids[key] == ids.get(MODEL_OUTPUT)}
             leaves, skeleton = structure.flatten(self.activations)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-from keras import ops
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol.ledger import Ledger
@@ -106,7 +105,7 @@ class _Segment:
 
     def keeping(self, inputs: list[Any]) -> _Started:
         sources = inputs, [state.current(weight) for weight in self.weights]
-        anchor = None if self.active is None or self.active.anchor is None else ops.zeros(())
+        anchor = None if self.active is None or self.active.anchor is None else backend.scalar(0.0)
         (results, _), (updates, tokens), pullback = autodiff.vjp(
             lambda primals: self._forward(primals, []), (*sources, anchor)
         )
@@ -139,7 +138,7 @@ class _Segment:
             with _repeating(active, calls), same_randomness(), same_context():
                 _, (_, tokens), pullback = autodiff.vjp(
                     lambda primals: self._forward(primals[:3], fixed),
-                    (inputs, values, ops.zeros(()), direct),
+                    (inputs, values, backend.scalar(0.0), direct),
                 )
             of_inputs, of_values, _, of_direct = pullback((gradients, passes.seed_tokens(tokens)))
             return of_inputs, list(map(add, of_values, of_direct))

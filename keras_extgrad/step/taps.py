@@ -6,6 +6,7 @@ import keras
 
 from keras_extgrad import backend, private
 from keras_extgrad.step import interception
+from keras_extgrad.values import tensors
 
 
 @backend.plain
@@ -17,7 +18,7 @@ def tap(tensor: Any, name: str) -> Any:
     """
     if not isinstance(name, str):
         raise TypeError(f"A tap's name must be a string, but got {name!r}: `tap(tensor, name)`.")
-    if any(isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten(tensor)):
+    if tensors.is_symbolic(tensor):
         return Tap(name)(tensor)
     observer, key = interception.current(), ("tap", name)
     return observer.visit(key, tensor) if observer and observer.wants(key) else tensor

@@ -12,7 +12,7 @@ from keras_extgrad import backend, private
 from keras_extgrad.protocol.context import Batch, Context, Frame
 from keras_extgrad.protocol.hook import overrides
 from keras_extgrad.protocol.ledger import Ledger
-from keras_extgrad.step import backprop, passes
+from keras_extgrad.step import loss_scale
 from keras_extgrad.step.gradients import Pending, add
 from keras_extgrad.step.logs import SKIPPED
 from keras_extgrad.step.plan import Plan
@@ -25,24 +25,33 @@ def build_optimizer(model: Any) -> None:
             model.optimizer.build(model.trainable_variables)
 
 
-def apply(plan: Plan, gradients: list[Any], loss: Any, pending: Pending) -> dict[str, Any]:
+def apply(
+    plan: Plan, gradients: list[Any], weights: list[keras.Variable], loss: Any, pending: Pending
+) -> dict[str, Any]:
     """Applies one step. Returns its faults, for a caller that can raise where this cannot."""
-    leaves, skeleton = structure.flatten((gradients, loss, pending.rows, pending.by_loss))
-    gradients, loss, size, by_loss = structure.unflatten(skeleton, backend.all_sum(leaves))
-    whole = Pending(pending.ledger.across_replicas(), size, {}, by_loss, pending.from_outside)
-    faults = backend.once(functools.partial(_apply, plan, gradients, whole), pending.updates)
+    whole = pending
+    if backend.replicas() > 1:
+        leaves, skeleton = structure.flatten((gradients, loss, pending.rows, pending.by_loss))
+        gradients, loss, size, by_loss = structure.unflatten(skeleton, backend.all_sum(leaves))
+        whole = Pending(pending.ledger.across_replicas(), size, {}, by_loss, pending.from_outside)
+    step = functools.partial(_apply, plan, gradients, weights, whole)
+    faults = backend.once(step, pending.updates)
     _track(plan, loss, pending.rows)
     return faults
 
 
 def _apply(
-    plan: Plan, gradients: list[Any], pending: Pending, commit: Callable[[], None]
+    plan: Plan,
+    gradients: list[Any],
+    weights: list[keras.Variable],
+    pending: Pending,
+    commit: Callable[[], None],
 ) -> dict[str, Any]:
     """The step for the whole batch. `commit` makes the assignments of its forward pass."""
     model = plan.model
-    weights, earlier, by_loss = model.trainable_weights, pending.ledger, pending.by_loss
+    earlier, by_loss = pending.ledger, pending.by_loss
     frame = Frame(Batch(size=pending.rows), plan.step, training=True, recording=True)
-    backprop.set_loss_scale(frame, model.optimizer)
+    loss_scale.note(frame, model.optimizer)
 
     if pending.from_outside:
         frame.check_finite(gradients, "A gradient given to `apply_gradients`")
@@ -95,7 +104,7 @@ def report(plan: Plan, loss: Any, rows: Any, ledger: Ledger) -> None:
 
 def _track(plan: Plan, loss: Any, rows: Any) -> None:
     if loss is not None:
-        private.loss_tracker(plan.model).update_state(loss, sample_weight=rows)
+        backend.add_to_mean(private.loss_tracker(plan.model), loss, rows)
 
 
 def _combine_losses(
@@ -146,7 +155,7 @@ def _for_optimizer(
 ) -> tuple[list[Any], Any]:
     """The gradients with the loss scale in them, and whether a dynamic scale will take them."""
     pairs = zip(gradients, weights, strict=True)
-    gradients = [g if g is None else passes.rescale(g, frame.loss_scale, w) for g, w in pairs]
+    gradients = [loss_scale.rescale(g, frame.loss_scale, w) for g, w in pairs]
     if not frame.skips_overflow:
         return gradients, None
     present = [index for index, gradient in enumerate(gradients) if gradient is not None]
@@ -157,7 +166,7 @@ def _for_optimizer(
         # The optimizer lowers its scale only for an overflow that it can see.
         poison = ops.where(finite, 1.0, float("nan"))
         for index in present[-1:]:
-            gradients[index] = passes.rescale(gradients[index], poison, weights[index])
+            gradients[index] = loss_scale.rescale(gradients[index], poison, weights[index])
     return gradients, finite
 
 
@@ -191,4 +200,4 @@ def _update_hooks(plan: Plan, frame: Frame, ledger: Ledger) -> None:
             participant.on_update(_totals(participant, ledger), Context(participant, frame))
     plan.logs.phase = "train"
     plan.logs.update_state(frame.ledger.of("log"))
-    plan.step.assign_add(1)
+    backend.count(plan.step)

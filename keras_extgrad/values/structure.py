@@ -5,6 +5,7 @@ Keras mask as one more tensor, so that masks survive every boundary that a value
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -15,8 +16,8 @@ from keras_extgrad import private
 
 Skeleton = tuple[Any, ...]
 
-_TENSOR, _MASKED, _STATIC, _DICT, _SEQUENCE, _RECORD = range(6)
-_PLAIN = (type(None), bool, int, float, str)
+_TENSOR, _MASKED, _STATIC, _DICT, _SEQUENCE, _RECORD = range(1, 7)
+_NONE: Skeleton = (_STATIC, type(None), None)
 
 
 class _Same:
@@ -32,10 +33,27 @@ class _Same:
         return isinstance(other, _Same) and self.value is other.value
 
 
+# A backend that runs each step's Python anew asks this of a few types, thousands of times.
+_tags: dict[type, int] = {}
+
+
+def _tag(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        tag = _SEQUENCE
+    elif isinstance(value, dict):
+        tag = _DICT
+    elif isinstance(value, keras.Variable):
+        tag = _STATIC
+    elif keras.ops.is_tensor(value) or isinstance(value, np.ndarray | keras.KerasTensor):
+        tag = _TENSOR
+    else:
+        tag = _RECORD if dataclasses.is_dataclass(type(value)) else _STATIC
+    _tags[type(value)] = tag
+    return tag
+
+
 def is_tensor(value: Any) -> bool:
-    if isinstance(value, keras.Variable):
-        return False
-    return keras.ops.is_tensor(value) or isinstance(value, np.ndarray | keras.KerasTensor)
+    return (_tags.get(type(value)) or _tag(value)) == _TENSOR
 
 
 def flatten(value: Any) -> tuple[list[Any], Skeleton]:
@@ -44,24 +62,40 @@ def flatten(value: Any) -> tuple[list[Any], Skeleton]:
 
 
 def _flatten(value: Any, leaves: list[Any]) -> Skeleton:
-    if isinstance(value, _PLAIN):
-        return _STATIC, type(value), value
-    if isinstance(value, list | tuple):
-        kind = type(value) if isinstance(value, tuple) else list
-        return _SEQUENCE, kind, tuple([_flatten(item, leaves) for item in value])
-    if isinstance(value, dict):
-        return _DICT, tuple(value), tuple([_flatten(item, leaves) for item in value.values()])
-    if is_tensor(value):
+    if value is None:
+        return _NONE
+    kind = type(value)
+    tag = _tags.get(kind) or _tag(value)
+    if tag == _TENSOR:
         leaves.append(value)
         mask = private.get_mask(value)
         if mask is None:
             return (_TENSOR,)
         leaves.append(mask)
         return (_MASKED,)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = (getattr(value, field.name) for field in dataclasses.fields(value))
-        return _RECORD, type(value), tuple([_flatten(item, leaves) for item in fields])
-    return _STATIC, _Same, _Same(value)
+    if tag == _SEQUENCE:
+        kind = kind if isinstance(value, tuple) else list
+        return tag, kind, tuple([_flatten(item, leaves) for item in value])
+    if tag == _DICT:
+        return tag, tuple(value), tuple([_flatten(item, leaves) for item in value.values()])
+    if tag == _RECORD:
+        return tag, kind, tuple([_flatten(getattr(value, name), leaves) for name in _fields(kind)])
+    if isinstance(value, bool | int | float | str):
+        return tag, kind, value
+    return tag, _Same, _Same(value)
+
+
+@functools.cache
+def _fields(record: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(record)]
+
+
+def tensors_only(skeleton: Skeleton) -> Skeleton:
+    """`skeleton` with `None` for each value that is no tensor, as its gradient has."""
+    if skeleton[0] in (_TENSOR, _MASKED):
+        return skeleton
+    tag, kind, children = skeleton
+    return _NONE if tag == _STATIC else (tag, kind, tuple(map(tensors_only, children)))
 
 
 def unflatten(skeleton: Skeleton, leaves: Iterable[Any]) -> Any:
@@ -100,7 +134,7 @@ def flatten_like(skeleton: Skeleton, value: Any) -> list[Any]:
     elif tag == _DICT:
         items = [value.get(key) for key in kind]
     elif tag == _RECORD:
-        items = [getattr(value, field.name) for field in dataclasses.fields(value)]
+        items = [getattr(value, name) for name in _fields(kind)]
     pairs = zip(children, items, strict=True)
     return [leaf for child, item in pairs for leaf in flatten_like(child, item)]
 
@@ -113,6 +147,8 @@ def map_tensors(function: Callable[..., Any], *values: Any) -> Any:
 
 def map_present(function: Callable[..., Any], value: Any, *others: Any) -> Any:
     """`keras.tree.map_structure` that leaves `None` in `value` as it is."""
+    if is_tensor(value):
+        return function(value, *others)
     return keras.tree.map_structure(
         lambda leaf, *rest: None if leaf is None else function(leaf, *rest), value, *others
     )

@@ -1,5 +1,6 @@
 """Turns what users give into tensors, and says clearly when it does not fit."""
 
+import functools
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -10,14 +11,19 @@ from keras import ops
 
 from keras_extgrad.values import structure
 
+WIDE = ("float32", "float64")
+
 
 def dtype_of(tensor: Any) -> str:
-    return keras.backend.standardize_dtype(tensor.dtype)
+    return _dtype_name(tensor.dtype)
+
+
+_dtype_name = functools.lru_cache(maxsize=None, typed=True)(keras.backend.standardize_dtype)
 
 
 def widen(tensor: Any) -> Any:
     """`tensor` in at least float32."""
-    return tensor if dtype_of(tensor) in ("float32", "float64") else ops.cast(tensor, "float32")
+    return tensor if dtype_of(tensor) in WIDE else ops.cast(tensor, "float32")
 
 
 def cast(value: Any, dtype: str) -> Any:
@@ -28,7 +34,9 @@ def cast(value: Any, dtype: str) -> Any:
 
 def rows(batch: Any) -> Any:
     """The batch size: a number where it is known, and otherwise a tensor."""
-    first = next(leaf for leaf in keras.tree.flatten(batch) if leaf is not None)
+    first = batch
+    if not structure.is_tensor(batch):
+        first = next(leaf for leaf in keras.tree.flatten(batch) if leaf is not None)
     if not len(first.shape):
         return 1
     return ops.shape(first)[0] if first.shape[0] is None else first.shape[0]
@@ -38,6 +46,12 @@ def batch_size(batch: Any) -> Any:
     """`rows` in a form that can multiply a gradient: a number, or else a float tensor."""
     count = rows(batch)
     return count if isinstance(count, int) else ops.cast(count, "float32")
+
+
+def is_symbolic(value: Any) -> bool:
+    """Whether `value` holds a `keras.KerasTensor`."""
+    leaves = [value] if structure.is_tensor(value) else keras.tree.flatten(value)
+    return any(isinstance(leaf, keras.KerasTensor) for leaf in leaves)
 
 
 def spec_of(value: Any) -> Any:
@@ -93,7 +107,7 @@ def as_batch(value: Any, spec: Any = None) -> Any:
     wanted = getattr(spec, "dtype", None)
     if dtype == "float64" and wanted != "float64":
         dtype = keras.config.floatx()
-    if wanted in ("float32", "float64") and not keras.backend.is_float_dtype(dtype):
+    if wanted in WIDE and not keras.backend.is_float_dtype(dtype):
         dtype = wanted
     if ops.is_tensor(value) or dtype != dtype_of(value):
         return cast(value, dtype)
@@ -143,6 +157,18 @@ def match(value: Any, like: Any, what: str, *, optional: bool = False) -> Any:
     raise ValueError(
         f"{what} is {describe(value)}, but needs to be {describe(like)}. "
         "Give one array for each tensor, in the same structure."
+    )
+
+
+def alike(value: Any, tensor: Any) -> bool:
+    """Whether `value` is plainly one tensor of the kind, dtype and shape of `tensor`."""
+    return (
+        type(value) is type(tensor)
+        and structure.is_tensor(value)
+        and value.dtype == tensor.dtype
+        and value.shape == tensor.shape
+        and getattr(value.shape, "rank", 0) is not None
+        and None not in value.shape
     )
 
 

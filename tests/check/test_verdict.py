@@ -95,7 +95,7 @@ def test_the_cost_does_not_grow_with_the_size():
     rng = np.random.default_rng(0)
     function = Function(torch.mm, [rng.standard_normal((1000, 1000)), rng.random((1000, 4))])
     assert function.verdict().status == "ok"
-    assert function.calls < 12
+    assert function.calls < 24  # One to three step sizes, as the processor's rounding has it.
 
 
 def test_one_wrong_entry_among_ten_thousand_is_found():

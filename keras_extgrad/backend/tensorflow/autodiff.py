@@ -75,13 +75,13 @@ class Pullback:
 
 def vjp(
     function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
-) -> tuple[Tensors, Tensors, Pullback]:
+) -> tuple[Tensors, Pullback]:
     # One tensor given twice has to become two sources, or each would get the sum.
     sources = [p if isinstance(p, tf.Variable) else tf.identity(p) for p in primals]
     with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(sources)
-        targets, others = function(sources)
-    return targets, others, Pullback(tape, targets, sources)
+        targets, results = function(sources)
+    return results, Pullback(tape, targets, sources)
 
 
 def attach(inputs: Tensors, outputs: Tensors, saved: Tensors, backward: Backward) -> Tensors:
