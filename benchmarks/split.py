@@ -11,11 +11,10 @@ import keras
 import tensorflow as tf
 
 import keras_extgrad as kx
+from benchmarks import harness
+from benchmarks.models import LARGE, SMALL, fit
+from benchmarks.split_peers import Peers, local_step
 from keras_extgrad import split
-
-from . import harness
-from .models import LARGE, SMALL, fit
-from .split_peers import Peers, local_step
 
 
 def lower_half(workload):

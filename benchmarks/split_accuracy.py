@@ -14,9 +14,8 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 
 import keras_extgrad as kx
+from benchmarks import harness
 from keras_extgrad import split
-
-from . import harness
 
 SEEDS, CUT, BATCH, EPOCHS = range(3), 256, 128, 8
 

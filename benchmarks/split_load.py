@@ -9,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 
-from keras_extgrad.split.client import Client, Rows
-from keras_extgrad.split.connection import Endpoint
-
-from . import harness
-from .split_peers import Peers
+from benchmarks import harness
+from benchmarks.split_peers import Peers
+from keras_extgrad.split.client.client import Client, Rows
+from keras_extgrad.split.client.connection import Endpoint
 
 CLIENTS, WIDTH, BATCH = 16, 64, 32
 ROUNDS, STEPS = 6, 125  # For each client: a round to warm up, and 10,000 steps in all after it.

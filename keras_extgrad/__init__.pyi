@@ -12,7 +12,7 @@ from .hooks.noise import Noise as Noise
 from .hooks.pcgrad import PCGrad as PCGrad
 from .hooks.schedules import DANNSchedule as DANNSchedule
 from .hooks.supply import Supply as Supply
-from .hooks.synthetic import SyntheticGradient as SyntheticGradient
+from .hooks.synthetic.hook import SyntheticGradient as SyntheticGradient
 from .layers.custom import CustomGradientLayer as CustomGradientLayer
 from .layers.host import HostLayer as HostLayer
 from .layers.straight_through import StraightThrough as StraightThrough

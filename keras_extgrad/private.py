@@ -114,8 +114,7 @@ def adds_nothing(layer: keras.Layer) -> bool:
     """Whether a layer that hands its inputs to a sublayer has nothing else for Keras to run."""
     losses = layer._losses or layer._loss_ids or layer._losses_override
     parts = layer._layers[1:] or layer._trainable_variables
-    watchers = getattr(layer, "_forward_hooks", None) or getattr(layer, "_forward_pre_hooks", None)
-    if losses or parts or watchers or layer.activity_regularizer or layer.input_spec:
+    if losses or parts or layer.activity_regularizer or layer.input_spec:
         return False
     return layer._called and type(layer).__call__ is keras.Layer.__call__
 

@@ -24,7 +24,7 @@ def run(script, folder):
     return result.stdout
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_the_code_on_a_page_runs_from_top_to_bottom(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(code_of(page)))
     run("page.py", tmp_path)

@@ -21,6 +21,9 @@ JIT_CALLS_HOST = True
 # Whether what a pullback returns can be differentiated in its turn.
 PULLBACKS_NEST = True
 
+# Whether `x *= 2` changes the tensor that `x` names.
+WRITES_IN_PLACE = False
+
 # The scope that a forward pass runs in.
 Scope = state.Scope
 
@@ -92,7 +95,13 @@ def hold(value: Any, *, copy: bool) -> Any:
     return value
 
 
+def copy(value: Any) -> Any:
+    """A tensor with the value and the history of `value`, to which a write changes nothing else."""
+    return value
+
+
 def version(value: Any) -> int:
+    """How often `value` has been written to."""
     return 0
 
 
@@ -281,6 +290,11 @@ def optimize(
         weights = [w for w, g in zip(weights, gradients, strict=True) if g is not None]
         gradients = [g for g in gradients if g is not None]
     optimizer.apply(gradients, weights)
+
+
+def watches(layer: keras.Layer) -> bool:
+    """Whether the backend's own hooks would run around a call of `layer`."""
+    return False
 
 
 def count(variable: keras.Variable) -> None:

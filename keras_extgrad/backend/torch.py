@@ -15,6 +15,7 @@ from .interface import Backward, Pullback, Tensors
 
 COMPILES = False
 PULLBACKS_NEST = False
+WRITES_IN_PLACE = True
 
 
 def vjp(
@@ -48,19 +49,40 @@ def _detach(values: Tensors) -> Tensors:
     return [value.detach() if isinstance(value, torch.Tensor) else value for value in values]
 
 
+class _Overwritten(torch.Tensor):
+    """Stands for a tensor whose values have changed since it was saved. It keeps the shape."""
+
+    _HARMLESS = ("__get__", "__len__", "clone", "detach", "is_floating_point", "to")
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (torch.zeros_like, torch.ones_like):
+            return function(args[0].as_subclass(torch.Tensor), **kwargs or {})
+        if getattr(function, "__name__", None) in cls._HARMLESS:
+            return super().__torch_function__(function, types, args, kwargs)
+        raise ValueError(
+            "A hook or a backward pass reads a tensor of the forward pass that has since been "
+            "changed in place. Write `x = x + y` for `x += y`, and avoid `inplace=True`."
+        )
+
+
 class _Attached(torch.autograd.Function):
     @staticmethod
     def forward(node: Any, parts: tuple[Tensors, Tensors, Backward], *inputs: Any) -> Any:
         outputs, saved, node.derivative = parts
         node.set_materialize_grads(False)
-        node.save_for_backward(*saved)
+        # `save_for_backward` would refuse a later `x += y` even if nothing reads the old values.
+        node.kept = [(value, version(value)) for value in saved]
         return tuple(_detach(outputs))
 
     @staticmethod
     def backward(node: Any, *gradients: Any) -> Any:
         if all(gradient is None for gradient in gradients):
             return (None,) * len(node.needs_input_grad)
-        return None, *node.derivative(list(node.saved_tensors), list(gradients))
+        saved = [v if version(v) == then else v.as_subclass(_Overwritten) for v, then in node.kept]
+        return None, *node.derivative(saved, list(gradients))
 
 
 def attach(inputs: Tensors, outputs: Tensors, saved: Tensors, backward: Backward) -> Tensors:
@@ -84,8 +106,12 @@ def hold(value: Any, *, copy: bool) -> Any:
     return value.detach().clone() if copy else value
 
 
+def copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
 def version(value: Any) -> int:
-    return value._version
+    return getattr(value, "_version", 0)
 
 
 def random_state() -> Callable[[], contextlib.AbstractContextManager[Any]]:
@@ -106,6 +132,11 @@ def random_state() -> Callable[[], contextlib.AbstractContextManager[Any]]:
 
 
 optimize = torch.no_grad()(interface.optimize)
+
+
+def watches(layer: keras.Layer) -> bool:
+    forward = layer._forward_hooks or layer._forward_pre_hooks
+    return bool(forward or layer._backward_hooks or layer._backward_pre_hooks)
 
 
 # Every step needs the next four, and Keras's versions would take a sixth of a small model's step.
@@ -134,6 +165,16 @@ def add_to_mean(mean: keras.metrics.Mean, value: Any, weight: Any) -> None:
 class Trainer(interface.Trainer):
     jit_compile: bool
 
+    def make_train_function(self, force: bool = False) -> None:
+        super().make_train_function(force)  # type: ignore[misc]
+        if getattr(self, "ddp_model", None) is not None:
+            self.train_function = None
+            raise ValueError(
+                "A `torch.distributed` process group is open, but ExtGradModel does not average "
+                "gradients over processes on the PyTorch backend, as stock `fit` would. Use one "
+                "process, or another backend."
+            )
+
     def _first_batch(self, iterator: Any) -> Any:
         # A data loader draws a seed when it starts, which must happen as often as in stock Keras.
         with contextlib.nullcontext() if private.has_unbuilt_parts(self) else random_state()():
@@ -145,10 +186,9 @@ class Trainer(interface.Trainer):
                 "ExtGradModel cannot run under torch.compile, which `jit_compile=True` asks for on "
                 "the PyTorch backend. Compile with `jit_compile=False` or 'auto'."
             )
-        if keras.distribution.distribution() or getattr(self, "ddp_model", None) is not None:
+        if keras.distribution.distribution() is not None:
             raise ValueError(
-                "ExtGradModel does not average gradients over processes on the PyTorch backend, as "
-                "`keras.distribution` or a `torch.distributed` process group asks it to. Use one "
-                "process, or another backend."
+                "ExtGradModel does not support `keras.distribution` on the PyTorch backend. "
+                "Use one device, or the JAX backend."
             )
         return function

@@ -9,7 +9,7 @@ from keras_extgrad.hooks import axes, norms
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.protocol.settings import Setting
-from keras_extgrad.values.structure import map_present
+from keras_extgrad.values.structure import map_present, present
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -52,7 +52,7 @@ class Clip(GradientHook):
             grad = map_present(lambda leaf: _clip(leaf, ops.cast(bound, leaf.dtype)), grad)
         if self.norm is None:
             return grad
-        leaves = [leaf for leaf in keras.tree.flatten(grad) if leaf is not None]
+        leaves = present(grad)
         if self.per_example and not all(len(leaf.shape) for leaf in leaves):
             raise ValueError(
                 f"Hook '{self.name}' clips per example, but '{ctx.name}' holds a scalar, which has "

@@ -8,9 +8,10 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad.hooks import axes
-from keras_extgrad.hooks.noise import checked_seed
+from keras_extgrad.hooks.seeds import checked_seed
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
+from keras_extgrad.values.structure import present
 
 Shape = tuple[int | None, ...]
 
@@ -65,7 +66,7 @@ class DirectFeedback(GradientHook):
 
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
         assert self.spec is not None and ctx.name is not None
-        errors = [leaf for leaf in keras.tree.flatten(ctx.output_gradient) if leaf is not None]
+        errors = present(ctx.output_gradient)
         sources = list(zip(errors, _float_shapes(self.spec.outputs), strict=True))
         targets = iter(_float_shapes(self.spec.sites[ctx.name]))
         matrices = iter(self.matrices[self._first_matrix[ctx.name] :])

@@ -10,6 +10,7 @@ from keras_extgrad.hooks import flow_plot, norms
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.protocol.sites import input_of
+from keras_extgrad.values.structure import present
 
 STATISTICS = ("norm", "zeros", "nonfinite")
 
@@ -52,9 +53,8 @@ class Monitor(GradientHook):
         return [*names, *inputs]
 
     def on_gradient(self, grad: Any, ctx: Context) -> None:
-        for leaf in keras.tree.flatten(grad):
-            if leaf is not None:
-                ctx.collect(f"gradient {ctx.name}", ops.expand_dims(_measure(leaf), 0))
+        for leaf in present(grad):
+            ctx.collect(f"gradient {ctx.name}", ops.expand_dims(_measure(leaf), 0))
         if self.stop_on_nonfinite and ctx.name not in self._record.layer_of:
             pairs = zip(*map(keras.tree.flatten, (grad, ctx.output)), strict=True)
             counts = [_count_nonfinite(value) for leaf, value in pairs if leaf is not None]

@@ -1,27 +1,15 @@
 """Adds noise to a gradient."""
 
-import numbers
-import random
 from typing import Any
 
 import keras
 from keras import ops
 
+from keras_extgrad.hooks.seeds import checked_seed
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.protocol.settings import Setting
 from keras_extgrad.values.structure import map_present
-
-
-def checked_seed(seed: Any, hook: GradientHook) -> int:
-    """`seed`, or for `None` one that `keras.utils.set_random_seed` decides."""
-    if seed is None:
-        return random.randrange(2**31)
-    if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**31:
-        raise ValueError(
-            f"`seed` of hook '{hook.name}' must be an integer from 0 to 2**31 - 1, but is {seed!r}."
-        )
-    return int(seed)
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")

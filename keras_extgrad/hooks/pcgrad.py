@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad.hooks.noise import checked_seed
+from keras_extgrad.hooks.seeds import checked_seed
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
 

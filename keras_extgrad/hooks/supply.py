@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad import host as hosts
+from keras_extgrad.hooks import axes
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.values import tensors
@@ -68,7 +69,7 @@ class Supply(GradientHook):
             supplied = self._from_host(grad, ctx)
         else:
             supplied = self.fn(ctx.output, ctx)
-        tensors.match(supplied, grad, self._subject(ctx))
+        tensors.match(supplied, grad, self._subject(ctx))  # `conform` would let a `None` through.
         supplied = ctx.conform(supplied, grad, "The gradient")
         ctx.check_finite(supplied, "The gradient")
         if self.per_example:
@@ -125,12 +126,15 @@ def _average(gradient: Any, ctx: Context) -> Any:
 
     def average(leaf: Any, weight: Any) -> Any:
         if weight is not None:
-            weight = ops.cast(weight, leaf.dtype)
             while len(weight.shape) > len(leaf.shape) and weight.shape[-1] == 1:
                 weight = ops.squeeze(weight, -1)
-            while len(weight.shape) < len(leaf.shape):
-                weight = ops.expand_dims(weight, -1)
-            leaf = leaf * weight
+            if len(weight.shape) > len(leaf.shape):
+                raise ValueError(
+                    f"`per_example=True` at '{ctx.name}' cannot weight a gradient of shape "
+                    f"{tuple(leaf.shape)} by a `sample_weight` of shape {tuple(weight.shape)}. "
+                    "Give one weight for each row."
+                )
+            leaf = axes.weighted(leaf, weight)
         return leaf / ops.cast(ctx.batch_size, leaf.dtype)
 
     return map_present(average, gradient, weights)

@@ -8,6 +8,7 @@ import keras
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.layers import derivative, weights
+from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Frame
 from keras_extgrad.step import passes
 from keras_extgrad.values import state, structure, tensors
@@ -106,7 +107,7 @@ class CustomGradientLayer(keras.Layer):
         def backward(kept: Any, grad: Any) -> Any:
             saved, values, inputs, output = kept
             with backend.Scope(zip(variables, values, strict=True)), autocast:
-                result = self.backward_pass(saved, derivative.filled(grad, output))
+                result = self.backward_pass(saved, derivative.filled(copies.own(grad), output))
             of_inputs, of_weights = derivative.split_backward(result, inputs, named, self)
             return _conform((of_inputs, list(of_weights.values())), (inputs, values), self, frame)
 
@@ -159,6 +160,4 @@ def _conform(gradients: Any, like: Any, layer: keras.Layer, frame: Frame | None)
             frame.ledger.add("fault", message, fault)  # The update then waits for the check.
         return gradient
 
-    leaves, skeleton = structure.flatten(like)
-    given = structure.flatten_like(skeleton, gradients)
-    return structure.unflatten(skeleton, map(convert, given, leaves))
+    return structure.map_like(convert, gradients, like)

@@ -40,28 +40,17 @@ def split_backward(
             "For several inputs, return `(da, db), {...}`."
         )
     what = f"{who(layer)} returned an input gradient that"
-    of_inputs = tensors.match(of_inputs, floats_of(inputs), what, optional=True)
+    of_inputs = tensors.match(of_inputs, tensors.floats_of(inputs), what, optional=True)
     return of_inputs, weights.match(of_weights, named, who(layer))
-
-
-def is_float(leaf: Any) -> bool:
-    return structure.is_tensor(leaf) and "float" in str(leaf.dtype)
-
-
-def floats_of(value: Any) -> Any:
-    """`value` with `None` in the place of all that can have no gradient."""
-    return structure.map_present(lambda leaf: leaf if is_float(leaf) else None, value)
 
 
 def filled(gradient: Any, output: Any) -> Any:
     """`gradient` with zeros for each floating-point output that it did not reach."""
 
     def fill(given: Any, leaf: Any) -> Any:
-        return ops.zeros_like(leaf) if given is None and is_float(leaf) else given
+        return ops.zeros_like(leaf) if given is None and tensors.is_float(leaf) else given
 
-    leaves, skeleton = structure.flatten(output)
-    given = structure.flatten_like(skeleton, gradient)
-    return structure.unflatten(skeleton, map(fill, given, leaves))
+    return structure.map_like(fill, gradient, output)
 
 
 def first_order_only(sources: Any, saved: Any, layer: keras.Layer) -> Any:

@@ -84,7 +84,7 @@ class HostLayer(Participant, keras.Layer):
 
         def backward(receipt: Any, grad: Any) -> Any:
             _, sources, output = receipt
-            floats = derivative.floats_of(sources)
+            floats = tensors.floats_of(sources)
             grad = derivative.filled(grad, output)
             gradients = trip.backward(self._backward, receipt, grad, floats)
             if ctx is not None:
@@ -96,7 +96,7 @@ class HostLayer(Participant, keras.Layer):
 
     def _forward(self, sources: Any, saves: bool) -> tuple[Any, Any]:
         inputs, weights = sources
-        like = tensors.spec_of(derivative.floats_of(sources))
+        like = tensors.spec_of(tensors.floats_of(sources))
         result = self._arguments["forward_pass"](inputs, **weights)
         output, saved = derivative.split_forward(result, self)
         return output, (saved, like)
@@ -109,10 +109,8 @@ class HostLayer(Participant, keras.Layer):
         weights = {weight.name: weight for weight in self.weights}
         result = self._arguments["backward_pass"](saved, grad)
         gradients = derivative.split_backward(result, like[0], weights, self)
-        leaves, skeleton = structure.flatten(like)
-        pairs = zip(structure.flatten_like(skeleton, gradients), leaves, strict=True)
-        return structure.unflatten(
-            skeleton, [np.zeros(s.shape) if g is None else g for g, s in pairs]
+        return structure.map_like(
+            lambda g, s: np.zeros(s.shape) if g is None else g, gradients, like
         )
 
     def get_config(self) -> dict[str, Any]:

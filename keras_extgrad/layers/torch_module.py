@@ -16,7 +16,7 @@ from keras_extgrad.layers.round_trip import RoundTrip
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import Participant
 from keras_extgrad.step import loss_scale, passes
-from keras_extgrad.values import state, tensors
+from keras_extgrad.values import state, structure, tensors
 
 _updates_expected = contextvars.ContextVar("updates_expected", default=True)
 
@@ -114,11 +114,11 @@ class TorchModule(Participant, keras.Layer):
 
         def backward(receipt: Any, grad: Any) -> Any:
             self._check_can_train(ctx)
-            if grad is None or all(leaf is None for leaf in keras.tree.flatten(grad)):
+            if not structure.present(grad):
                 return None
             _, (inputs, values, _), _ = receipt
             like = (
-                derivative.floats_of(inputs),
+                tensors.floats_of(inputs),
                 {name: values[name] for name in trained},
                 keras.KerasTensor((len(trained),), "int32"),
             )

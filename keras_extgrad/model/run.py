@@ -18,16 +18,17 @@ from keras_extgrad.values import state, structure, tensors
 Data = tuple[Any, Any, Any]
 
 
-def _is_inline(plan: Plan) -> bool:
-    """Whether to run in place: in a caller's trace or step, or because the user asked for it."""
-    in_step = backend.tracing() or backend.distributed() or private.stateless_scope() is not None
-    return not backend.COMPILES or in_step or plan.model.run_eagerly
+def runs_in_place(*models: Any) -> bool:
+    """Whether not to compile: in a caller's trace or step, or because the user asked for it."""
+    if not backend.COMPILES or any(model.run_eagerly for model in models):
+        return True
+    return backend.tracing() or backend.distributed() or private.stateless_scope() is not None
 
 
 def _call(plan: Plan, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """Calls `function(plan, *args, **options)`, compiled once for each set of options."""
     bound = functools.partial(function, plan, **options)
-    if _is_inline(plan):
+    if runs_in_place(plan.model):
         return bound(*args)
     trained = tuple(map(id, plan.model.trainable_weights))
     key = (
@@ -77,7 +78,7 @@ class Run:
         self, plan: Plan, data: Data, *, training: bool, at: Any, recompute: bool, snapshot: bool
     ) -> None:
         self._data, watched = _prepare(plan, data, at)
-        self._plan, self._inline = plan, _is_inline(plan)
+        self._plan, self._inline = plan, runs_in_place(plan.model)
         self._options = {"training": training, "watched": watched}
         self._weights = plan.model.trainable_weights
         self._recompute = recompute
@@ -144,7 +145,7 @@ class Run:
                 "The model's weights have changed since this run was recorded, and this backend "
                 "updates them in place. Call `backward` before `apply_gradients`."
             )
-        if not self._inline and not self._recompute and _is_inline(self._plan):
+        if not self._inline and not self._recompute and runs_in_place(self._plan.model):
             raise RuntimeError(
                 "This run was recorded outside the compiled function that calls its `backward`. "
                 "Call `record` and `backward` in the same function, or both outside it."

@@ -11,7 +11,8 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad import backend, private
-from keras_extgrad.model import saving
+from keras_extgrad.model import run, saving
+from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Context, Frame
 from keras_extgrad.protocol.hook import GradientHook, ModelSpec
 from keras_extgrad.protocol.ledger import Ledger
@@ -66,9 +67,7 @@ class StandaloneHook(GradientHook):
             self._build_alone(*tensors.for_any_batch(tensors.spec_of(data[:2])))
         key = method.__name__, self._site(at), self._skips_overflow()
         function: Callable[..., Any] = functools.partial(_step, self, *key)
-        models_are_eager = any(model.run_eagerly for model in self._models)
-        in_step = backend.tracing() or backend.distributed() or private.stateless_scope()
-        if not (in_step or models_are_eager):
+        if not run.runs_in_place(*self._models):
             function = self._traces.compiled.setdefault(key, backend.compile(function))
         result, logs, faults = function(*data)
         if backend.can_raise():
@@ -128,7 +127,7 @@ def _step(
     frame.skips_overflow = skips_overflow
     ctx = Context(hook, frame, site, activation, 0)
     ctx.arrived = True
-    result = getattr(hook, method)(*args, ctx)
+    result = getattr(hook, method)(*copies.own(args), ctx)
 
     ledger = frame.ledger.across_replicas()
     totals = {key: v for (_, key), v in {**ledger.of("total"), **ledger.of("list")}.items()}

@@ -5,7 +5,8 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import private
+from keras_extgrad import backend, private
+from keras_extgrad.values import structure
 
 _NOT_CARRIED_OVER = ("fit", "train_step", "test_step", "predict_step", "compute_metrics")
 
@@ -61,7 +62,7 @@ class Wrapper(private.Model):
 
     @property
     def _is_transparent(self) -> bool:
-        return self._only_wraps and private.adds_nothing(self)
+        return self._only_wraps and private.adds_nothing(self) and not backend.watches(self)
 
     @property
     def _has_own_loss(self) -> bool:
@@ -81,7 +82,7 @@ class Wrapper(private.Model):
             )
         if training is not None:
             kwargs["training"] = training
-        given = [leaf for leaf in keras.tree.flatten(mask) if leaf is not None]
+        given = structure.present(mask)
         carried = {id(private.get_mask(leaf)) for leaf in keras.tree.flatten(inputs)}
         if any(id(leaf) not in carried for leaf in given):
             kwargs["mask"] = mask

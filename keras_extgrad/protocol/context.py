@@ -1,6 +1,7 @@
 """What a hook can see of a step, and add to it."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import keras
 from keras import ops
 
 from keras_extgrad import autodiff, backend, private
+from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.values import structure, tensors
 
@@ -50,7 +52,7 @@ class Frame:
             return value
 
         def convert(leaf: Any, part: Any) -> Any:
-            if leaf is part:
+            if leaf is None or leaf is part:
                 return leaf
             leaf = tensors.cast(backend.dense(leaf), tensors.dtype_of(part))
             message = f"{what} does not have the shape that it needs."
@@ -59,14 +61,10 @@ class Frame:
                 self.ledger.add("fault", message, fault)
             return leaf
 
-        leaves, skeleton = structure.flatten(like)
-        given = structure.flatten_like(skeleton, tensors.match(value, like, what, optional=True))
-        pairs = zip(given, leaves, strict=True)
-        return structure.unflatten(skeleton, [a if a is None else convert(a, b) for a, b in pairs])
+        return structure.map_like(convert, tensors.match(value, like, what, optional=True), like)
 
     def check_finite(self, value: Any, what: str) -> None:
-        leaves = [leaf for leaf in keras.tree.flatten(value) if leaf is not None]
-        leaves = [leaf for leaf in leaves if keras.backend.is_float_dtype(leaf.dtype)]
+        leaves = [v for v in structure.present(value) if keras.backend.is_float_dtype(v.dtype)]
         failed = ops.cast(ops.logical_not(backend.all_finite(leaves)), "float32")
         if self.skips_overflow:
             self.ledger.add("overflow", None, failed)
@@ -83,9 +81,6 @@ class Context:
 
     Attributes:
         name: The site's name, as the hook's `at` gave it. The model's output is `"output"`.
-        activation: The tensor, list or dict at the site. Where cross-entropy stands behind a
-            softmax or sigmoid output, `on_gradient` finds the logits here.
-        output: What the site hands on: `activation`, or the probabilities of those logits.
         call_index: How many times the site was called before in this forward pass.
         arrived: Whether any gradient reached this hook. If not, `on_gradient` gets zeros.
     """
@@ -102,34 +97,47 @@ class Context:
         pull_back: Callable[[Any], Any] | None = None,
     ) -> None:
         self._owner, self._frame, self._pull_back = owner, frame, pull_back
-        self.name, self.activation, self.call_index = name, activation, call_index
-        self.output = activation if output is None else output
-        self.arrived = False
+        self.name, self.call_index, self.arrived = name, call_index, False
+        self._activation, self._output = activation, activation if output is None else output
+
+    @functools.cached_property
+    def activation(self) -> Any:
+        """The tensor, list or dict at the site.
+
+        Where cross-entropy stands behind a softmax or sigmoid output, `on_gradient` finds the
+        logits here.
+        """
+        return copies.own(self._activation)
+
+    @functools.cached_property
+    def output(self) -> Any:
+        """What the site hands on: `activation`, or the probabilities of those logits."""
+        return copies.own(self._output)
 
     @property
     def mask(self) -> Any:
         """The Keras mask of the activation, in its structure, or `None`."""
-        return structure.map_present(private.get_mask, self.output)
+        return copies.own(structure.map_present(private.get_mask, self._output))
 
     @property
     def x(self) -> Any:
         """The inputs of this batch, micro-batch or replica."""
-        return self._frame.batch.x
+        return copies.own(self._frame.batch.x)
 
     @property
     def y(self) -> Any:
         """Their labels, or `None`."""
-        return self._frame.batch.y
+        return copies.own(self._frame.batch.y)
 
     @property
     def sample_weight(self) -> Any:
         """Their sample weights, class weights included, or `None`."""
-        return self._frame.batch.sample_weight
+        return copies.own(self._frame.batch.sample_weight)
 
     @property
     def batch_size(self) -> Any:
         """The rows in the whole batch: an int, or a float tensor if a trace cannot know it."""
-        return self._frame.batch.size
+        return copies.own(self._frame.batch.size)
 
     @property
     def training(self) -> bool:
@@ -144,17 +152,17 @@ class Context:
     @property
     def step(self) -> Any:
         """The number of steps applied so far, as an integer tensor."""
-        return ops.convert_to_tensor(self._frame.step.value)
+        return backend.hold(self._frame.step.value, copy=True)
 
     @property
     def output_gradient(self) -> Any:
         """The gradient at the model's output, after the hooks there. Backward passes only."""
-        return self._frame.output_gradient
+        return copies.own(self._frame.output_gradient)
 
     @property
     def loss_scale(self) -> Any:
         """The optimizer's loss scale in a backward pass, or `None`. No hook's gradient has it."""
-        return self._frame.loss_scale
+        return copies.own(self._frame.loss_scale)
 
     @property
     def skips_overflow(self) -> bool:
@@ -270,4 +278,4 @@ def _detached(value: Any, dtype: str | None = None) -> Any:
     value = backend.dense(value.value if isinstance(value, keras.Variable) else value)
     value = ops.convert_to_tensor(value)
     value = value if dtype is None else tensors.cast(value, dtype)
-    return autodiff.constant(lambda tensor: tensor, value)
+    return autodiff.constant(backend.copy, value)

@@ -80,4 +80,4 @@ class Settings:
         value = self.values[name]
         if callable(value):
             return ops.cast(ops.convert_to_tensor(value(step())), keras.config.floatx())
-        return backend.hold(self.variables[name].value, copy=False)
+        return backend.hold(self.variables[name].value, copy=True)

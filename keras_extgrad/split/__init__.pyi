@@ -1,9 +1,9 @@
+from .client.pipeline import fit_pipelined as fit_pipelined
+from .client.remote import Remote as Remote
+from .client.remote_layer import RemoteLayer as RemoteLayer
 from .errors import SplitError as SplitError
 from .limits import Limits as Limits
-from .pipeline import fit_pipelined as fit_pipelined
 from .privacy import direction_leak as direction_leak
 from .privacy import max_norm_noise as max_norm_noise
 from .privacy import norm_leak as norm_leak
-from .remote import Remote as Remote
-from .remote_layer import RemoteLayer as RemoteLayer
-from .server import Server as Server
+from .server.server import Server as Server

@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import split
-from .limits import Limits
+from keras_extgrad import split
+from keras_extgrad.split.limits import Limits
 
 _TOKEN_VARIABLE = "KERAS_EXTGRAD_TOKEN"
 

@@ -9,8 +9,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from . import encodings
-from .errors import SplitError
+from keras_extgrad.split import encodings
+from keras_extgrad.split.errors import SplitError
 
 VERSION = 1
 SERVICE = "keras_extgrad.Split"

@@ -228,10 +228,9 @@ def _sweep(
         )
         output_gradient = frame.conform(output_gradient, floats, what)
         frame.check_finite(output_gradient, what)
-        leaves, skeleton = structure.flatten(recorded.output)
-        pairs = zip(structure.flatten_like(skeleton, output_gradient), leaves, strict=True)
-        scaled = [loss_scale.rescale(g, scale, leaf) for g, leaf in pairs]
-        output_gradient = structure.unflatten(skeleton, scaled)
+        output_gradient = structure.map_like(
+            lambda g, leaf: loss_scale.rescale(g, scale, leaf), output_gradient, recorded.output
+        )
     ones = structure.map_tensors(
         lambda v: loss_scale.rescale(backend.ones_like(v), scale, v), start
     )

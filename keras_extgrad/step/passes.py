@@ -13,6 +13,7 @@ from typing import Any
 import keras
 
 from keras_extgrad import autodiff, backend, private
+from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Context, Frame
 from keras_extgrad.protocol.hook import Participant
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
@@ -66,9 +67,8 @@ class Pass(interception.Observer):
         index = self.calls.get(key, 0)
         self.calls[key] = index + 1
         for hook, name in self.plan.forward.get(key, ()):
-            result = hook.on_activation(
-                activation, Context(hook, self.frame, name, activation, index)
-            )
+            ctx = Context(hook, self.frame, name, activation, index)
+            result = copies.lend(hook.on_activation, activation, ctx)
             if result is not None:
                 activation = _with_masks_of(result, activation)
         if self.anchor is None or not self._has_node(key):

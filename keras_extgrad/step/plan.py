@@ -137,7 +137,7 @@ class Plan:
         found: dict[Key, str] = {}
         for site in chosen:
             key = names[site.path] if site.side == "output" else ("input", names[site.path][1])
-            if self.probe.carries_floats(key) and key not in self.probe.in_loops:
+            if self.probe.can_hook(key):
                 found[key] = site.name
         return found
 
@@ -153,6 +153,11 @@ class Plan:
                 f"{start} model '{self.model.name}' never calls. For an Input, use "
                 "`input_of(next_layer)`; for a layer inside a wrapper such as TimeDistributed, use "
                 "the wrapper. `model.sites()` lists the names that work."
+            )
+        if (part := self.probe.opaque_part(key)) is not None:
+            raise ValueError(
+                f"{start} carries a {type(part).__name__}, but hooks take tensors in lists, tuples "
+                "and dicts. Name the tensor inside it with `tap`."
             )
         if not self.probe.carries_floats(key):
             found = [leaf.dtype for leaf in structure.flatten(self.probe.activations[key])[0]]
@@ -199,7 +204,7 @@ class Plan:
         return {
             names[key]: key
             for key in self.probe.activations
-            if key in names and self.probe.carries_floats(key) and key not in self.probe.in_loops
+            if key in names and self.probe.can_hook(key)
         }
 
     def site_names(self) -> list[str]:

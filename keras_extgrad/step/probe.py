@@ -58,6 +58,16 @@ class Probe(interception.Observer):
             self.activations.setdefault(key, activation)
         return activation
 
+    def opaque_part(self, key: Key) -> Any:
+        """An object at a site that holds tensors where `keras.tree`, and so a hook, cannot look."""
+        parts = keras.tree.flatten(self.activations.get(key))
+        return next(
+            (p for p in parts if not structure.is_tensor(p) and structure.flatten(p)[0]), None
+        )
+
+    def can_hook(self, key: Key) -> bool:
+        return self.carries_floats(key) and key not in self.in_loops and not self.opaque_part(key)
+
     def carries_floats(self, key: Key) -> bool:
         leaves = structure.flatten(self.activations.get(key))[0]
         return any(keras.backend.is_float_dtype(leaf.dtype) for leaf in leaves)

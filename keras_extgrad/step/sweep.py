@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Context, Frame
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step.node import Arrival, Node
@@ -63,7 +64,9 @@ class Sweep:
             if hook in combiners and hook.at:
                 flat = self._combine_losses(hook, (id(hook), key, index), site, flat, ctx)
             if site.reached or not self.single:
-                flat = _replace(site, flat, hook.on_gradient(site.nest(flat), ctx), ctx)
+                flat = _replace(
+                    site, flat, copies.lend(hook.on_gradient, site.nest(flat), ctx), ctx
+                )
         if key == MODEL_OUTPUT:
             frame.output_gradient = site.nest(flat)
         for name in self._watched.get(key, ()):
@@ -77,7 +80,8 @@ class Sweep:
             self.arrived[place] = flat
             return flat
         parts = {name: arrived[place] for name, arrived in self.by_loss.items()}
-        combined = hook.on_loss_gradients({k: site.nest(part) for k, part in parts.items()}, ctx)
+        nested = {name: site.nest(part) for name, part in parts.items()}
+        combined = copies.lend(hook.on_loss_gradients, nested, ctx)
         if combined is None:
             return flat
         total = structure.map_present(lambda *values: sum(values), *parts.values())

@@ -9,6 +9,7 @@ import keras
 from keras import ops
 
 from keras_extgrad import backend, private
+from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Batch, Context, Frame
 from keras_extgrad.protocol.hook import overrides
 from keras_extgrad.protocol.ledger import Ledger
@@ -115,7 +116,7 @@ def _combine_losses(
             continue
         ctx = Context(hook, frame)
         parts = {name: list(map(backend.dense, part)) for name, part in by_loss.items()}
-        combined = hook.on_loss_gradients({k: list(part) for k, part in parts.items()}, ctx)
+        combined = copies.lend(hook.on_loss_gradients, {k: list(v) for k, v in parts.items()}, ctx)
         if combined is not None:
             totals = [_sum(column) for column in zip(*parts.values(), strict=True)]
             combined = ctx.conform(combined, totals, "The list of weight gradients")
@@ -141,7 +142,9 @@ def _through_weight_hooks(
             places = [index for index in places if id(weights[index]) in own]
         shown = [backend.dense(gradients[index]) for index in places]
         ctx = Context(hook, frame)
-        result = hook.on_weight_gradients(list(shown), [weights[i] for i in places], ctx)
+        result = copies.lend(
+            hook.on_weight_gradients, list(shown), [weights[i] for i in places], ctx
+        )
         if result is not None:
             result = ctx.conform(result, shown, "The list of weight gradients")
             for index, before, after in zip(places, shown, result, strict=True):
@@ -190,7 +193,7 @@ def _confirm(plan: Plan, frame: Frame, ledger: Ledger, finite: Any) -> Any:
 
 def _totals(participant: Any, ledger: Ledger) -> dict[str, Any]:
     gathered = {**ledger.of("total"), **ledger.of("list")}
-    return {key: value for (owner, key), value in gathered.items() if owner == id(participant)}
+    return copies.own({key: v for (owner, key), v in gathered.items() if owner == id(participant)})
 
 
 def _update_hooks(plan: Plan, frame: Frame, ledger: Ledger) -> None:

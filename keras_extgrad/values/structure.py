@@ -64,7 +64,7 @@ def flatten(value: Any) -> tuple[list[Any], Skeleton]:
 def _flatten(value: Any, leaves: list[Any]) -> Skeleton:
     if value is None:
         return _NONE
-    kind = type(value)
+    kind: Any = type(value)
     tag = _tags.get(kind) or _tag(value)
     if tag == _TENSOR:
         leaves.append(value)
@@ -145,6 +145,12 @@ def map_tensors(function: Callable[..., Any], *values: Any) -> Any:
     return unflatten(flat[0][1], map(function, *(leaves for leaves, _ in flat)))
 
 
+def map_like(function: Callable[[Any, Any], Any], value: Any, like: Any) -> Any:
+    """For each tensor of `like`, `function(what value has in its place or None, that tensor)`."""
+    leaves, skeleton = flatten(like)
+    return unflatten(skeleton, map(function, flatten_like(skeleton, value), leaves))
+
+
 def map_present(function: Callable[..., Any], value: Any, *others: Any) -> Any:
     """`keras.tree.map_structure` that leaves `None` in `value` as it is."""
     if is_tensor(value):
@@ -152,6 +158,11 @@ def map_present(function: Callable[..., Any], value: Any, *others: Any) -> Any:
     return keras.tree.map_structure(
         lambda leaf, *rest: None if leaf is None else function(leaf, *rest), value, *others
     )
+
+
+def present(value: Any) -> list[Any]:
+    """`keras.tree.flatten`, less each `None`."""
+    return [leaf for leaf in keras.tree.flatten(value) if leaf is not None]
 
 
 def signature(leaves: list[Any]) -> tuple[Any, ...]:

@@ -21,6 +21,16 @@ def dtype_of(tensor: Any) -> str:
 _dtype_name = functools.lru_cache(maxsize=None, typed=True)(keras.backend.standardize_dtype)
 
 
+def is_float(leaf: Any) -> bool:
+    """Whether `leaf` is a floating-point tensor, symbolic tensor or NumPy array."""
+    return structure.is_tensor(leaf) and "float" in str(leaf.dtype)
+
+
+def floats_of(value: Any) -> Any:
+    """`value` with `None` in the place of all that can have no gradient."""
+    return structure.map_present(lambda leaf: leaf if is_float(leaf) else None, value)
+
+
 def widen(tensor: Any) -> Any:
     """`tensor` in at least float32."""
     return tensor if dtype_of(tensor) in WIDE else ops.cast(tensor, "float32")
@@ -34,9 +44,7 @@ def cast(value: Any, dtype: str) -> Any:
 
 def rows(batch: Any) -> Any:
     """The batch size: a number where it is known, and otherwise a tensor."""
-    first = batch
-    if not structure.is_tensor(batch):
-        first = next(leaf for leaf in keras.tree.flatten(batch) if leaf is not None)
+    first = batch if structure.is_tensor(batch) else structure.present(batch)[0]
     if not len(first.shape):
         return 1
     return ops.shape(first)[0] if first.shape[0] is None else first.shape[0]
@@ -75,10 +83,10 @@ def to_numpy(value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
-def _is_nested_numbers(value: Any) -> bool:
+def _is_nested_scalars(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return bool(value) and _is_nested_numbers(value[0])
-    return isinstance(value, numbers.Number | np.generic)
+        return bool(value) and _is_nested_scalars(value[0])
+    return isinstance(value, numbers.Number | np.generic | str | bytes)
 
 
 def as_batch(value: Any, spec: Any = None) -> Any:
@@ -95,7 +103,7 @@ def as_batch(value: Any, spec: Any = None) -> Any:
         specs = spec if isinstance(spec, dict) else {}
         return {key: as_batch(item, specs.get(key)) for key, item in value.items()}
     several = isinstance(spec, list | tuple) and len(spec) > 1
-    if isinstance(value, list | tuple) and (several or not _is_nested_numbers(value)):
+    if isinstance(value, list | tuple) and (several or not _is_nested_scalars(value)):
         inner = spec if several and len(spec) == len(value) else [None] * len(value)
         items = [as_batch(*pair) for pair in zip(value, inner, strict=True)]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
@@ -117,7 +125,7 @@ def as_batch(value: Any, spec: Any = None) -> Any:
 def describe(value: Any) -> str:
     if isinstance(value, Mapping):
         return f"a dict with keys {sorted(value)}"
-    if isinstance(value, list | tuple) and not _is_nested_numbers(value):
+    if isinstance(value, list | tuple) and not _is_nested_scalars(value):
         return f"a list of {len(value)}"
     if value is None:
         return "None"
@@ -145,7 +153,7 @@ def match(value: Any, like: Any, what: str, *, optional: bool = False) -> Any:
                 for index, (item, part) in enumerate(zip(value, like, strict=True))
             ]
             return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
-    elif hasattr(value, "shape") or _is_nested_numbers(value):
+    elif hasattr(value, "shape") or _is_nested_scalars(value):
         value = value.value if isinstance(value, keras.Variable) else value
         value = value if ops.is_tensor(value) else to_numpy(value)
         if _compatible(value, like):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from keras import ops
 
-from keras_extgrad.hooks import labels
+from keras_extgrad.hooks.synthetic import labels
 from tests.oracles import assert_close
 
 INDEX, EYE = np.int32([2, 0]), np.eye(3, dtype="float32")

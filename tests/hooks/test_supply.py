@@ -69,6 +69,12 @@ def test_per_example_gradients_are_weighted_and_averaged():
     assert_close(found[0], fit(mlp(4, 2), "mse", sample_weight=WEIGHTS)[0])
 
 
+def test_per_example_weights_with_too_many_axes_are_refused():
+    model = kx.ExtGradModel(mlp(2), hooks=kx.Supply(per_example=True))
+    with pytest.raises(ValueError, match=r"`sample_weight` of shape.*one weight for each row"):
+        model.gradients(X, Y, np.ones((*Y.shape, 3)))
+
+
 def test_an_added_gradient_joins_that_of_the_compiled_loss():
     net = mlp(4, 2)
     expected = [2 * gradient for gradient in stock_gradients(net, X, Y)]

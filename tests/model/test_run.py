@@ -351,3 +351,11 @@ def test_an_abandoned_run_frees_its_tensors(eager):
     del run, x
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+@pytest.mark.needs("strings")
+def test_a_list_of_strings_is_a_batch():
+    words = keras.layers.TextVectorization(output_sequence_length=1, vocabulary=["a", "b"])
+    stack = [keras.Input((), dtype="string"), words, keras.layers.Embedding(4, 1)]
+    run = kx.ExtGradModel(keras.Sequential(stack)).record(["a", "b", "b"])
+    assert_close(run.backward(np.ones((3, 1, 1))).weights, [np.float32([[0], [0], [1], [2]])])

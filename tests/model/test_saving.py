@@ -151,12 +151,22 @@ assert "keras_extgrad" not in sys.modules
 """
 
 
+class Double(kx.GradientHook):
+    def on_activation(self, activation, ctx):
+        return 2 * activation
+
+
+@pytest.mark.needs("torch-export")
+def test_a_pytorch_export_has_the_changed_activations(tmp_path):
+    import torch
+
+    model, x = kx.ExtGradModel(mlp(2), hooks=Double(at="d1")), torch.ones(1, 3)
+    model.export(path := str(tmp_path / "model.pt2"), format="torch", verbose=False)
+    assert_close(torch.export.load(path).module()(x), 2 * model.wrapped(x))
+
+
 @pytest.mark.needs("saved-model")
 def test_an_export_serves_without_the_package(tmp_path):
-    class Double(kx.GradientHook):
-        def on_activation(self, activation, ctx):
-            return 2 * activation
-
     models = [wrapper(), fit(started(Subclass)), kx.ExtGradModel(mlp(4, 2), hooks=Double(at="d1"))]
     folders = [str(tmp_path / str(index)) for index in range(3)]
     for model, folder in zip(models, folders, strict=True):

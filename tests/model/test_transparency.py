@@ -13,7 +13,7 @@ import pytest
 from keras import layers, ops, optimizers
 
 import keras_extgrad as kx
-from tests.oracles import ScaleGradient, assert_close, normal
+from tests.oracles import ScaleGradient, array, assert_close, normal
 
 X, Y = normal(10, 3), normal(10, 2, seed=1)
 LABELS = np.arange(10) % 3
@@ -242,3 +242,24 @@ def test_a_layer_may_assign_its_state_inside_a_conditional():
     model.compile("sgd", "mse", jit_compile=False)
     model.fit(X, Y, batch_size=5, verbose=0)
     assert layer.count.numpy() == 2
+
+
+@pytest.mark.parametrize("extra", ["activity", "weight", "added"])
+def test_a_wrappers_own_penalty_counts_once_in_every_step(extra):
+    class Penalizing(kx.ExtGradModel):
+        def __init__(self, net, **kwargs):
+            super().__init__(net, **kwargs)
+            if extra == "weight":
+                self.add_weight((), "ones", regularizer="l1")
+
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            if extra == "added":
+                self.add_loss(ops.sum(y_pred) / 10)
+            return super().compute_loss(x, y, y_pred, sample_weight, training)
+
+    net = dense(Penalized())
+    model = Penalizing(net, activity_regularizer=ops.sum if extra == "activity" else None)
+    model.compile("sgd", "mse", run_eagerly=True)
+    expected = np.mean(np.square(array(net(X)) - Y)) + array(sum(net.losses))
+    expected += 0.01 if extra == "weight" else array(net(X)).sum() / 10
+    assert_close([model.gradients(X, Y).loss for _ in range(3)], [expected] * 3)

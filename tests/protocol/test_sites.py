@@ -1,3 +1,4 @@
+import dataclasses
 import threading
 
 import keras
@@ -224,3 +225,17 @@ def test_training_a_hooked_model_outside_its_step_warns():
     model = kx.ExtGradModel(mlp(4, 2), hooks=kx.Stop(at="d1"))
     with pytest.warns(UserWarning, match="see no gradient"):
         model(X, training=True)
+
+
+def test_a_site_whose_tensors_a_hook_could_not_reach_is_refused():
+    @dataclasses.dataclass
+    class Box:
+        tensor: object
+
+    class Boxing(kx.ExtGradModel):
+        def call(self, x):
+            return kx.tap(Box(self.wrapped(x)), "box").tensor
+
+    model = Boxing(mlp(2), hooks=kx.Scale(0.5, at="box"))
+    with pytest.raises(ValueError, match=r"'box', which carries a Box.*`tap`"):
+        model.record(normal(2, 3))

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from keras_extgrad import split
-from keras_extgrad.split.client import Client, Rows
-from keras_extgrad.split.connection import Endpoint
+from keras_extgrad.split.client.client import Client, Rows
+from keras_extgrad.split.client.connection import Endpoint
 
 ROOT = Path(__file__).parents[2]
 RATE = 0.1

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from keras_extgrad import split
-from keras_extgrad.split import checkpoints
+from keras_extgrad.split.server import checkpoints
 
 from .halves import ask, assert_same, batch, connect, serve, train, weights
 from .proxy import MessageProxy, once

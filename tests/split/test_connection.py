@@ -4,7 +4,7 @@ import pytest
 from torch import nn
 
 from keras_extgrad import split
-from keras_extgrad.split import connection
+from keras_extgrad.split.client import connection
 
 from .halves import assert_same, connect, serve, top, train, weights
 from .proxy import MessageProxy, SocketProxy, once

@@ -6,7 +6,7 @@ import pytest
 from keras import layers
 
 from keras_extgrad import split
-from keras_extgrad.split.client import Rows
+from keras_extgrad.split.client.client import Rows
 
 from .clients import bottom, client, dense, fit
 from .halves import RATE, ask, assert_same, batch, connect, data, train

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from keras_extgrad import split
-from keras_extgrad.split.client import Rows
+from keras_extgrad.split.client.client import Rows
 
 from .halves import ask, assert_same, connect, serve, weights
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from keras_extgrad import split
-from keras_extgrad.split.client import Rows
+from keras_extgrad.split.client.client import Rows
 
 from .halves import ask, connect, data, serve, together
 

@@ -14,8 +14,8 @@ from torch import nn
 
 from keras_extgrad import split
 from keras_extgrad.split import wire
-from keras_extgrad.split.client import Rows
-from keras_extgrad.split.connection import Connection, Endpoint
+from keras_extgrad.split.client.client import Rows
+from keras_extgrad.split.client.connection import Connection, Endpoint
 
 from .halves import ask, assert_same, batch, connect, data, eventually, serve, top, train, weights
 from .proxy import PATH, MessageProxy, once

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from keras_extgrad import split
-from keras_extgrad.split import checkpoints
+from keras_extgrad.split.server import checkpoints
 
 from .clients import Subclassed, as_torch, bottom, client, dense, fit, train_unsplit, twin
 from .halves import RATE, assert_same, data, server_process, together, top, weights

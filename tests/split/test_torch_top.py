@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from keras_extgrad import split
-from keras_extgrad.split.client import Rows
+from keras_extgrad.split.client.client import Rows
 
 from .halves import RATE, ask, assert_same, batch, connect, data, serve, top, train, weights
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .connection import Connection, Endpoint, Request
-from .errors import SplitError
-from .wire import Message
+from keras_extgrad.split.client.connection import Connection, Endpoint, Request
+from keras_extgrad.split.errors import SplitError
+from keras_extgrad.split.wire import Message
 
 
 @dataclass

@@ -3,14 +3,14 @@
 import logging
 from pathlib import Path
 
-from .checkpoints import Checkpoints, read_progress, read_state
-from .errors import SplitError
-from .top import Top
+from keras_extgrad.split.errors import SplitError
+from keras_extgrad.split.server.checkpoints import Checkpoints, read_progress, read_state
+from keras_extgrad.split.server.top import Top
 
 logger = logging.getLogger("keras_extgrad.split")
 
 
-class Ledger:
+class Counts:
     """The server's step counts, which are saved and restored together with its model.
 
     Attributes:

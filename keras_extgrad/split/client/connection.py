@@ -12,10 +12,10 @@ from pathlib import Path
 
 import grpc
 
-from . import wire
-from .errors import SplitError
-from .limits import Limits
-from .security import Token
+from keras_extgrad.split import wire
+from keras_extgrad.split.errors import SplitError
+from keras_extgrad.split.limits import Limits
+from keras_extgrad.split.security import Token
 
 _FINAL = {
     grpc.StatusCode.UNAUTHENTICATED: "token",

@@ -7,10 +7,9 @@ from typing import Any
 
 import keras
 
+from keras_extgrad import private
 from keras_extgrad.model.model import ExtGradModel
-
-from .. import private
-from .remote import Remote
+from keras_extgrad.split.client.remote import Remote
 
 
 def fit_pipelined(

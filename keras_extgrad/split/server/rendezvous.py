@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any
 
-from .errors import SplitError
+from keras_extgrad.split.errors import SplitError
 
 
 class Rendezvous:

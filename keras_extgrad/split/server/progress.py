@@ -7,8 +7,8 @@ from collections import deque
 
 import numpy as np
 
-from .errors import SplitError
-from .privacy import direction_leak, norm_leak
+from keras_extgrad.split.errors import SplitError
+from keras_extgrad.split.privacy import direction_leak, norm_leak
 
 logger = logging.getLogger("keras_extgrad.split")
 

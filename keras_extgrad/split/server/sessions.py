@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .errors import SplitError
-from .limits import Limits
-from .top import Result
+from keras_extgrad.split.errors import SplitError
+from keras_extgrad.split.limits import Limits
+from keras_extgrad.split.server.top import Result
 
 
 @dataclass

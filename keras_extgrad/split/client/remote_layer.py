@@ -11,14 +11,14 @@ from keras import ops
 
 from keras_extgrad import host
 from keras_extgrad.protocol.context import Context
+from keras_extgrad.split import encodings
+from keras_extgrad.split.client import link as links
+from keras_extgrad.split.client.client import Answer, Rows, check_gradients
+from keras_extgrad.split.client.connection import Endpoint
+from keras_extgrad.split.errors import SplitError
+from keras_extgrad.split.limits import Limits
+from keras_extgrad.split.privacy import check_defense, max_norm_noise
 from keras_extgrad.step import loss_scale, passes
-
-from . import encodings
-from . import link as links
-from .client import Answer, Rows, check_gradients
-from .errors import SplitError
-from .limits import Limits
-from .privacy import check_defense, max_norm_noise
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -51,8 +51,8 @@ class RemoteLayer(links.Linked, keras.Layer):
         token: str | None = None,
         tls: bool | str | os.PathLike = False,
         insecure: bool = False,
-        timeout: float = 60.0,
-        retries: int = 7,
+        timeout: float = Endpoint.timeout,
+        retries: int = Endpoint.retries,
         limits: Limits | None = None,
         **kwargs: Any,
     ) -> None:

@@ -6,14 +6,15 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad.hooks import axes, labels
-from keras_extgrad.hooks.interface import Interface, floats, present
+from keras_extgrad.hooks import axes
+from keras_extgrad.hooks.synthetic import labels
+from keras_extgrad.hooks.synthetic.interface import Interface
 from keras_extgrad.model.standalone import StandaloneHook
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.derivatives import Linearized, vjp
 from keras_extgrad.protocol.settings import Setting
 from keras_extgrad.values import tensors
-from keras_extgrad.values.structure import map_present
+from keras_extgrad.values.structure import map_present, present
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -172,7 +173,7 @@ class SyntheticGradient(StandaloneHook):
         return self._as_gradient(self._run(ctx), ctx, 1)
 
     def _learn(self, gradient: Any, ctx: Context) -> None:
-        like = map_present(tensors.widen, floats(ctx.activation))
+        like = map_present(tensors.widen, tensors.floats_of(ctx.activation))
         gradient = ctx.conform(gradient, like, "The gradient given to `learn`")
         ctx.check_finite([gradient, like], "The gradient or activation given to `learn`")
         self._regress(self._run(ctx), gradient, ctx)
@@ -184,7 +185,7 @@ class SyntheticGradient(StandaloneHook):
     def _run(self, ctx: Context) -> Linearized:
         """Runs the site's synthesizer. The output is its predictions and its penalties."""
         interface = self.interfaces[self._index(ctx)]
-        activation = axes.masked(floats(ctx.activation), ctx.mask)
+        activation = axes.masked(tensors.floats_of(ctx.activation), ctx.mask)
         masks = present(map_present(lambda _, mask: mask is not None, activation, ctx.mask))
 
         def predict() -> tuple[list[Any], list[Any]]:
@@ -200,7 +201,7 @@ class SyntheticGradient(StandaloneHook):
     def _as_gradient(self, run: Linearized, ctx: Context, factor: Any) -> Any:
         scale = self.interfaces[self._index(ctx)].scale
         factor = factor * scale / ops.cast(ctx.batch_size, scale.dtype)
-        return _nest([leaf * factor for leaf in run.output[0]], floats(ctx.activation))
+        return _nest([leaf * factor for leaf in run.output[0]], tensors.floats_of(ctx.activation))
 
     def _regress(self, run: Linearized, grad: Any, ctx: Context) -> None:
         """Accumulates these rows' part of the regression's gradient, and logs how it stands."""

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .errors import SplitError
-from .top import Batch
-from .wire import Message, malformed
+from keras_extgrad.split.errors import SplitError
+from keras_extgrad.split.server.top import Batch
+from keras_extgrad.split.wire import Message, malformed
 
 
 def read(requests: list[Message], own_labels: np.ndarray | None, *, scored: bool) -> Batch:

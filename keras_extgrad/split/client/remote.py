@@ -10,15 +10,14 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_extgrad import host
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
-
-from .. import host
-from . import link as links
-from .client import Answer, Rows, check_gradients
-from .connection import Request
-from .errors import SplitError
-from .limits import Limits
+from keras_extgrad.split.client import link as links
+from keras_extgrad.split.client.client import Answer, Rows, check_gradients
+from keras_extgrad.split.client.connection import Endpoint, Request
+from keras_extgrad.split.errors import SplitError
+from keras_extgrad.split.limits import Limits
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -63,8 +62,8 @@ class Remote(links.Linked, GradientHook):
         token: str | None = None,
         tls: bool | str | os.PathLike = False,
         insecure: bool = False,
-        timeout: float = 60.0,
-        retries: int = 7,
+        timeout: float = Endpoint.timeout,
+        retries: int = Endpoint.retries,
         limits: Limits | None = None,
         output_shape: Sequence[int | None] | None = None,
         name: str = "remote",

@@ -10,10 +10,9 @@ from keras import ops
 
 from keras_extgrad.model.model import ExtGradModel
 from keras_extgrad.model.run import Run
+from keras_extgrad.split.errors import SplitError
+from keras_extgrad.split.server.top import Batch, Result, accuracy, check_classes
 from keras_extgrad.step.gradients import Gradients
-
-from .errors import SplitError
-from .top import Batch, Result, accuracy, check_classes
 
 
 @dataclass

@@ -10,12 +10,12 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from . import wire
-from .errors import SplitError
-from .limits import Limits
-from .security import Token
-from .service import Call, Service
-from .sessions import Session, Sessions
+from keras_extgrad.split import wire
+from keras_extgrad.split.errors import SplitError
+from keras_extgrad.split.limits import Limits
+from keras_extgrad.split.security import Token
+from keras_extgrad.split.server.service import Call, Service
+from keras_extgrad.split.server.sessions import Session, Sessions
 
 logger = logging.getLogger("keras_extgrad.split")
 

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .checkpoints import Checkpoints
-from .ledger import Ledger
-from .limits import Limits
-from .listener import Listener
-from .privacy import check_defense
-from .progress import Progress
-from .security import Token, require_protection
-from .service import Service
-from .top import Top
+from keras_extgrad.split.limits import Limits
+from keras_extgrad.split.privacy import check_defense
+from keras_extgrad.split.security import Token, require_protection
+from keras_extgrad.split.server.checkpoints import Checkpoints
+from keras_extgrad.split.server.counts import Counts
+from keras_extgrad.split.server.listener import Listener
+from keras_extgrad.split.server.progress import Progress
+from keras_extgrad.split.server.service import Service
+from keras_extgrad.split.server.top import Top
 
 logger = logging.getLogger("keras_extgrad.split")
 
@@ -114,11 +114,11 @@ class Server:
         self._top = _wrap(top, loss, optimizer, _by_name(metrics), scheduler)
         self._keep = keep_checkpoints
         checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, self._keep)
-        self._ledger = Ledger(self._top, checkpoints, checkpoint_every)
+        self._counts = Counts(self._top, checkpoints, checkpoint_every)
         self._progress = Progress(log_every, measure_leaks)
         self._service = Service(
             self._top,
-            self._ledger,
+            self._counts,
             self._progress,
             limits=self._limits,
             labels=None if labels is None else np.asarray(labels),
@@ -139,7 +139,7 @@ class Server:
     @property
     def step(self) -> int:
         """The steps applied so far, with all clients."""
-        return self._ledger.step
+        return self._counts.step
 
     @property
     def open_steps(self) -> int:
@@ -164,9 +164,9 @@ class Server:
             tls=self._tls,
         )
         self._port = self._listener.port
-        if self._ledger.checkpoints is None and self._top.size() <= _SMALL_MODEL_BYTES:
+        if self._counts.checkpoints is None and self._top.size() <= _SMALL_MODEL_BYTES:
             self._scratch = tempfile.TemporaryDirectory(prefix="keras-extgrad-")
-            self._ledger.use(Checkpoints(self._scratch.name, self._keep))
+            self._counts.use(Checkpoints(self._scratch.name, self._keep))
         logger.info("Listening on %s, at step %d", self.address, self.step)
         if self._frozen:
             logger.info("There is no optimizer, so the server's model will not change")
@@ -179,7 +179,7 @@ class Server:
         self._listener.stop(grace)
         self._listener = None
         if self._scratch is not None:
-            self._ledger.use(None)
+            self._counts.use(None)
             self._scratch.cleanup()
             self._scratch = None
         self.checkpoint()
@@ -188,7 +188,7 @@ class Server:
     def checkpoint(self) -> Path | None:
         """Writes a checkpoint now and returns its path, or None if there is no folder for it."""
         with self._service.lock:
-            return self._ledger.save()
+            return self._counts.save()
 
     def __enter__(self) -> "Server":
         return self.start()
@@ -203,11 +203,11 @@ def _wrap(top: Any, loss: Any, optimizer: Any, metrics: dict[str, Any], schedule
     if keras is not None and isinstance(top, keras.Model):
         if scheduler is not None:
             raise ValueError("`scheduler` is for PyTorch. Give a Keras optimizer a schedule.")
-        from .keras_top import KerasTop
+        from keras_extgrad.split.server.keras_top import KerasTop
 
         return KerasTop(top, loss, optimizer, metrics)
     if torch is not None and isinstance(top, torch.nn.Module):
-        from .torch_top import TorchTop
+        from keras_extgrad.split.server.torch_top import TorchTop
 
         return TorchTop(top, loss, optimizer, metrics, scheduler)
     raise TypeError(f"`top` must be a torch.nn.Module or a keras.Model, got {type(top)}.")

@@ -9,16 +9,17 @@ from typing import TypeVar
 
 import numpy as np
 
-from . import batches, encodings
-from .errors import SplitError
-from .ledger import Ledger
-from .limits import Limits
-from .privacy import max_norm_noise
-from .progress import Progress
-from .rendezvous import Rendezvous
-from .sessions import OpenStep, Session
-from .top import Batch, Result, Top
-from .wire import Message, malformed
+from keras_extgrad.split import encodings
+from keras_extgrad.split.errors import SplitError
+from keras_extgrad.split.limits import Limits
+from keras_extgrad.split.privacy import max_norm_noise
+from keras_extgrad.split.server import batches
+from keras_extgrad.split.server.counts import Counts
+from keras_extgrad.split.server.progress import Progress
+from keras_extgrad.split.server.rendezvous import Rendezvous
+from keras_extgrad.split.server.sessions import OpenStep, Session
+from keras_extgrad.split.server.top import Batch, Result, Top
+from keras_extgrad.split.wire import Message, malformed
 
 logger = logging.getLogger("keras_extgrad.split")
 
@@ -57,7 +58,7 @@ class Service:
     def __init__(
         self,
         top: Top,
-        ledger: Ledger,
+        counts: Counts,
         progress: Progress,
         *,
         limits: Limits,
@@ -67,7 +68,7 @@ class Service:
     ) -> None:
         self.lock = threading.RLock()
         self.rendezvous = Rendezvous(parties, limits.join_seconds)
-        self._top, self._ledger, self._progress = top, ledger, progress
+        self._top, self._counts, self._progress = top, counts, progress
         self._limits, self._labels, self._parties, self._noise = limits, labels, parties, noise
 
     def answer(self, call: Call) -> Message:
@@ -161,12 +162,12 @@ class Service:
     def commit(self, calls: list[Call]) -> list[Message]:
         commits = {c.client: f"{c.request.get('session', str)}:{c.number}" for c in calls}
         ready = all(call.request.get("ready", bool, True) for call in calls)
-        if ready and not commits.items() <= self._ledger.last_commits.items():
+        if ready and not commits.items() <= self._counts.last_commits.items():
             self._check_steps(calls)
             steps, weights = _committed(calls)
             self._top.apply([step.update for step in steps], weights)
-            self._ledger.record(commits)
-            self._progress.step(self._ledger.step, [step.loss for step in steps])
+            self._counts.record(commits)
+            self._progress.step(self._counts.step, [step.loss for step in steps])
         for call in calls:
             for ticket in call.request.get_list("tickets", int):
                 if (step := call.session.steps.pop(ticket, None)) and step.parent is not None:
@@ -176,18 +177,18 @@ class Service:
     def resume(self, calls: list[Call]) -> list[Message]:
         client, request = calls[0].client, calls[0].request
         if request.get("force", bool, False):
-            self._ledger.adopt(client, request.get("step", int))
+            self._counts.adopt(client, request.get("step", int))
         else:
-            self._ledger.resume(client, request.get("step", int), alone=not self._parties)
+            self._counts.resume(client, request.get("step", int), alone=not self._parties)
         return [Message()]
 
     def checkpoint(self, calls: list[Call]) -> list[Message]:
-        self._ledger.save()
+        self._counts.save()
         return [Message()]
 
     def _check_steps(self, calls: list[Call]) -> None:
         for call in calls:
-            self._ledger.check(call.client, call.request.get("step", int))
+            self._counts.check(call.client, call.request.get("step", int))
 
     def _check_may_open(self, calls: list[Call]) -> None:
         self._check_steps(calls)

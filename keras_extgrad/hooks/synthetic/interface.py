@@ -6,26 +6,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad.hooks import labels as label_codes
-from keras_extgrad.hooks.synthesizer import Synthesizer
+from keras_extgrad.hooks.synthetic import labels as label_codes
+from keras_extgrad.hooks.synthetic.synthesizer import Synthesizer
 from keras_extgrad.values import tensors
-from keras_extgrad.values.structure import map_present
+from keras_extgrad.values.structure import map_present, present
 
 _MOMENTUM = 0.99
-
-
-def floats(activation: Any) -> Any:
-    """The tensors of a site that have a gradient, with `None` for the others."""
-
-    def keep(leaf: Any) -> Any:
-        is_float = hasattr(leaf, "dtype") and keras.backend.is_float_dtype(leaf.dtype)
-        return leaf if is_float else None
-
-    return map_present(keep, activation)
-
-
-def present(value: Any) -> list[Any]:
-    return [leaf for leaf in keras.tree.flatten(value) if leaf is not None]
 
 
 class Interface(keras.Layer):
@@ -51,7 +37,7 @@ class Interface(keras.Layer):
         self.count = self.add_weight(shape=(), initializer="zeros", trainable=False, name="count")
         self.built = True
 
-        activation = floats(activation)
+        activation = tensors.floats_of(activation)
         if any(not leaf.shape for leaf in present(activation)):
             raise ValueError(f"{subject} predicts row by row, but the site holds a scalar.")
         activation, labels = tensors.for_any_batch((activation, labels))
@@ -106,7 +92,9 @@ class Interface(keras.Layer):
 
     def predict(self, activation: Any, labels: Any, *, training: bool) -> list[Any]:
         """One prediction for each floating-point tensor of the site."""
-        activation = map_present(lambda x: tensors.cast(x, self.dtype), floats(activation))
+        activation = map_present(
+            lambda x: tensors.cast(x, self.dtype), tensors.floats_of(activation)
+        )
 
         def with_labels(leaf: Any) -> list[Any]:
             leaf = leaf if len(leaf.shape) > 1 else ops.expand_dims(leaf, -1)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .errors import SplitError
+from keras_extgrad.split.errors import SplitError
 
 
 @dataclass

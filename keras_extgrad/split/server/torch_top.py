@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .errors import SplitError
-from .top import Batch, Result, accuracy
-from .torch_loss import TorchLoss
+from keras_extgrad.split.errors import SplitError
+from keras_extgrad.split.server.top import Batch, Result, accuracy
+from keras_extgrad.split.server.torch_loss import TorchLoss
 
 Tensors = dict[str, torch.Tensor]
 

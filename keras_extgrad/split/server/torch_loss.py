@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from .errors import SplitError
-from .top import Batch, check_classes
+from keras_extgrad.split.errors import SplitError
+from keras_extgrad.split.server.top import Batch, check_classes
 
 _BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss, F.cross_entropy, F.nll_loss)
 _OF_PROBABILITY = (nn.BCELoss, F.binary_cross_entropy)

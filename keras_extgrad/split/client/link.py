@@ -10,16 +10,15 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_extgrad import host
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import Participant
-
-from .. import host
-from . import encodings
-from .client import Client
-from .connection import Endpoint
-from .errors import SplitError
-from .limits import Limits
-from .security import Token, host_of, require_protection
+from keras_extgrad.split import encodings
+from keras_extgrad.split.client.client import Client
+from keras_extgrad.split.client.connection import Endpoint
+from keras_extgrad.split.errors import SplitError
+from keras_extgrad.split.limits import Limits
+from keras_extgrad.split.security import Token, host_of, require_protection
 
 # A saved model must not be able to switch a protection off, or to give a secret away.
 UNSAVED = ("token", "insecure", "limits")
@@ -36,15 +35,15 @@ class Link:
         address: str,
         *,
         party: str | None = None,
-        client: str | None = None,
-        encoding: str | None = None,
-        gradient_encoding: str | None = "same",
-        token: str | None = None,
-        tls: bool | str | os.PathLike = False,
-        insecure: bool = False,
-        timeout: float = 60.0,
-        retries: int = 7,
-        limits: Limits | None = None,
+        client: str | None,
+        encoding: str | None,
+        gradient_encoding: str | None,
+        token: str | None,
+        tls: bool | str | os.PathLike,
+        insecure: bool,
+        timeout: float,
+        retries: int,
+        limits: Limits | None,
     ) -> None:
         if not timeout > 0 or not isinstance(retries, int) or retries < 0:
             raise ValueError(

@@ -1,0 +1,1 @@
+"""`SyntheticGradient`, and the networks that predict a gradient for it."""

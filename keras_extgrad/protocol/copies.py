@@ -1,0 +1,24 @@
+"""Keeps `x *= 2` in a hook from changing anything else, on a backend where it writes in place."""
+
+from collections.abc import Callable
+from typing import Any
+
+from keras_extgrad import backend
+from keras_extgrad.values import structure
+
+
+def own(value: Any) -> Any:
+    """Nested tensors that whoever gets them may write to."""
+    return structure.map_tensors(backend.copy, value) if backend.WRITES_IN_PLACE else value
+
+
+def lend(method: Callable[..., Any], value: Any, *args: Any) -> Any:
+    """`method(own(value), *args)`. A copy that comes back unchanged is the original again."""
+    if not backend.WRITES_IN_PLACE:
+        return method(value, *args)
+    leaves, skeleton = structure.flatten(value)
+    copies = list(map(backend.copy, leaves))
+    result = method(structure.unflatten(skeleton, copies), *args)
+    originals = {id(c): x for c, x in zip(copies, leaves, strict=True) if not backend.version(c)}
+    returned, skeleton = structure.flatten(result)
+    return structure.unflatten(skeleton, [originals.get(id(leaf), leaf) for leaf in returned])
