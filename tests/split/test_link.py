@@ -193,7 +193,11 @@ def equals_the_unsplit_network_in(scope):
 def test_mirrored_replicas_make_one_step_on_the_server():
     import tensorflow as tf
 
-    equals_the_unsplit_network_in(tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope())
+    # The default, collectives, allows only one strategy in a process.
+    strategy = tf.distribute.MirroredStrategy(
+        ["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()
+    )
+    equals_the_unsplit_network_in(strategy.scope())
 
 
 @pytest.mark.needs("data-parallel")

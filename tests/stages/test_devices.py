@@ -143,7 +143,7 @@ def test_no_reading_of_a_weight_for_the_recomputation_races_with_its_update(kind
 def test_xla_keeps_the_recomputation_apart_from_the_first_pass():
     import tensorflow as tf
 
-    if tf.__version__.startswith(("2.20.", "2.21.")):
+    if int(tf.__version__.split(".")[1]) < 22:
         pytest.skip("docs/stages.md: XLA merges the two before TensorFlow 2.22.")
 
     def products(recompute):
