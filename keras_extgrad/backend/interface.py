@@ -101,7 +101,7 @@ def copy(value: Any) -> Any:
 
 
 def version(value: Any) -> int:
-    """How often `value` has been written to."""
+    """How often `value` has been written to, or -1 if no one counts."""
     return 0
 
 

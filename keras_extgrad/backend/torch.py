@@ -111,7 +111,7 @@ def copy(value: Any) -> Any:
 
 
 def version(value: Any) -> int:
-    return getattr(value, "_version", 0)
+    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else -1
 
 
 def random_state() -> Callable[[], contextlib.AbstractContextManager[Any]]:

@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.hook import GradientHook
+from keras_extgrad.protocol.hook import GradientHook, frugal
 from keras_extgrad.protocol.settings import Setting
 from keras_extgrad.values import tensors
 from keras_extgrad.values.structure import map_present
@@ -31,6 +31,7 @@ class Scale(GradientHook):
             raise TypeError(f"`factor` of hook '{self.name}' must be a number or a schedule.")
         self.factor = factor
 
+    @frugal
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
         factor = self.value_of("factor", ctx)
         return map_present(lambda leaf: leaf * tensors.cast(factor, tensors.dtype_of(leaf)), grad)
@@ -49,6 +50,7 @@ class Reverse(Scale):
     def __init__(self, factor: Any = 1.0, *, at: Any = None, name: str | None = None) -> None:
         super().__init__(factor, at=at, name=name)
 
+    @frugal
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
         return map_present(ops.negative, super().on_gradient(grad, ctx))
 
@@ -62,6 +64,7 @@ class Stop(GradientHook):
         name: The hook's name.
     """
 
+    @frugal
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
         return map_present(ops.zeros_like, grad)
 

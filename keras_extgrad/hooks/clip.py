@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_extgrad.hooks import axes, norms
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.hook import GradientHook
+from keras_extgrad.protocol.hook import GradientHook, frugal
 from keras_extgrad.protocol.settings import Setting
 from keras_extgrad.values.structure import map_present, present
 
@@ -46,6 +46,7 @@ class Clip(GradientHook):
             )
         self.norm, self.value, self.per_example = norm, value, per_example
 
+    @frugal
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
         if self.value is not None:
             bound = self._limit("value", ctx)

@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_extgrad.hooks import flow_plot, norms
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.hook import GradientHook
+from keras_extgrad.protocol.hook import GradientHook, frugal
 from keras_extgrad.protocol.sites import input_of
 from keras_extgrad.values.structure import present
 
@@ -52,6 +52,7 @@ class Monitor(GradientHook):
         self._record.layer_of = {site.name: site.path for site in inputs}
         return [*names, *inputs]
 
+    @frugal
     def on_gradient(self, grad: Any, ctx: Context) -> None:
         for leaf in present(grad):
             ctx.collect(f"gradient {ctx.name}", ops.expand_dims(_measure(leaf), 0))

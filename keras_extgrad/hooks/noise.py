@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_extgrad.hooks.seeds import checked_seed
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.hook import GradientHook
+from keras_extgrad.protocol.hook import GradientHook, frugal
 from keras_extgrad.protocol.settings import Setting
 from keras_extgrad.values.structure import map_present
 
@@ -42,6 +42,7 @@ class Noise(GradientHook):
             name="seed", shape=(), dtype="int", initializer=keras.initializers.Constant(self.seed)
         )
 
+    @frugal
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
         stddev, seeds = self.value_of("stddev", ctx), ctx.seeds(self.saved_seed)
 

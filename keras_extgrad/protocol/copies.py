@@ -19,6 +19,6 @@ def lend(method: Callable[..., Any], value: Any, *args: Any) -> Any:
     leaves, skeleton = structure.flatten(value)
     copies = list(map(backend.copy, leaves))
     result = method(structure.unflatten(skeleton, copies), *args)
-    originals = {id(c): x for c, x in zip(copies, leaves, strict=True) if not backend.version(c)}
+    originals = {id(c): x for c, x in zip(copies, leaves, strict=True) if backend.version(c) == 0}
     returned, skeleton = structure.flatten(result)
     return structure.unflatten(skeleton, [originals.get(id(leaf), leaf) for leaf in returned])

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 
@@ -11,6 +11,8 @@ from keras_extgrad.protocol import config as configs
 from keras_extgrad.protocol import sites
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.settings import Settings
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class Participant:
@@ -209,3 +211,16 @@ def overrides(participant: Any, method: str) -> bool:
     """Whether a hook or layer has its own version of one of the optional methods."""
     own: Callable[..., Any] | None = getattr(participant, method, None)
     return own is not None and getattr(own, "__func__", own) is not getattr(GradientHook, method)
+
+
+def frugal(on_gradient: _Method) -> _Method:
+    """Marks an `on_gradient` that neither writes to `grad` nor reads `ctx.output_gradient`.
+
+    That saves a copy, and a node at the model's output. An override has no mark unless given one.
+    """
+    vars(on_gradient)["frugal"] = True
+    return on_gradient
+
+
+def is_frugal(hook: GradientHook) -> bool:
+    return hasattr(hook.on_gradient, "frugal")

@@ -54,9 +54,10 @@ class Pass(interception.Observer):
         return key in self.plan.forward or self._has_node(key)
 
     def _has_node(self, key: Key) -> bool:
-        return self.sees_gradients and (
-            key in self.plan.backward or key in self.watched or key == MODEL_OUTPUT
-        )
+        if not self.sees_gradients:
+            return False
+        is_read = key == MODEL_OUTPUT and self.plan.output_is_read
+        return is_read or key in self.plan.backward or key in self.watched
 
     def visit(self, key: Key, activation: Any) -> Any:
         if self.in_control_flow:

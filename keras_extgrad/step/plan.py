@@ -7,7 +7,7 @@ import keras
 
 from keras_extgrad import backend, private
 from keras_extgrad.protocol import sites
-from keras_extgrad.protocol.hook import GradientHook, ModelSpec, Participant, overrides
+from keras_extgrad.protocol.hook import GradientHook, ModelSpec, Participant, is_frugal, overrides
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key, Site
 from keras_extgrad.step.logs import HookLogs
 from keras_extgrad.step.probe import Probe
@@ -23,6 +23,7 @@ class Plan:
     Attributes:
         forward: The hooks that see activations.
         backward: The hooks that see gradients at sites.
+        output_is_read: Whether one of those may read `ctx.output_gradient`.
         layers_of: By a hook's `id`, the layers whose weights it sees, if not all.
         inputs: The specification of the model's inputs, once it is known.
         labels: That of its labels.
@@ -33,6 +34,7 @@ class Plan:
         self.logs = HookLogs()
         self.forward: Seats = {}
         self.backward: Seats = {}
+        self.output_is_read = False
         self.layers_of: dict[int, list[keras.Layer]] = {}
         self.participants: list[Any] = []
         self.inputs: Any = None
@@ -104,6 +106,10 @@ class Plan:
                 for table in tables:
                     table.setdefault(key, []).append((hook, name))
         self.forward, self.backward, self._specs = forward, backward, specs
+        seated = [hook for seats in backward.values() for hook, _ in seats]
+        self.output_is_read = any(
+            not is_frugal(hook) or overrides(hook, "on_loss_gradients") for hook in seated
+        )
         parts = (*self.hooks, *private.sublayers(self.model, recursive=True))
         self.participants = [part for part in parts if isinstance(part, Participant)]
 

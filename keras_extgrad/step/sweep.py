@@ -5,6 +5,7 @@ from typing import Any
 
 from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Context, Frame
+from keras_extgrad.protocol.hook import is_frugal
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step.node import Arrival, Node
 from keras_extgrad.step.plan import Plan
@@ -64,9 +65,8 @@ class Sweep:
             if hook in combiners and hook.at:
                 flat = self._combine_losses(hook, (id(hook), key, index), site, flat, ctx)
             if site.reached or not self.single:
-                flat = _replace(
-                    site, flat, copies.lend(hook.on_gradient, site.nest(flat), ctx), ctx
-                )
+                call = operator.call if is_frugal(hook) else copies.lend
+                flat = _replace(site, flat, call(hook.on_gradient, site.nest(flat), ctx), ctx)
         if key == MODEL_OUTPUT:
             frame.output_gradient = site.nest(flat)
         for name in self._watched.get(key, ()):

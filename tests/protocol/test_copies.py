@@ -111,3 +111,25 @@ def test_a_hook_reads_such_a_tensor_as_it_was_or_is_refused():
     else:
         with pytest.raises(ValueError, match=r"changed in place.*`x = x \+ y`"):
             model.gradients(X)
+
+
+def test_an_activation_changed_in_place_and_returned_goes_on_where_nothing_counts_writes():
+    import torch
+
+    class Half(kx.GradientHook):
+        def on_activation(self, activation, ctx):
+            return halved(activation)
+
+    model = kx.ExtGradModel(mlp(2), hooks=Half(at="d1"))
+    with torch.inference_mode():
+        assert_close(model(X), array(model.wrapped(X)) / 2)
+
+
+def test_a_subclass_of_a_built_in_hook_gets_a_copy_and_the_output_gradient():
+    class Adding(kx.Scale):
+        def on_gradient(self, grad, ctx):
+            grad += ctx.output_gradient
+            return super().on_gradient(grad, ctx)
+
+    model = kx.ExtGradModel(branches(), hooks=Adding(2.0, at="b"))
+    assert_close(dict(model.record(X, at=["a", "b"]).backward(Y).at), {"a": Y, "b": 4 * Y})
