@@ -27,7 +27,7 @@ test-slow: $(VENV)/.dev  ## Large models and long runs.
 	$(PYTEST) -m "slow and not pretrained"
 
 test-pretrained: $(VENV)-pretrained/.ready  ## Downloads DistilBERT, and runs its notebook too.
-	$(VENV)-pretrained/bin/python -m pytest -q -m pretrained
+	$(VENV)-pretrained/bin/python -m pytest -q -m pretrained tests/model/test_pretrained.py tests/test_docs.py
 
 test-versions:  ## The suite on the oldest supported versions, and on the newest.
 	.ci/versions
