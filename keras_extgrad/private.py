@@ -16,6 +16,7 @@ from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.models import functional as _functional_models
 from keras.src.saving import serialization_lib
 from keras.src.trainers import data_adapters
+from keras.src.utils import python_utils
 
 try:
     from keras.src.backend.common.autocast_scope import AutocastScope, get_autocast_scope
@@ -26,6 +27,7 @@ get_attribute = tensor_attributes.get_tensor_attr
 set_attribute = tensor_attributes.set_tensor_attr
 compute_output_spec = _backend.compute_output_spec
 data_adapter = data_adapters.get_data_adapter
+default_method = python_utils.default  # Keras then builds a layer by calling it.
 seed_dtype = getattr(_backend.random, "seed_dtype", None) or _backend.random_seed_dtype
 sharing_objects = serialization_lib.ObjectSharingScope
 stateless_scope = get_stateless_scope

@@ -52,7 +52,7 @@ class Wrapper(private.Model):
                 f"Model '{net.name}' has its own {', '.join(lost)}, which its wrapper does not "
                 "run. Its `call` and `compute_loss` are kept. To keep a custom step, subclass "
                 "ExtGradModel and move it to `fit_step`.",
-                stacklevel=3,
+                stacklevel=4,
             )
 
     @property
@@ -72,6 +72,12 @@ class Wrapper(private.Model):
     def _borrows_loss(self) -> bool:
         return self.wrapped is not None and redefines(self.wrapped, "compute_loss")
 
+    @private.default_method
+    def build(self, input_shape: Any) -> None:
+        if self._only_wraps and not self.wrapped.built:
+            self.wrapped.build(input_shape)
+        super().build(input_shape)
+
     def call(
         self, inputs: Any, training: bool | None = None, mask: Any = None, **kwargs: Any
     ) -> Any:
@@ -80,6 +86,7 @@ class Wrapper(private.Model):
                 f"Model '{self.name}' has nothing to run. Pass it a Keras model, or `inputs` and "
                 "`outputs`, or define `call` in a subclass."
             )
+        kwargs.update(kwargs.pop("kwargs", {}))  # Keras 3.15 passes them so when it builds.
         if training is not None:
             kwargs["training"] = training
         given = structure.present(mask)

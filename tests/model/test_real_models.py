@@ -123,8 +123,25 @@ def test_a_wrapped_models_own_step_is_said_not_to_be_carried_over():
         def train_step(self, *args):
             raise AssertionError
 
-    with pytest.warns(UserWarning, match=r"its own train_step.*`fit_step`"):
+    with pytest.warns(UserWarning, match=r"its own train_step.*`fit_step`") as caught:
         kx.ExtGradModel(Custom([layers.Dense(1)]))
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_unbuilt_network_is_built_through_its_wrapper_without_a_warning():
+    class Subclassed(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = layers.Dense(2)
+
+        def call(self, x):
+            return self.dense(x)
+
+    stack, subclassed = map(kx.ExtGradModel, (keras.Sequential([layers.Dense(2)]), Subclassed()))
+    stack.build((None, 3))
+    subclassed.record(normal(2, 3))
+    assert stack.count_params() == subclassed.count_params() == 8
 
 
 def test_a_model_compiled_before_it_was_wrapped_is_said_to_need_compiling():
