@@ -1,12 +1,10 @@
 """What hooks cost on each backend, and which backend is fastest for each job."""
 
 import json
-import os
 import statistics
-import subprocess
 import sys
 
-from benchmarks.harness import TIME_COLUMNS, compare, print_table, seconds, time_row
+from benchmarks.harness import TIME_COLUMNS, compare, print_table, rows_from, seconds, time_row
 
 BACKENDS = ("tensorflow", "jax", "torch")
 
@@ -43,11 +41,7 @@ def measure() -> None:
 
 
 def main() -> None:
-    results = {}
-    for backend in BACKENDS:
-        command = [sys.executable, "-m", "benchmarks.backends", "--measure"]
-        environment = {**os.environ, "KERAS_BACKEND": backend}
-        results[backend] = json.loads(subprocess.check_output(command, env=environment))
+    results = {b: rows_from("benchmarks.backends", "measure", KERAS_BACKEND=b) for b in BACKENDS}
     print_table(TIME_COLUMNS, [row for rows, _ in results.values() for row in rows])
     times = {job: {b: results[b][1][job] for b in BACKENDS} for job in results[BACKENDS[0]][1]}
     print_table(
@@ -60,4 +54,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    measure() if "--measure" in sys.argv else main()
+    measure() if sys.argv[1:] == ["measure"] else main()

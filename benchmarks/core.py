@@ -2,7 +2,9 @@
 
 import dataclasses
 import gc
+import json
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -12,7 +14,15 @@ import tensorflow as tf
 import torch
 
 import keras_extgrad as kx
-from benchmarks.harness import TIME_COLUMNS, compare, print_table, time_row, verdict
+from benchmarks.harness import (
+    COUNTING_MEMORY,
+    TIME_COLUMNS,
+    compare,
+    print_table,
+    rows_from,
+    time_row,
+    verdict,
+)
 from benchmarks.models import CONVNET, LARGE, LOSS, SMALL, Workload
 
 Row = tuple[str, ...]
@@ -179,7 +189,12 @@ def growth() -> Iterator[Row]:
     yield what, f"{resident[1] - resident[0]:.1f}"
 
 
-if __name__ == "__main__":
+def main() -> None:
     print_table(TIME_COLUMNS, speed())
-    print_table(("Peak memory", "Ours, MiB", "Stock, MiB", "Ratio", "Control", "Target"), memory())
+    columns = "Peak memory", "Ours, MiB", "Stock, MiB", "Ratio", "Control", "Target"
+    print_table(columns, rows_from("benchmarks.core", "memory", **COUNTING_MEMORY))
     print_table(("Growth", "Measured"), growth())
+
+
+if __name__ == "__main__":
+    print(json.dumps(list(memory()))) if sys.argv[1:] == ["memory"] else main()

@@ -1,11 +1,19 @@
 """Compares contenders on a noisy machine: interleaved rounds, a median ratio, and a control."""
 
 import dataclasses
+import json
+import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 Contender = Callable[[], object]
+
+# On some processors TensorFlow's default allocator keeps no statistics.
+COUNTING_MEMORY = {"TF_CPU_ALLOCATOR_USE_BFC": "true"}
 
 
 @dataclasses.dataclass
@@ -55,6 +63,12 @@ def time_row(
     times = (f"{1000 * seconds / steps:.3g}" for seconds in (found.ours, found.theirs))
     ratios = f"{found.ratio:.3g}", f"{found.control:.2f}"
     return ours, against, *times, *ratios, verdict(found.ratio, target)
+
+
+def rows_from(module: str, part: str, **environment: str) -> list[Any]:
+    """What `python -m <module> <part>` prints as JSON, for a part that needs its own process."""
+    command = [sys.executable, "-m", module, part]
+    return json.loads(subprocess.check_output(command, env={**os.environ, **environment}))
 
 
 def verdict(ratio: float, target: float | None) -> str:

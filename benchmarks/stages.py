@@ -1,8 +1,8 @@
 """Memory and time of stages, recomputation and micro-batches, on TensorFlow's CPU devices."""
 
 import itertools
+import json
 import statistics
-import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -182,16 +182,17 @@ def overlap_row() -> tuple[str, ...]:
 def main() -> None:
     [cpu] = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    if sys.argv[1:] == ["overlap"]:
-        tf.config.threading.set_intra_op_parallelism_threads(1)
-        print("|".join(overlap_row()))
-        return
-    harness.print_table(MEMORY_COLUMNS, memory_rows())
-    # The number of threads is fixed when TensorFlow starts, so that row takes its own process.
-    command = [sys.executable, "-m", "benchmarks.stages", "overlap"]
-    overlap = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    rows = overhead_row(), overlap.strip().split("|"), tracing_row()
-    harness.print_table(harness.TIME_COLUMNS, rows)
+    match sys.argv[1:]:
+        case ["memory"]:
+            print(json.dumps(list(memory_rows())))
+        case ["overlap"]:  # The number of threads is fixed when TensorFlow starts.
+            tf.config.threading.set_intra_op_parallelism_threads(1)
+            print(json.dumps([overlap_row()]))
+        case _:
+            memory = harness.rows_from("benchmarks.stages", "memory", **harness.COUNTING_MEMORY)
+            harness.print_table(MEMORY_COLUMNS, memory)
+            overlap = harness.rows_from("benchmarks.stages", "overlap")
+            harness.print_table(harness.TIME_COLUMNS, [overhead_row(), *overlap, tracing_row()])
 
 
 if __name__ == "__main__":
