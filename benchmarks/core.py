@@ -192,7 +192,9 @@ def growth() -> Iterator[Row]:
 def main() -> None:
     print_table(TIME_COLUMNS, speed())
     columns = "Peak memory", "Ours, MiB", "Stock, MiB", "Ratio", "Control", "Target"
-    print_table(columns, rows_from("benchmarks.core", "memory", **COUNTING_MEMORY))
+    # Without oneDNN, a convolution's scratch space is ten times the rest, and varies by chance.
+    environment = {**COUNTING_MEMORY, "TF_ENABLE_ONEDNN_OPTS": "1"}
+    print_table(columns, rows_from("benchmarks.core", "memory", **environment))
     print_table(("Growth", "Measured"), growth())
 
 

@@ -169,10 +169,13 @@ def test_a_loaded_layer_goes_on_training(tmp_path):
 
 @pytest.mark.needs("saved-model")
 def test_it_exports_to_a_saved_model(tmp_path):
+    import tensorflow as tf
+
     model = around(Tanh())
     expected = model(X)
     model.export(tmp_path, verbose=False)
-    assert_allclose(layers.TFSMLayer(tmp_path)(X), expected, atol=1e-6)
+    exported = tf.saved_model.load(tmp_path)
+    assert_allclose(exported.serve(X), expected, atol=1e-6)
 
 
 @pytest.mark.needs("stale-runs")
