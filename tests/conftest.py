@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+from importlib import metadata
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -38,6 +39,8 @@ def pytest_collection_modifyitems(items):
     gc.freeze()  # Tracing makes many objects, and each collection would walk the frameworks too.
     gc.set_threshold(50_000)
     support = _support()
+    if BACKEND == "jax" and int(metadata.version("tensorflow").split(".")[1]) < 22:
+        support["saved-model"] = False
     for item in items:
         for mark in item.iter_markers("needs"):
             if not support[mark.args[0]]:

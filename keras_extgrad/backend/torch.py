@@ -139,7 +139,7 @@ def watches(layer: keras.Layer) -> bool:
     return bool(forward or layer._backward_hooks or layer._backward_pre_hooks)
 
 
-# Every step needs the next four, and Keras's versions would take a sixth of a small model's step.
+# Every step needs the next four, and Keras's versions would take a tenth of a small model's step.
 ones_like = torch.ones_like
 
 
