@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
+BACKENDS ?= jax torch
 BENCHMARKS ?= core backends stages toolbox derivatives split split_load
 
 # Packages are installed uncompiled, so that only the modules in use are compiled, and only once.
@@ -17,7 +18,7 @@ test: $(VENV)/.dev  ## The test suite, on the backend that KERAS_BACKEND names o
 	$(PYTEST) -n 2 --dist worksteal -m "not slow and not docs"
 
 test-backends: $(VENV)/.dev  ## The same suite on JAX and PyTorch.
-	for backend in jax torch; do KERAS_BACKEND=$$backend \
+	for backend in $(BACKENDS); do KERAS_BACKEND=$$backend \
 		$(PYTEST) -n 2 --dist worksteal -m "not slow and not docs and not once" || exit 1; done
 
 test-docs: $(VENV)/.dev  ## Every notebook, and every Python block in the README and docs.
