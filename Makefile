@@ -33,8 +33,8 @@ test-pretrained: $(VENV)-pretrained/.ready  ## Downloads DistilBERT, and runs it
 test-versions:  ## The suite on the oldest supported versions, and on the newest.
 	.ci/versions
 
-test-install: $(VENV)/.dev  ## Installs into empty environments. FROM picks: wheel sdist git.
-	PYTHON=$(abspath $(BIN)/python) .ci/install $(or $(FROM),wheel sdist git)
+test-install:  ## Installs into empty environments. FROM picks: wheel sdist git.
+	PYTHON=$(PYTHON) .ci/install $(or $(FROM),wheel sdist git)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

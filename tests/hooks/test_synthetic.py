@@ -231,7 +231,12 @@ def cosine(a, b):
 
 @pytest.mark.parametrize(
     ("shape", "size", "steps"),
-    [((1, 4), 1e-6, 100), ((128, 4), 1e4, 40), ((8, 5, 4), 1, 40), ((4, 3, 3, 2), 1, 40)],
+    [
+        ((1, 4), 1e-6, 100),
+        ((128, 4), 1e4, 40),
+        pytest.param((8, 5, 4), 1, 40, marks=pytest.mark.slow),
+        ((4, 3, 3, 2), 1, 40),
+    ],
     ids=["tiny", "huge", "sequence", "image"],
 )
 def test_the_default_learns_at_any_batch_size_scale_and_rank(shape, size, steps):
