@@ -8,8 +8,8 @@ BENCHMARKS ?= core backends stages toolbox derivatives split split_load
 # Packages are installed uncompiled, so that only the modules in use are compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-backends test-docs test-slow test-pretrained test-versions test-install \
-	lint docs bench
+.PHONY: demo test test-backends test-docs test-slow test-fuzz test-pretrained test-versions \
+	test-install lint docs bench
 
 demo: $(VENV)/.demo  ## Train on handwritten digits through hooks.
 	$(BIN)/python examples/demo.py
@@ -25,7 +25,11 @@ test-docs: $(VENV)/.dev  ## Every notebook, and every Python block in the README
 	$(PYTEST) -n 2 --dist worksteal -m "docs and not slow"
 
 test-slow: $(VENV)/.dev  ## Large models and long runs.
-	$(PYTEST) -m "slow and not pretrained"
+	$(PYTEST) -m "slow and not pretrained and not fuzz"
+
+test-fuzz: $(VENV)/.dev  ## Random models and every stock layer against stock `fit`, on each backend.
+	for backend in tensorflow $(BACKENDS); do KERAS_BACKEND=$$backend \
+		$(PYTEST) -n 2 --dist worksteal -rs -m fuzz tests/fuzz || exit 1; done
 
 test-pretrained: $(VENV)-pretrained/.ready  ## Downloads DistilBERT, and runs its notebook too.
 	$(VENV)-pretrained/bin/python -m pytest -q -m pretrained tests/model/test_pretrained.py tests/test_docs.py

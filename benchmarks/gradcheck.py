@@ -34,7 +34,7 @@ def as_function(layer: Any, args: list[Any]) -> tuple[Callable[..., Any], list[n
     from keras_extgrad import backend
 
     layer(*args)
-    leaves, same_draws = tree.flatten(args), backend.random_state()
+    leaves, same_draws = tree.flatten(args), backend.autodiff.random_state()
     floats = [leaf for leaf in leaves if leaf.dtype == "float32"]
 
     def function(*values: Any) -> Any:

@@ -179,6 +179,23 @@ def overlap_row() -> tuple[str, ...]:
     return harness.time_row(ours, "no micro-batches", found, 1 / 1.15, steps=4)
 
 
+def embedding_row() -> tuple[str, ...]:
+    steps, random = 16, np.random.default_rng(0)
+    x = random.integers(0, 10**6, (64 * steps - 1, 16)).astype("int32")  # The last batch is short.
+    y = random.normal(size=(len(x), 1)).astype("float32")
+
+    def contender(wrap: Callable[[keras.Model], keras.Model]) -> Callable[[], object]:
+        stack = [layers.Embedding(10**6, 16), layers.GlobalAveragePooling1D(), layers.Dense(1)]
+        model = wrap(keras.Sequential([keras.Input((16,), dtype="int32"), *stack]))
+        model.compile("sgd", "mse")
+        return lambda: models.fit(model, x, y, batch_size=64)
+
+    ours = contender(lambda net: kx.ExtGradModel(net, micro_batches=4))
+    found = harness.compare(ours, contender(lambda net: net))
+    name = "4 micro-batches, an Embedding of a million rows, SGD"
+    return harness.time_row(name, "stock `fit`", found, 2, steps=steps)
+
+
 def main() -> None:
     [cpu] = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
@@ -192,7 +209,8 @@ def main() -> None:
             memory = harness.rows_from("benchmarks.stages", "memory", **harness.COUNTING_MEMORY)
             harness.print_table(MEMORY_COLUMNS, memory)
             overlap = harness.rows_from("benchmarks.stages", "overlap")
-            harness.print_table(harness.TIME_COLUMNS, [overhead_row(), *overlap, tracing_row()])
+            rows = [overhead_row(), *overlap, tracing_row(), embedding_row()]
+            harness.print_table(harness.TIME_COLUMNS, rows)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from .layers.custom import CustomGradientLayer as CustomGradientLayer
 from .layers.host import HostLayer as HostLayer
 from .layers.straight_through import StraightThrough as StraightThrough
 from .layers.torch_module import TorchModule as TorchModule
+from .model.gradients import Gradients as Gradients
 from .model.model import ExtGradModel as ExtGradModel
 from .model.run import Run as Run
 from .model.standalone import StandaloneHook as StandaloneHook
@@ -27,5 +28,4 @@ from .protocol.settings import Setting as Setting
 from .protocol.sites import input_of as input_of
 from .stages.partition import partition as partition
 from .stages.stage import Stage as Stage
-from .step.gradients import Gradients as Gradients
 from .step.taps import tap as tap

@@ -1,86 +1,106 @@
-"""The backend's differentiation, for nested values."""
+"""The backend's differentiation, for nested values.
+
+Here the gradient of a ragged or sparse tensor is that of its entries, a dense tensor.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
+
+import keras
 
 from keras_extgrad import backend
-from keras_extgrad.values import structure
+from keras_extgrad.backend import interface
+from keras_extgrad.values import structure, tensors
+from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 
-class _Floats:
-    """A nested value, seen as the list of its floating-point tensors."""
+class Pullback(Protocol):
+    def __call__(self, seeds: Nested, keep: bool = False) -> Nested:
+        """Takes seeds in the structure of the targets, and gives gradients in that of the primals.
 
-    def __init__(self, leaves: list[Any], skeleton: structure.Skeleton) -> None:
+        `None` is no seed, or no gradient. It can be called again only after `keep=True`.
+        """
+
+
+class Floats:
+    """Where in a nested value the tensors are that have a gradient. It holds no tensor."""
+
+    def __init__(self, leaves: Tensors, skeleton: structure.Skeleton = ()) -> None:
         self.skeleton, self.count = skeleton, len(leaves)
-        self.places = [i for i, leaf in enumerate(leaves) if backend.is_differentiable(leaf)]
+        differentiable = backend.values.is_differentiable
+        self.places = [place for place, leaf in enumerate(leaves) if differentiable(leaf)]
 
-    def pick(self, leaves: list[Any]) -> list[Any]:
-        return [leaves[place] for place in self.places]
+    def pick(self, leaves: Tensors) -> Tensors:
+        return [backend.values.entries(leaves[place]) for place in self.places]
 
-    def of(self, value: Any) -> list[Any]:
-        """What `value`, which has the same structure or `None` for a branch, has in their place."""
-        return self.pick(structure.flatten_like(self.skeleton, value))
-
-    def build(self, floats: list[Any], leaves: list[Any] | None = None) -> Any:
-        """The nested value with these floats, and the other `leaves` or else `None`."""
-        merged = [None] * self.count if leaves is None else list(leaves)
+    def put(self, floats: Tensors, leaves: Tensors) -> Tensors:
+        """The reverse of `pick`: `leaves` with these floats."""
+        leaves = list(leaves)
         for place, value in zip(self.places, floats, strict=True):
-            merged[place] = value
-        return structure.unflatten(self.skeleton, merged)
+            leaves[place] = backend.values.with_entries(leaves[place], value)
+        return leaves
+
+    def spread(self, gradients: Tensors) -> Tensors:
+        """One gradient for each leaf, given those of the floats."""
+        return self.put(gradients, [None] * self.count)
+
+    def nest(self, gradients: Tensors) -> Nested:
+        return structure.unflatten(self.skeleton, self.spread(gradients))
+
+    def unnest(self, gradient: Nested) -> Tensors:
+        """The reverse of `nest`. A `None` covers a whole branch."""
+        return self.pick(structure.flatten_like(self.skeleton, gradient))
 
 
 class Layout:
     """How a flat pullback's seeds and gradients nest. It holds no tensor."""
 
-    def __init__(self, primals: _Floats, targets: _Floats) -> None:
+    def __init__(self, primals: Floats, targets: Floats) -> None:
         self.primals, self.targets = primals, targets
 
     def pull(
-        self, pullback: backend.Pullback, seeds: Any, *, keep: bool = False, wanted: Any = None
-    ) -> Any:
+        self, pullback: interface.Pullback, seeds: Nested, *, keep: bool, wanted: Nested = None
+    ) -> Nested:
         """The gradients of the primals, or of those where `wanted` is not `None`."""
         indices = range(len(self.primals.places))
         if wanted is None:
-            return self.primals.build(pullback(self.targets.of(seeds), indices, keep))
-        chosen = [i for i, flag in enumerate(self.primals.of(wanted)) if flag is not None]
-        found = dict(zip(chosen, pullback(self.targets.of(seeds), chosen, keep), strict=True))
-        return self.primals.build([found.get(i) for i in indices])
+            return self.primals.nest(pullback(self.targets.unnest(seeds), indices, keep))
+        chosen = [i for i, flag in enumerate(self.primals.unnest(wanted)) if flag is not None]
+        found = dict(zip(chosen, pullback(self.targets.unnest(seeds), chosen, keep), strict=True))
+        return self.primals.nest([found.get(i) for i in indices])
 
 
 def linearize(
-    function: Callable[[Any], tuple[Any, Any]], primals: Any
-) -> tuple[Any, Any, backend.Pullback, Layout]:
+    function: Callable[[Nested], tuple[Nested, Nested]], primals: Nested
+) -> tuple[Nested, Nested, interface.Pullback, Layout]:
     """`vjp` with its pullback in two parts, of which the first can leave a compiled function."""
     leaves, skeleton = structure.flatten(primals)
-    sources = _Floats(leaves, skeleton)
+    sources = Floats(leaves, skeleton)
     shapes: list[Any] = []
 
-    def flat(floats: list[Any]) -> tuple[list[Any], list[Any]]:
-        targets, others = map(structure.flatten, function(sources.build(floats, leaves)))
-        shapes[:] = _Floats(*targets), others[1]
+    def flat(floats: Tensors) -> tuple[Tensors, Tensors]:
+        given = structure.unflatten(skeleton, sources.put(floats, leaves))
+        targets, others = map(structure.flatten, function(given))
+        shapes[:] = Floats(*targets), others[1]
         return shapes[0].pick(targets[0]), targets[0] + others[0]
 
-    values, pullback = backend.vjp(flat, sources.pick(leaves))
+    values, pullback = backend.autodiff.vjp(flat, sources.pick(leaves))
     remaining, results = iter(values), shapes[0]
     targets = structure.unflatten(results.skeleton, remaining)
     return targets, structure.unflatten(shapes[1], remaining), pullback, Layout(sources, results)
 
 
 def vjp(
-    function: Callable[[Any], tuple[Any, Any]], primals: Any
-) -> tuple[Any, Any, Callable[..., Any]]:
-    """Runs `function(primals)`, which returns targets and other results.
-
-    Returns:
-        The targets, the other results, and `pullback(seeds, keep=False)`. That takes seeds in the
-        structure of the targets and gives gradients in the structure of the primals, with `None`
-        for no seed and for no gradient. It can be called again only after `keep=True`.
-    """
+    function: Callable[[Nested], tuple[Nested, Nested]], primals: Nested
+) -> tuple[Nested, Nested, Pullback]:
+    """Runs `function(primals)`, which returns targets and other results. Adds their pullback."""
     targets, others, pullback, layout = linearize(function, primals)
     return targets, others, lambda seeds, keep=False: layout.pull(pullback, seeds, keep=keep)
 
 
-def attach(inputs: Any, outputs: Any, saved: Any, backward: Callable[[Any, Any], Any]) -> Any:
+def attach(
+    inputs: Nested, outputs: Nested, saved: Nested, backward: Callable[[Nested, Nested], Nested]
+) -> Nested:
     """Returns `outputs` with `backward(saved, output_gradients)` as their only derivative.
 
     `backward` gets `None` for an output that no gradient reaches, and returns gradients in the
@@ -88,29 +108,54 @@ def attach(inputs: Any, outputs: Any, saved: Any, backward: Callable[[Any, Any],
     from a closure: it may run in another compiled function.
     """
     (given, before), (leaves, after) = structure.flatten(inputs), structure.flatten(outputs)
-    sources, results = _Floats(given, before), _Floats(leaves, after)
+    sources, results = Floats(given, before), Floats(leaves, after)
     if not sources.places or not results.places:
         return outputs
     kept, skeleton = structure.flatten(saved)
 
-    def flat(kept: list[Any], gradients: list[Any]) -> list[Any]:
-        return sources.of(backward(structure.unflatten(skeleton, kept), results.build(gradients)))
+    def flat(kept: Tensors, gradients: Tensors) -> Tensors:
+        found = backward(structure.unflatten(skeleton, kept), results.nest(gradients))
+        return sources.unnest(found)
 
-    floats = backend.attach(sources.pick(given), results.pick(leaves), kept, flat)
-    return results.build(floats, leaves)
+    floats = backend.autodiff.attach(sources.pick(given), results.pick(leaves), kept, flat)
+    return structure.unflatten(after, results.put(floats, leaves))
 
 
-def constant(function: Callable[..., Any], *args: Any) -> Any:
-    """Runs `function(*args)` and keeps nothing for a backward pass."""
-    leaves, skeleton = structure.flatten(args)
-    skeletons = []
+def add(a: Tensor, b: Tensor) -> Tensor:
+    """Adds two gradients, of which either may be `None`."""
+    if a is None or b is None:
+        return b if a is None else a
+    return backend.values.add(a, b)
 
-    def flat(leaves: list[Any]) -> list[Any]:
-        results, result_skeleton = structure.flatten(
-            function(*structure.unflatten(skeleton, leaves))
-        )
-        skeletons.append(result_skeleton)
-        return results
 
-    results = backend.constant(flat, leaves)
-    return structure.unflatten(skeletons[0], results)
+def detach(value: Nested) -> Nested:
+    """Nested tensors without their history."""
+    return structure.map_tensors(backend.autodiff.detach, value)
+
+
+def constant(function: Callable[..., Nested], *args: Nested) -> Nested:
+    """Runs `function(*args)`, through which no gradient goes. It may take derivatives itself."""
+    with backend.autodiff.unrecorded():
+        return detach(function(*detach(args)))
+
+
+def ascent(gradient: Tensor) -> Tensor:
+    """Turns the backend's gradient of a complex tensor into the direction of ascent, or back."""
+    if not backend.autodiff.conjugates or gradient is None or not tensors.is_complex(gradient):
+        return gradient
+    return backend.values.map_entries(keras.ops.conjugate, gradient)
+
+
+def laid_out(gradient: Nested, like: Nested) -> Nested:
+    """`gradient` with a ragged or sparse tensor wherever `like` has one, as users get it."""
+    values = backend.values
+    return structure.map_like(
+        lambda leaf, part: None if leaf is None else values.with_entries(part, leaf), gradient, like
+    )
+
+
+def after(values: Nested, earlier: Nested) -> Nested:
+    """Nested `values`, from which nothing is computed until the tensors of `earlier` are ready."""
+    leaves, skeleton = structure.flatten(values)
+    leaves = backend.compiler.after(leaves, structure.flatten(earlier)[0])
+    return structure.unflatten(skeleton, leaves)

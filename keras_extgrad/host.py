@@ -8,16 +8,17 @@ import numpy as np
 
 from keras_extgrad import backend, private
 from keras_extgrad.values import structure, tensors
+from keras_extgrad.values.types import Nested
 
 
 def call(
     function: Callable[..., Any],
-    args: Sequence[Any],
-    like: Any,
+    args: Sequence[Nested],
+    like: Nested,
     *,
     what: str = "",
     borrow: bool = False,
-) -> Any:
+) -> Nested:
     """Runs `function(*args)` on NumPy arrays, each time that the surrounding code runs.
 
     No gradient flows through the call. While Keras only infers shapes, `function` is not run,
@@ -37,11 +38,8 @@ def call(
         structure.map_present(lambda leaf: _spec(leaf, rows), like)
     )
     expected = structure.unflatten(result_skeleton, specs)
-    may_be_idle = backend.replicas() > 1
 
     def on_host(arrays: list[Any]) -> list[Any]:
-        if may_be_idle and arrays and np.shape(arrays[0])[:1] == (0,):
-            return [np.zeros([size or 0 for size in s.shape], _numpy_dtype(s)) for s in specs]
         given = map(np.asarray if borrow else np.array, arrays)
         result = function(*structure.unflatten(skeleton, given))
         matched = tensors.match(result, expected, what or "The result of a host function")
@@ -54,7 +52,7 @@ def call(
         shapes = [[count if size is None else size for size in spec.shape] for spec in specs]
         results = [keras.ops.zeros(s, spec.dtype) for s, spec in zip(shapes, specs, strict=True)]
     else:
-        results = backend.host_call(on_host, arguments, specs)
+        results = backend.compiler.host_call(on_host, arguments, specs)
     return structure.unflatten(result_skeleton, results)
 
 

@@ -16,7 +16,7 @@ from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.models import functional as _functional_models
 from keras.src.saving import serialization_lib
 from keras.src.trainers import data_adapters
-from keras.src.utils import python_utils
+from keras.src.utils import naming, python_utils
 
 try:
     from keras.src.backend.common.autocast_scope import AutocastScope, get_autocast_scope
@@ -32,9 +32,17 @@ seed_dtype = getattr(_backend.random, "seed_dtype", None) or _backend.random_see
 sharing_objects = serialization_lib.ObjectSharingScope
 stateless_scope = get_stateless_scope
 symbolic = symbolic_scope.get_symbolic_scope
+SymbolicScope = symbolic_scope.SymbolicScope
 
 # The module whose `softmax` and `sigmoid` every Keras activation ends in. Keras 3.16 moved it.
 activations = getattr(_backend, "ops", _backend).nn
+
+
+# Attributes that Keras changes as it runs, and on which no result depends.
+BOOKKEEPING = frozenset(
+    {"_called", "_initial_epoch", "_jax_state_synced", "_value", "stop_training"}
+    | {"stop_evaluating", "stop_predicting", "train_function", "test_function", "predict_function"}
+)
 
 
 def get_mask(tensor: Any) -> Any:
@@ -63,6 +71,11 @@ def same_autocast() -> contextlib.AbstractContextManager[Any]:
     return AutocastScope(getattr(get_autocast_scope(), "dtype", None))
 
 
+def name_stem(layer: keras.Layer) -> str:
+    """What Keras adds a number to, to name a layer like this one."""
+    return naming.to_snake_case(type(layer).__name__)
+
+
 def sublayers(layer: keras.Layer, *, recursive: bool = False) -> list[keras.Layer]:
     return layer._flatten_layers(include_self=False, recursive=recursive)
 
@@ -87,6 +100,16 @@ def standardize_inputs(graph: keras.Function, inputs: Any) -> list[Any]:
 
 def seed_states(layer: keras.Layer) -> list[keras.Variable]:
     return [seeds.state for part in layer._flatten_layers() for seeds in part._seed_generators]
+
+
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """The weights that `layer` holds itself, and not through a sublayer."""
+    return layer._trainable_variables + layer._non_trainable_variables
+
+
+def own_parameters(layer: keras.Layer) -> list[keras.Variable]:
+    """Those of them that were made to be trained, whether or not they are frozen now."""
+    return layer._trainable_variables
 
 
 def own_metrics(layer: keras.Layer) -> list[keras.Metric]:
@@ -129,6 +152,14 @@ def forget_losses(layer: keras.Layer, losses: list[Any]) -> None:
     """Layers know their losses by `id`, which a new tensor can take over once these are freed."""
     for part in layer._flatten_layers() if losses else ():
         part._loss_ids.difference_update(map(id, losses))
+
+
+def take_losses(layer: keras.Layer) -> list[Any]:
+    """Takes away what `layer` and its sublayers have given to `add_loss`."""
+    losses = [loss for part in layer._flatten_layers() for loss in part._get_own_losses()]
+    if losses:
+        layer._clear_losses()
+    return losses
 
 
 def reduce_penalty(model: keras.Model, penalty: Any) -> Any:
@@ -268,6 +299,11 @@ def _global(name: str, value: Any) -> Iterator[None]:
         global_state.set_global_attribute(name, before)
 
 
+def in_scope(scope: keras.StatelessScope | None) -> contextlib.AbstractContextManager[None]:
+    """Goes back to a stateless scope that encloses the present one, or to none."""
+    return _global("stateless_scope", scope)
+
+
 def own_initialization() -> contextlib.AbstractContextManager[None]:
     """Keeps variables that wait for their first value from getting it inside."""
     return _global("uninitialized_variables", [])
@@ -281,6 +317,8 @@ def building_at_once() -> contextlib.AbstractContextManager[None]:
 def same_call_context() -> Callable[[], contextlib.AbstractContextManager[None]]:
     """Makes contexts in which layers inherit `training` and its like as they would now."""
     saved = copy.copy(global_state.get_global_attribute("current_call_ctx"))
+    if saved is not None:
+        saved.entry_layer = None  # It would keep the whole model alive.
     return lambda: _global("current_call_ctx", copy.copy(saved))
 
 
@@ -289,9 +327,55 @@ def store_anew(variable: keras.Variable, value: Any) -> None:
     variable._initialize(value)
 
 
-def updating_through(optimizer: Any, strategy: Any) -> contextlib.AbstractContextManager[None]:
-    """Makes an optimizer on TensorFlow hand its updates to `strategy`, and reduce nothing."""
-    return swapped(optimizer, _distribution_strategy=strategy, _all_reduce_sum_gradients=list)
+def workers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """The optimizers that change the weights: `optimizer`, or those that it hands them on to."""
+    inner = getattr(optimizer, "inner_optimizer", None)
+    parts = getattr(optimizer, "_inner_optimizers", ()) if inner is None else [inner]
+    return [worker for part in parts for worker in workers(part)] or [optimizer]
+
+
+@contextlib.contextmanager
+def without_reduction(optimizer: keras.Optimizer, strategy: Any) -> Iterator[None]:
+    """Makes an optimizer on TensorFlow sum nothing over replicas, and use `strategy` if given."""
+    changes = {} if strategy is None else {"_distribution_strategy": strategy}
+    with contextlib.ExitStack() as stack:
+        for worker in workers(optimizer):
+            stack.enter_context(swapped(worker, _all_reduce_sum_gradients=list, **changes))
+        yield
+
+
+@contextlib.contextmanager
+def skipping_gaps(optimizer: keras.Optimizer) -> Iterator[None]:
+    """Makes `optimizer` pass over a gradient of `None` in silence, even if it gets no other."""
+
+    def skipping(worker: keras.Optimizer) -> Callable[..., None]:
+        def apply(grads: list[Any], trainable_variables: Any = None) -> None:
+            pairs = zip(grads, trainable_variables or optimized_variables(worker), strict=True)
+            if present := [pair for pair in pairs if pair[0] is not None]:
+                original(*map(list, zip(*present, strict=True)))
+
+        original = worker.apply
+        return apply
+
+    with contextlib.ExitStack() as stack:
+        for worker in workers(optimizer):
+            stack.enter_context(swapped(worker, apply=skipping(worker)))
+        yield
+
+
+def variable_around(value: Any, name: str) -> keras.Variable:
+    """A Keras variable whose stored value is `value` itself, a variable of the backend."""
+    with isolated():
+        variable = keras.Variable(value, name=name, autocast=False)
+    variable._value = value
+    return variable
+
+
+def retrace(model: keras.Model) -> None:
+    """Makes anew each function of a loop that the model has, also for a loop that is running."""
+    for phase in ("train", "test", "predict"):
+        if getattr(model, f"{phase}_function", None) is not None:
+            getattr(model, f"make_{phase}_function")(force=True)
 
 
 def sync_state(model: keras.Model) -> None:
@@ -324,3 +408,10 @@ class Model(keras.Model):
         self._before_steps(iterator, data_batch, lambda batch: build(data_batch=batch))
 
     _maybe_symbolic_build = _symbolic_build
+
+    def _at_epoch_end(self, logs: dict[str, Any], from_metrics: dict[str, Any]) -> dict[str, Any]:
+        """The logs of an epoch, given those of its last step and what Keras would make of them."""
+        return from_metrics
+
+    def _get_metrics_result_or_logs(self, logs: Any) -> Any:
+        return self._at_epoch_end(logs, super()._get_metrics_result_or_logs(logs))

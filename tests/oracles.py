@@ -67,3 +67,16 @@ class ScaleGradient(keras.Layer):
     def call(self, x):
         frozen = ops.stop_gradient(x)
         return frozen + self.factor * (x - frozen)
+
+
+def after_steps(model, x, y, steps=2, loss="mse", optimizer=None, **mode):
+    """The losses of some steps, and the weights after them."""
+    model.compile(optimizer or keras.optimizers.SGD(0.1), loss, **mode)
+    keras.utils.set_random_seed(1)
+    return [model.train_on_batch(x, y) for _ in range(steps)], model.get_weights()
+
+
+def seeded(make, *args):
+    """`make(*args)`, with the same weights each time."""
+    keras.utils.set_random_seed(0)
+    return make(*args)

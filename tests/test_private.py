@@ -22,7 +22,7 @@ def private_names():
     names = set(re.findall(r'"(_[a-z]\w+)"', source))
     for node in ast.walk(ast.parse(source)):
         names.add(getattr(node, "attr", None) or getattr(node, "arg", None) or "")
-    own = {"_before_steps", "_replace"}
+    own = {"_at_epoch_end", "_before_steps", "_replace"}
     return {name for name in names - own if re.fullmatch(r"_[a-z]\w+", name)}
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_extgrad import backend
 from keras_extgrad.check import diagnosis
 from keras_extgrad.check.probe import Point, flatten
 from keras_extgrad.check.report import Finding, GradcheckReport
@@ -17,7 +18,7 @@ from keras_extgrad.layers import torch_module
 def gradcheck(
     target: Callable[..., Any],
     *args: Any,
-    weights: Sequence[keras.Variable] | None = None,
+    weights: Sequence[Any] | None = None,
     training: bool = True,
     rtol: float = 0.02,
     seed: int = 0,
@@ -36,7 +37,8 @@ def gradcheck(
     Args:
         target: A layer, a model, or a function of tensors. It may have several outputs.
         *args: What to call it with. Floating-point values are checked, and the rest passed on.
-        weights: The variables to check. The default is a layer's trainable weights.
+        weights: The variables to check, of Keras or of the backend. The default is a layer's
+            trainable weights, and every other trainable variable that `target` reads.
         training: The mode of a layer.
         rtol: The largest disagreement that may pass as noise, as a share of a tensor's whole
             gradient. Where the measurement is clean, a far smaller one is reported too.
@@ -50,9 +52,7 @@ def gradcheck(
         raise TypeError(f"`target` must be a layer instance or a function, but is {target!r}.")
     if not 0 < rtol < 1:
         raise ValueError(f"`rtol` must lie between 0 and 1, but is {rtol!r}.")
-    for weight in weights or ():
-        if not isinstance(weight, keras.Variable) or "float" not in weight.dtype:
-            raise TypeError(f"`weights` must hold floating-point Keras variables, not {weight!r}.")
+    weights = weights if weights is None else list(map(_as_variable, weights))
     name = getattr(target, "name", None) or getattr(target, "__name__", type(target).__name__)
 
     with torch_module.without_updates():
@@ -65,6 +65,15 @@ def gradcheck(
             )
         findings = examine(subject, rtol, np.random.default_rng(seed))
     return GradcheckReport(name, tuple(findings), tuple(subject.output_names))
+
+
+def _as_variable(weight: Any) -> keras.Variable:
+    found = weight if isinstance(weight, keras.Variable) else backend.autodiff.as_variable(weight)
+    if found is None or "float" not in found.dtype:
+        raise TypeError(
+            f"`weights` must hold floating-point Keras variables, or the backend's, not {weight!r}."
+        )
+    return found
 
 
 # Steps that overflow or leave the domain are expected, and their trials are discarded.

@@ -1,6 +1,8 @@
 """Turns a layer or a function into a repeatable function of NumPy arrays."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -12,6 +14,7 @@ from keras_extgrad import autodiff, backend, private
 from keras_extgrad.check.probe import Changes
 from keras_extgrad.layers import weights as weight_names
 from keras_extgrad.values import state, tensors
+from keras_extgrad.values.types import Tensors
 
 
 class Subject:
@@ -41,64 +44,94 @@ class Subject:
         dtype = layers[0].variable_dtype if layers else keras.config.floatx()
         self._target, self._options = target, {"training": training} if layers else {}
         self._args = tuple(_as_tensors(arg, dtype) for arg in args)
+        self._same_draws = backend.autodiff.random_state()
         if not layers or not all(layer.built for layer in layers):
-            with state.Scope(), backend.random_state()():
-                autodiff.constant(lambda: target(*self._args, **self._options))
-        self._same_draws = backend.random_state()
+            autodiff.constant(self._call, [])
 
         inputs = _named_floats("input", self._args[0] if len(args) == 1 else self._args)
-        known = {id(w): name for name, w in weight_names.named(target).items()} if layers else {}
-        if weights is None:
-            weights = layers[0].trainable_weights if layers else []
+        self._inputs = [backend.values.hold(tensor, copy=True) for tensor in inputs.values()]
+        weights = self._find_weights(layers) if weights is None else weights
         self._weights = [weight for weight in weights if 0 not in weight.shape]
-        self.names = [*inputs, *(known.get(id(weight), weight.path) for weight in self._weights)]
-        self._tensors = [*inputs.values(), *map(state.current, self._weights)]
-        self._tensors = [backend.hold(tensor, copy=True) for tensor in self._tensors]
-        self.values = [ops.convert_to_numpy(tensor) for tensor in self._tensors]
+        known = {id(w): name for name, w in weight_names.named(target).items()} if layers else {}
+        self.names = _distinct([*inputs, *(known.get(id(w), w.path) for w in self._weights)])
+        self._start = [backend.values.hold(state.current(w), copy=True) for w in self._weights]
+        self.values = [ops.convert_to_numpy(tensor) for tensor in (*self._inputs, *self._start)]
 
-        compile = (lambda function: function) if run_eagerly else backend.compile
+        compile = (lambda function: function) if run_eagerly else backend.compiler.compile
         self._forward, self._backward = compile(self._run_forward), compile(self._run_backward)
-        self.output_names: list[str] = []
-        self._dtypes = [tensors.dtype_of(output) for output in self._forward(self._tensors)]
-        dtypes = [*self._dtypes, *map(tensors.dtype_of, self._tensors)]
+        self._dtypes = [tensors.dtype_of(output) for output in self._forward(self._inputs)]
+        dtypes = [*self._dtypes, *map(tensors.dtype_of, (*self._inputs, *self._start))]
         dtypes += [layer.compute_dtype for layer in layers if "float" in layer.compute_dtype]
         self.eps = max((float(ml_dtypes.finfo(dtype).eps) for dtype in dtypes), default=0.0)
 
     def forward(self, changes: Changes) -> list[np.ndarray]:
-        return [_to_numpy(output) for output in self._forward(self._changed(changes))]
+        with self._changed(changes) as inputs:
+            return [_to_numpy(output) for output in self._forward(inputs)]
 
     def backward(self, seeds: Sequence[np.ndarray], changes: Changes) -> list[np.ndarray]:
         pairs = zip(seeds, self._dtypes, strict=True)
         seeds = [ops.convert_to_tensor(seed.astype(dtype)) for seed, dtype in pairs]
-        return [_to_numpy(gradient) for gradient in self._backward(self._changed(changes), seeds)]
+        with self._changed(changes) as inputs:
+            return [_to_numpy(gradient) for gradient in self._backward(inputs, seeds)]
 
-    def _changed(self, changes: Changes) -> list[Any]:
-        return [
-            ops.convert_to_tensor(changes[index]) if index in changes else tensor
-            for index, tensor in enumerate(self._tensors)
-        ]
+    def _find_weights(self, layers: list[keras.Layer]) -> list[keras.Variable]:
+        """The trainable weights, and whatever else the target reads that is there to be trained."""
+        with state.Tracking() as scope:
+            read = backend.autodiff.find_sources(lambda: self._call([]))
+        variables = {
+            id(v): v for v in (*(layers[0].weights if layers else ()), *scope.used.values())
+        }
+        wrapped = {id(private.stored_value(variable)) for variable in variables.values()}
+        given = set(map(id, tree.flatten(self._args)))
+        native = [backend.autodiff.as_variable(v) for v in read if id(v) not in wrapped | given]
+        found = [v for v in (*variables.values(), *native) if v is not None]
+        return [variable for variable in found if variable.trainable and "float" in variable.dtype]
 
-    def _call(self, values: list[Any]) -> list[Any]:
-        remaining = iter(values)
+    @contextlib.contextmanager
+    def _changed(self, changes: Changes) -> Iterator[Tensors]:
+        """Yields the inputs. The weights really change, as code may read them past every scope."""
+        count = len(self._inputs)
+        moved = [index - count for index in changes if index >= count]
+        try:
+            for index in moved:
+                self._weights[index].assign(changes[count + index])
+            yield [
+                ops.convert_to_tensor(changes[index]) if index in changes else tensor
+                for index, tensor in enumerate(self._inputs)
+            ]
+        finally:
+            for index in moved:
+                self._weights[index].assign(self._start[index])
+
+    def _call(self, inputs: Tensors, values: Tensors | None = None) -> Tensors:
+        """The outputs for these checked `inputs`, or else for the given ones."""
+        remaining = iter(inputs)
         leaves = tree.flatten(self._args)
-        leaves = [_with_mask(next(remaining), x) if _is_checked(x) else x for x in leaves]
+        leaves = [_with_mask(next(remaining, x), x) if _is_checked(x) else x for x in leaves]
         args = tree.pack_sequence_as(self._args, leaves)
-        with state.Scope(zip(self._weights, remaining, strict=True)), self._same_draws():
+        weights = zip(self._weights, values, strict=True) if values else ()
+        with backend.autodiff.scope(weights), self._same_draws():
             outputs = _named_floats("output", self._target(*args, **self._options))
         self.output_names = list(outputs)
         return list(outputs.values())
 
-    def _run_forward(self, values: list[Any]) -> list[Any]:
-        return autodiff.constant(self._call, values)
+    def _run_forward(self, inputs: Tensors) -> Tensors:
+        return autodiff.constant(self._call, inputs)
 
-    def _run_backward(self, values: list[Any], seeds: list[Any]) -> list[Any]:
-        _, _, pullback = autodiff.vjp(lambda values: (self._call(values), None), values)
-        pairs = zip(pullback(seeds), values, strict=True)
-        return [ops.zeros_like(value) if g is None else backend.dense(g) for g, value in pairs]
+    def _run_backward(self, inputs: Tensors, seeds: Tensors) -> Tensors:
+        primals = inputs, list(map(backend.autodiff.source, self._weights))
+        _, _, pullback = autodiff.vjp(lambda primals: (self._call(*primals), None), primals)
+        pairs = zip(*(itertools.chain(*part) for part in (pullback(seeds), primals)), strict=True)
+        return [ops.zeros_like(x) if g is None else backend.values.dense(g) for g, x in pairs]
 
 
 def _is_checked(leaf: Any) -> bool:
-    return backend.is_differentiable(leaf) and 0 not in tuple(leaf.shape)
+    is_dense = backend.values.is_differentiable(leaf) and backend.values.entries(leaf) is leaf
+    return is_dense and not tensors.is_complex(leaf) and 0 not in tuple(leaf.shape)
+
+
+def _distinct(names: list[str]) -> list[str]:
+    return [f"{name}_{i}" if name in names[:i] else name for i, name in enumerate(names)]
 
 
 def _as_tensors(value: Any, dtype: str) -> Any:
@@ -106,7 +139,7 @@ def _as_tensors(value: Any, dtype: str) -> Any:
     if isinstance(value, dict):
         return {key: _as_tensors(item, dtype) for key, item in value.items()}
     if isinstance(value, keras.Variable):
-        return backend.hold(state.current(value), copy=True)
+        return backend.values.hold(state.current(value), copy=True)
     if isinstance(value, list | tuple) and any(hasattr(x, "shape") for x in tree.flatten(value)):
         items = [_as_tensors(item, dtype) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
@@ -130,5 +163,5 @@ def _with_mask(tensor: Any, original: Any) -> Any:
 
 
 def _to_numpy(tensor: Any) -> np.ndarray:
-    """Without a copy, and in a dtype that NumPy can compute in."""
-    return tensors.to_numpy(tensors.widen(tensor))
+    """In a dtype that NumPy can compute in. It is a copy, as an output may be a weight itself."""
+    return np.array(tensors.to_numpy(tensors.widen(tensor)))

@@ -6,11 +6,11 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_extgrad.hooks.entries import map_entries
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.hook import GradientHook, frugal
+from keras_extgrad.protocol.hook import GradientHook, reads_grad_only
 from keras_extgrad.protocol.settings import Setting
-from keras_extgrad.values import tensors
-from keras_extgrad.values.structure import map_present
+from keras_extgrad.values.tensors import dtype_of
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -31,10 +31,9 @@ class Scale(GradientHook):
             raise TypeError(f"`factor` of hook '{self.name}' must be a number or a schedule.")
         self.factor = factor
 
-    @frugal
+    @reads_grad_only
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
-        factor = self.value_of("factor", ctx)
-        return map_present(lambda leaf: leaf * tensors.cast(factor, tensors.dtype_of(leaf)), grad)
+        return map_entries(lambda g: g * self.value_of("factor", ctx, dtype=dtype_of(g)), grad)
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -50,9 +49,9 @@ class Reverse(Scale):
     def __init__(self, factor: Any = 1.0, *, at: Any = None, name: str | None = None) -> None:
         super().__init__(factor, at=at, name=name)
 
-    @frugal
+    @reads_grad_only
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
-        return map_present(ops.negative, super().on_gradient(grad, ctx))
+        return map_entries(ops.negative, super().on_gradient(grad, ctx))
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -64,9 +63,9 @@ class Stop(GradientHook):
         name: The hook's name.
     """
 
-    @frugal
+    @reads_grad_only
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
-        return map_present(ops.zeros_like, grad)
+        return map_entries(ops.zeros_like, grad)
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")

@@ -5,11 +5,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad.hooks import axes, norms
+from keras_extgrad.hooks import axes, entries, norms
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.hook import GradientHook, frugal
+from keras_extgrad.protocol.hook import GradientHook, reads_grad_only
 from keras_extgrad.protocol.settings import Setting
 from keras_extgrad.values.structure import map_present, present
+from keras_extgrad.values.tensors import cast, dtype_of, floatx_for, is_complex
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -46,11 +47,11 @@ class Clip(GradientHook):
             )
         self.norm, self.value, self.per_example = norm, value, per_example
 
-    @frugal
+    @reads_grad_only
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
         if self.value is not None:
-            bound = self._limit("value", ctx)
-            grad = map_present(lambda leaf: _clip(leaf, ops.cast(bound, leaf.dtype)), grad)
+            bound = self._limit("value", ctx, floatx_for(present(grad)))
+            grad = entries.map_entries(lambda leaf: _clip(leaf, bound), grad)
         if self.norm is None:
             return grad
         leaves = present(grad)
@@ -60,12 +61,12 @@ class Clip(GradientHook):
                 "no rows. Leave out `per_example`, or use another site."
             )
         norm = norms.norm(leaves, per_row=self.per_example)
-        limit = ops.cast(self._limit("norm", ctx), norm.dtype)
+        limit = self._limit("norm", ctx, dtype_of(norm))
         factor = ops.where(norm > limit, limit / norm, ops.ones_like(norm))
         return map_present(lambda leaf: axes.weighted(leaf, factor), grad)
 
-    def _limit(self, setting: str, ctx: Context) -> Any:
-        limit = self.value_of(setting, ctx)
+    def _limit(self, setting: str, ctx: Context, dtype: str) -> Any:
+        limit = self.value_of(setting, ctx, dtype=dtype)
         if callable(getattr(self, setting)):
             ctx.check(limit >= 0, f"The `{setting}` schedule of '{self.name}' fell below 0.")
         return limit / ops.cast(ctx.batch_size, limit.dtype) if self.per_example else limit
@@ -73,4 +74,7 @@ class Clip(GradientHook):
 
 def _clip(values: Any, bound: Any) -> Any:
     """Leaves NaN as it is, which not every backend's `clip` does."""
-    return ops.where(ops.abs(values) > bound, ops.sign(values) * bound, values)
+    size = ops.abs(values)
+    direction = values / cast(size, dtype_of(values)) if is_complex(values) else ops.sign(values)
+    edge = direction * cast(bound, dtype_of(values))
+    return ops.where(size > cast(bound, dtype_of(size)), edge, values)

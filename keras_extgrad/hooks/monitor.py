@@ -6,9 +6,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad.hooks import flow_plot, norms
+from keras_extgrad.hooks import entries, flow_plot, norms
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.hook import GradientHook, frugal
+from keras_extgrad.protocol.hook import GradientHook, reads_grad_only
 from keras_extgrad.protocol.sites import input_of
 from keras_extgrad.values.structure import present
 
@@ -52,7 +52,7 @@ class Monitor(GradientHook):
         self._record.layer_of = {site.name: site.path for site in inputs}
         return [*names, *inputs]
 
-    @frugal
+    @reads_grad_only
     def on_gradient(self, grad: Any, ctx: Context) -> None:
         for leaf in present(grad):
             ctx.collect(f"gradient {ctx.name}", ops.expand_dims(_measure(leaf), 0))
@@ -150,11 +150,13 @@ class Monitor(GradientHook):
 
 
 def _count_nonfinite(values: Any) -> Any:
+    values = entries.magnitudes(values)
     return ops.sum(ops.cast(ops.logical_not(ops.isfinite(values)), "float32"))
 
 
 def _measure(gradient: Any) -> Any:
     """The norm, and the numbers of zeros, of non-finite values and of all values."""
+    gradient = entries.magnitudes(gradient)
     flat, size = ops.reshape(gradient, (-1,)), ops.cast(ops.size(gradient), "float32")
     square = ops.cast(ops.sum(ops.square(flat)), "float32")
 

@@ -5,11 +5,12 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_extgrad.hooks.entries import map_entries
 from keras_extgrad.hooks.seeds import checked_seed
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.hook import GradientHook, frugal
+from keras_extgrad.protocol.hook import GradientHook, reads_grad_only
 from keras_extgrad.protocol.settings import Setting
-from keras_extgrad.values.structure import map_present
+from keras_extgrad.values import tensors
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -42,12 +43,16 @@ class Noise(GradientHook):
             name="seed", shape=(), dtype="int", initializer=keras.initializers.Constant(self.seed)
         )
 
-    @frugal
+    @reads_grad_only
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
         stddev, seeds = self.value_of("stddev", ctx), ctx.seeds(self.saved_seed)
 
         def add_noise(leaf: Any) -> Any:
-            noise = keras.random.normal(ops.shape(leaf), seed=seeds)
-            return leaf + ops.cast(stddev * noise, leaf.dtype)
+            def draw() -> Any:
+                return ops.cast(
+                    stddev * keras.random.normal(ops.shape(leaf), seed=seeds), leaf.dtype
+                )
 
-        return map_present(add_noise, grad)
+            return leaf + (draw() + 1j * draw() if tensors.is_complex(leaf) else draw())
+
+        return map_entries(add_noise, grad)

@@ -5,12 +5,15 @@ from typing import Any
 
 from keras import ops
 
+from keras_extgrad.hooks import entries
+
 
 def norm(tensors: list[Any], *, per_row: bool = False) -> Any:
     """The norm of all `tensors` together, or of each row of them.
 
     Squares leave float32 at 1e19 and at 1e-19, so the values are divided by the largest first.
     """
+    tensors = list(map(entries.by_row if per_row else entries.magnitudes, tensors))
     rows = [ops.reshape(t, (ops.shape(t)[0], -1) if per_row else (-1,)) for t in tensors]
     peaks = (ops.max(ops.abs(row), axis=-1, initial=0) for row in rows)
     peak = functools.reduce(ops.maximum, peaks)

@@ -5,9 +5,11 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_extgrad import backend
 from keras_extgrad.hooks.seeds import checked_seed
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
+from keras_extgrad.values import tensors
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -53,8 +55,11 @@ class PCGrad(GradientHook):
 
 
 def _inner_products(column: tuple[Any, ...]) -> Any:
+    column = tuple(map(backend.values.entries, column))
     like = next(part for part in column if part is not None)
     rows = ops.stack([ops.ravel(ops.zeros_like(like) if g is None else g) for g in column])
+    if tensors.is_complex(rows):
+        rows = ops.concatenate([ops.real(rows), ops.imag(rows)], axis=1)
     return ops.matmul(rows, ops.transpose(rows))
 
 

@@ -8,10 +8,11 @@ import keras
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.layers import derivative, weights
-from keras_extgrad.protocol import copies
-from keras_extgrad.protocol.context import Frame
-from keras_extgrad.step import passes
+from keras_extgrad.protocol import checks, copies
+from keras_extgrad.protocol.ledger import Ledger
+from keras_extgrad.step import recorder
 from keras_extgrad.values import state, structure, tensors
+from keras_extgrad.values.types import Nested, Tensors
 
 _MARK = "stands_for_forward_pass"
 
@@ -55,7 +56,7 @@ class CustomGradientLayer(keras.Layer):
         """
         raise NotImplementedError(f"{type(self).__name__} must define `forward_pass`.")
 
-    def backward_pass(self, saved: Any, grad: Any) -> Any:
+    def backward_pass(self, saved: Any, grad: Nested) -> Any:
         """Computes the gradients. The weights read as they did when `forward_pass` began.
 
         Args:
@@ -78,16 +79,18 @@ class CustomGradientLayer(keras.Layer):
             self.__dict__.update(_names_key=key, _names=tuple(weights.named(self)))
         return dict(zip(self._names, variables, strict=True))
 
-    def _differentiable_call(self, inputs: Any, forward: Callable[[Any], Any]) -> Any:
+    def _differentiable_call(self, inputs: Nested, forward: Callable[[Nested], Any]) -> Nested:
         if private.symbolic():
             return derivative.split_forward(forward(inputs), self)[0]
         variables = self.weights
-        # One read for both passes: TensorFlow's graph optimizer can let the update of a weight
-        # overtake a read that only the backward pass uses.
-        values = [backend.hold(state.current(variable), copy=False) for variable in variables]
+        # One reading for both passes. The backward pass may come after an update, and in stock
+        # `fit` on TensorFlow the update could overtake a reading that only it used.
+        values = [
+            backend.values.hold(state.current(variable), copy=False) for variable in variables
+        ]
 
-        def run(inputs: Any, values: list[Any]) -> tuple[Any, Any, state.Updates]:
-            with backend.Scope(zip(variables, values, strict=True)) as scope:
+        def run(inputs: Nested, values: Tensors) -> tuple[Nested, Any, state.Updates]:
+            with backend.autodiff.scope(zip(variables, values, strict=True)) as scope:
                 output, saved = derivative.split_forward(forward(inputs), self)
             if scope.losses:
                 raise ValueError(
@@ -100,20 +103,24 @@ class CustomGradientLayer(keras.Layer):
         if len(self.weights) != len(variables):  # The first call has built a sublayer.
             return self._differentiable_call(inputs, forward)
         named, autocast = self._named(variables), private.same_autocast()
+        coming_pull = recorder.coming_pull()
 
-        active = passes.current()
-        frame = None if active is None or active.in_control_flow else active.frame
-
-        def backward(kept: Any, grad: Any) -> Any:
+        def backward(kept: Any, grad: Nested) -> Any:
             saved, values, inputs, output = kept
-            with backend.Scope(zip(variables, values, strict=True)), autocast:
+            with backend.autodiff.scope(zip(variables, values, strict=True)), autocast:
                 result = self.backward_pass(saved, derivative.filled(copies.own(grad), output))
             of_inputs, of_weights = derivative.split_backward(result, inputs, named, self)
-            return _conform((of_inputs, list(of_weights.values())), (inputs, values), self, frame)
+            gradients, like = (of_inputs, list(of_weights.values())), (inputs, values)
+            # The update of a step waits for a check that only the running graph can make.
+            ledger = Ledger() if (pull := coming_pull()) is None else pull.ledger
+            what = f"The gradient from {derivative.who(self)}"
+            gradients = checks.conform(gradients, tensors.floats_of(like), what, ledger)
+            return structure.map_tensors(autodiff.ascent, gradients)
 
         saved = derivative.first_order_only((inputs, values), saved, self)
         before = [
-            backend.hold(v, copy=id(w) in updates) for w, v in zip(variables, values, strict=True)
+            backend.values.hold(v, copy=id(w) in updates)
+            for w, v in zip(variables, values, strict=True)
         ]
         output = autodiff.attach(
             (inputs, values), output, (saved, before, inputs, output), backward
@@ -126,7 +133,7 @@ def _call_like(forward_pass: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(forward_pass)
 
     def call(self: CustomGradientLayer, *args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(self, *args, **kwargs)
+        bound = signature.bind(self, *tensors.read(args), **tensors.read(kwargs))
         names = [
             name
             for name, value in bound.arguments.items()
@@ -142,22 +149,6 @@ def _call_like(forward_pass: Callable[..., Any]) -> Callable[..., Any]:
         inputs = tuple(bound.arguments[name] for name in names)
         return self._differentiable_call(inputs[0] if len(inputs) == 1 else inputs, forward)
 
-    call = backend.plain(call)
+    call = backend.compiler.plain(call)
     vars(call).update({"__signature__": signature, _MARK: True})
     return call
-
-
-def _conform(gradients: Any, like: Any, layer: keras.Layer, frame: Frame | None) -> Any:
-    """Gives the gradients the dtypes of `like`, and checks the sizes that a trace left open."""
-
-    def convert(gradient: Any, leaf: Any) -> Any:
-        if gradient is None or not backend.is_differentiable(leaf):
-            return None
-        gradient = tensors.cast(backend.dense(gradient), tensors.dtype_of(leaf))
-        message = f"{derivative.who(layer)} returned a gradient of the wrong shape."
-        gradient, fault = backend.match_shape(gradient, leaf, message)
-        if fault is not None and frame is not None:
-            frame.ledger.add("fault", message, fault)  # The update then waits for the check.
-        return gradient
-
-    return structure.map_like(convert, gradients, like)

@@ -45,10 +45,14 @@ def split_backward(
 
 
 def filled(gradient: Any, output: Any) -> Any:
-    """`gradient` with zeros for each floating-point output that it did not reach."""
+    """The backend's `gradient` as users get it, with zeros for an output that it did not reach."""
 
     def fill(given: Any, leaf: Any) -> Any:
-        return ops.zeros_like(leaf) if given is None and tensors.is_float(leaf) else given
+        if not tensors.is_float(leaf):
+            return given
+        zeros = given is None
+        given = ops.zeros_like(backend.values.entries(leaf)) if zeros else autodiff.ascent(given)
+        return backend.values.with_entries(leaf, given)
 
     return structure.map_like(fill, gradient, output)
 
@@ -61,14 +65,14 @@ def first_order_only(sources: Any, saved: Any, layer: keras.Layer) -> Any:
     )
 
     def refuse(_: Any, gradients: Any) -> Any:
-        if not backend.can_raise():
+        if not backend.compiler.can_raise():
             raise ValueError(message)
         # TensorFlow also traces this just in case, and then feeds it zeros.
         fault = sum(
             ops.sum(ops.abs(tensors.cast(leaf, "float32")))
             for leaf in structure.flatten(gradients)[0]
         )
-        with backend.asserting({message: fault}):
+        with backend.compiler.asserting({message: fault}):
             return None
 
     return autodiff.attach(sources, saved, (), refuse)

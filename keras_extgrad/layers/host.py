@@ -11,7 +11,7 @@ from keras_extgrad import autodiff, backend
 from keras_extgrad.layers import derivative
 from keras_extgrad.layers.round_trip import RoundTrip
 from keras_extgrad.protocol.hook import Participant
-from keras_extgrad.step import passes
+from keras_extgrad.step import recorder
 from keras_extgrad.values import state, structure, tensors
 
 _FUNCTIONS = ("forward_pass", "backward_pass", "output_shape")
@@ -55,7 +55,7 @@ class HostLayer(Participant, keras.Layer):
         for name in _FUNCTIONS[:2]:
             if not callable(arguments[name]):
                 raise TypeError(f"`{name}` must be a function, but is {arguments[name]!r}.")
-        self.supports_jit = backend.JIT_CALLS_HOST
+        self.supports_jit = backend.compiler.jit_calls_host
         initial = {name: np.asarray(value) for name, value in (initial_weights or {}).items()}
         for name, value in initial.items():
             self.add_weight(value.shape, keras.initializers.Constant(value), name=name)
@@ -71,14 +71,17 @@ class HostLayer(Participant, keras.Layer):
         return tree.map_shape_structure(lambda rest: (shapes[0][0], *rest), shape)
 
     def call(self, inputs: Any) -> Any:
+        inputs = tensors.read(inputs)
         shapes = self.compute_output_shape(
             tree.map_structure(lambda x: x.shape, tensors.spec_of(inputs))
         )
         like = tree.map_shape_structure(lambda s: keras.KerasTensor(s, self.compute_dtype), shapes)
         weights = {weight.name: weight for weight in self.weights}
-        values = {name: backend.hold(state.current(w), copy=False) for name, w in weights.items()}
+        values = {
+            name: backend.values.hold(state.current(w), copy=False) for name, w in weights.items()
+        }
         sources = inputs, values
-        ctx = passes.context(self)
+        ctx, coming_pull = recorder.context(self), recorder.coming_pull()
         trip = RoundTrip(self.name, self._forward, expected=ctx is not None and ctx.recording)
         output, receipt = trip.forward(sources, like)
 
@@ -87,8 +90,8 @@ class HostLayer(Participant, keras.Layer):
             floats = tensors.floats_of(sources)
             grad = derivative.filled(grad, output)
             gradients = trip.backward(self._backward, receipt, grad, floats)
-            if ctx is not None:
-                ctx.check_finite(gradients, "The gradient")
+            if (pull := coming_pull()) is not None:
+                pull.context(self).check_finite(gradients, "The gradient")
             return gradients
 
         receipt = derivative.first_order_only(sources, receipt, self)

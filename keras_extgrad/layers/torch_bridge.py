@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from keras_extgrad.values import structure, tensors
 
@@ -216,7 +217,8 @@ def _seeded(seed: np.ndarray, own: torch.Tensor) -> Iterator[None]:
     # The CPU generator reads only 32 bits, so the two words are mixed and not joined.
     generator.manual_seed(int(np.random.SeedSequence(seed.astype("uint32")).generate_state(1)[0]))
     try:
-        yield
+        with _disable_current_modes():  # Or a recomputed stage would repeat these draws itself.
+            yield
     finally:
         generator.set_state(before)
 

@@ -15,7 +15,7 @@ from keras_extgrad.layers import derivative
 from keras_extgrad.layers.round_trip import RoundTrip
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import Participant
-from keras_extgrad.step import loss_scale, passes
+from keras_extgrad.step import loss_scale, recorder
 from keras_extgrad.values import state, structure, tensors
 
 _updates_expected = contextvars.ContextVar("updates_expected", default=True)
@@ -60,7 +60,7 @@ class TorchModule(Participant, keras.Layer):
             raise ImportError(
                 '`TorchModule` needs PyTorch. Run `pip install ".[torch]"` in a clone.'
             ) from error
-        self.supports_jit = backend.JIT_CALLS_HOST
+        self.supports_jit = backend.compiler.jit_calls_host
         self._bridge = Bridge(module, optimizer, self.name)
         self._seeds = keras.random.SeedGenerator()
         for name, value in self._bridge.read().items():
@@ -93,15 +93,18 @@ class TorchModule(Participant, keras.Layer):
         return tensors.spec_of(spec)
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
-        bridge, ctx = self._bridge, passes.context(self)
+        bridge, inputs, ctx = self._bridge, tensors.read(inputs), recorder.context(self)
+        in_step, coming_pull = ctx is not None, recorder.coming_pull()
         if training and not private.symbolic():
-            self._check_can_train(ctx)
+            self._check_can_train(in_step)
         recording = ctx is not None and ctx.recording
         trained = bridge.trained if recording and self.trainable else []
         mode = {"training": bool(training), "frozen": not self.trainable}
         weights = self._weights_by_name()
         changed = bridge.buffers if training and self.trainable else []
-        values = {n: backend.hold(state.current(w), copy=n in changed) for n, w in weights.items()}
+        values = {
+            n: backend.values.hold(state.current(w), copy=n in changed) for n, w in weights.items()
+        }
         like = self.compute_output_spec(inputs, training)
 
         forward = functools.partial(bridge.forward, trained=trained, **mode)
@@ -113,7 +116,7 @@ class TorchModule(Participant, keras.Layer):
             weights[name].assign(value)
 
         def backward(receipt: Any, grad: Any) -> Any:
-            self._check_can_train(ctx)
+            self._check_can_train(in_step)
             if not structure.present(grad):
                 return None
             _, (inputs, values, _), _ = receipt
@@ -123,9 +126,11 @@ class TorchModule(Participant, keras.Layer):
                 keras.KerasTensor((len(trained),), "int32"),
             )
             of_inputs, of_parameters, reached = trip.backward(bridge.backward, receipt, grad, like)
-            if ctx is not None:
-                ctx.check_finite((of_inputs, of_parameters), "The gradient")
-            if ctx is not None and trained:
+            if (pull := coming_pull()) is None:
+                return of_inputs
+            ctx = pull.context(self)
+            ctx.check_finite((of_inputs, of_parameters), "The gradient")
+            if trained:
                 unscaled = {
                     n: loss_scale.unscale(g, ctx.loss_scale) for n, g in of_parameters.items()
                 }
@@ -135,20 +140,20 @@ class TorchModule(Participant, keras.Layer):
 
         ticket, (_, values, seed), results = receipt
         receipt = ticket, (derivative.first_order_only(inputs, inputs, self), values, seed), results
-        return (passes if trained else autodiff).attach(inputs, output, receipt, backward)
+        return (recorder if trained else autodiff).attach(inputs, output, receipt, backward)
 
-    def _check_can_train(self, ctx: Context | None) -> None:
+    def _check_can_train(self, in_step: bool) -> None:
         if self._bridge.optimizer is None or not self.trainable or not _updates_expected.get():
             return
-        if ctx is None:
+        if not in_step:
             raise ValueError(
                 f"Layer '{self.name}' has a PyTorch optimizer, which only an `ExtGradModel` steps, "
                 "and not from inside a compiled loop. Train `kx.ExtGradModel(model)`, or keep the "
                 "module fixed: leave out `optimizer`, or set `layer.trainable = False`."
             )
-        if backend.replicas() > 1:
+        if (active := recorder.current()) and (count := active.phase.part.replicas) > 1:
             raise ValueError(
-                f"Layer '{self.name}' has one PyTorch optimizer, which {backend.replicas()} "
+                f"Layer '{self.name}' has one PyTorch optimizer, which {count} "
                 "replicas cannot share. Train on one replica, or leave out `optimizer`."
             )
 

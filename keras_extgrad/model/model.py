@@ -1,23 +1,34 @@
 """The model that trains through hooks."""
 
+import functools
+import inspect
 import numbers
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 
-from keras_extgrad import backend
-from keras_extgrad.model import run, saving
-from keras_extgrad.model.loops import LoopingModel
+from keras_extgrad import backend, private
+from keras_extgrad.model import gradients, loops, run, saving
+from keras_extgrad.model.binding import Binding
+from keras_extgrad.model.gradients import Gradients
+from keras_extgrad.model.traces import Traces
+from keras_extgrad.model.wrapper import Wrapper, redefines
 from keras_extgrad.protocol import config as configs
 from keras_extgrad.protocol.hook import GradientHook, overrides
-from keras_extgrad.step import backprop, idle, microbatches, update
-from keras_extgrad.step.gradients import Gradients
-from keras_extgrad.values import state, tensors
+from keras_extgrad.step import interception, parts, recorder, train, update
+from keras_extgrad.step.backward import Result
+from keras_extgrad.step.plan import Network
+from keras_extgrad.values import tensors
+from keras_extgrad.values.types import Nested, Tensor, Tensors
+
+# Marks a variable as a hook's, also for a model that holds the hook's model as a layer.
+_HOOK_STATE = "_extgrad_hook_state"
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
-class ExtGradModel(LoopingModel):
+class ExtGradModel(Wrapper):
     """A Keras model whose gradients can be read, changed or supplied at any layer.
 
     ```python
@@ -38,7 +49,13 @@ class ExtGradModel(LoopingModel):
         **kwargs: Those of `keras.Model`, such as `name`.
     """
 
+    _binding: Binding
     _micro_batches: int
+    _jit_request: Any = "auto"
+    # Hooks that were set during `fit`, and wait for its end.
+    _next_hooks: tuple[GradientHook, ...] | None = None
+    # The losses that the training step in progress has applied, or `None` outside one.
+    _applied: Tensors | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         model = super().__new__(cls)
@@ -54,8 +71,43 @@ class ExtGradModel(LoopingModel):
         micro_batches: int = 1,
         **kwargs: Any,
     ) -> None:
-        super().__init__(inputs, outputs, hooks=hooks, **kwargs)
-        self.micro_batches = micro_batches
+        super().__init__(inputs, outputs, **kwargs)
+        with private.isolated():
+            options = {"trainable": False, "aggregation": "only_first_replica"}
+            step = keras.Variable("zeros", (), "int32", name="extgrad_step", **options)
+        has_own_loss = redefines(self, "compute_loss", Wrapper) or self._borrows_loss
+        binding = Binding(Network(self, self._forward, step, has_own_loss))
+        # Keras saves what it finds in `vars`, but counts as weights only what it sees assigned.
+        self.__dict__.update(_binding=binding, _traces=Traces(), extgrad=saving.Progress(binding))
+        self.call = self._observed(self.call)  # type: ignore[method-assign]
+        self.hooks, self.micro_batches = hooks, micro_batches
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        items = value.values() if isinstance(value, dict) else value
+        items = items if isinstance(value, dict | list | tuple) else [value]
+        if name == "hooks":
+            object.__setattr__(self, name, value)
+        elif any(isinstance(item, GradientHook) for item in items):
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    @property
+    def hooks(self) -> tuple[GradientHook, ...]:
+        """The hooks, in the order in which they run. New ones take effect at the next `fit`."""
+        return self._binding.hooks if self._next_hooks is None else self._next_hooks
+
+    @hooks.setter
+    def hooks(self, value: GradientHook | Sequence[GradientHook] | None) -> None:
+        hooks = loops.as_hooks(value)
+        if self._binding.is_fitting:
+            self.__dict__["_next_hooks"] = hooks
+            return
+        self._binding.set_hooks(hooks, self._declared_inputs)
+        for hook in hooks:
+            hook._settings.models.add(self)
+        self.train_function = self.test_function = self.predict_function = None
+        self._traces.clear()
 
     @property
     def micro_batches(self) -> int:
@@ -67,40 +119,48 @@ class ExtGradModel(LoopingModel):
         if not isinstance(count, numbers.Integral) or isinstance(count, bool) or count < 1:
             raise ValueError(f"`micro_batches` must be a whole number from 1, but is {count!r}.")
         self._micro_batches = int(count)
-        self._retrace()
-
-    def make_train_function(self, force: bool = False) -> None:
-        is_new = force or self.train_function is None
-        super().make_train_function(force)
-        if is_new and self.micro_batches > 1:
-            self.train_function = microbatches.marking(self)(self.train_function)
+        private.retrace(self)
 
     def sites(self) -> list[str]:
         """The names that `at` accepts. A subclass lists its taps once it has seen data."""
-        return self._plan.site_names()
+        return self._binding.site_names()
 
-    @backend.plain
-    def fit_step(self, x: Any, y: Any, sample_weight: Any) -> dict[str, Any]:
+    # One step
+
+    @backend.compiler.plain
+    def fit_step(self, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
         """Trains on one batch and returns the logs. Override it for one step on every backend."""
-        self._plan.bind(x, y)
-        batch = backprop.whole_batch(x, y, sample_weight)
-        grads = microbatches.gradients(self._plan, batch, self.micro_batches)
-        self.apply_gradients(grads)
-        return _logs(self.compute_metrics(x, y, grads.output, sample_weight), grads.loss)
+        plan, part = self._binding.bind(x, y), parts.of_batch(x, y, sample_weight)
+        if self.micro_batches == 1:
+            pending, output = train.step(plan, part)
+        else:
+            masked = self._binding.has_masks(x)
+            pending, output = train.split_step(plan, part, self.micro_batches, masked=masked)
+        self.apply_gradients(gradients.wrap(Result(pending, None, {}), output, self, private=True))
+        return _logs(self.compute_metrics(x, y, output, sample_weight), pending.loss)
 
-    def _evaluate_step(self, x: Any, y: Any, sample_weight: Any) -> dict[str, Any]:
-        plan = self._plan
-        plan.bind(x, y)
-        batch = backprop.whole_batch(x, y, sample_weight)
-        _, passed = backprop.forward(
-            plan, batch, training=False, recording=False, differentiate=False
-        )
-        state.commit(passed.updates)
-        loss = backprop.with_reported(passed.loss, passed.ledger)
-        update.report(plan, idle.zeroed(loss, x), tensors.rows(x), passed.ledger)
-        return _logs(self.compute_metrics(x, y, passed.output, sample_weight), loss)
+    def _train_on(self, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
+        logs = self.fit_step(x, y, sample_weight)
+        if isinstance(logs, dict) and "loss" in logs:
+            is_applied = any(logs["loss"] is loss for loss in self._applied or ())
+            self._binding.logs.__dict__["has_own_loss"] = not is_applied
+        return logs
 
-    @backend.plain
+    def _test_on(self, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
+        plan = self._binding.bind(x, y)
+        pending, output = train.test_step(plan, parts.of_batch(x, y, sample_weight))
+        update.report(plan, self._binding.logs, pending)
+        return _logs(self.compute_metrics(x, y, output, sample_weight), pending.loss)
+
+    def _at_epoch_end(self, logs: Any, from_metrics: Any) -> Any:
+        # Keras prefers its own running mean, which knows only the losses that were applied.
+        hook_logs = self._binding.logs
+        is_own = hook_logs.phase == "train" and hook_logs.has_own_loss and "loss" in logs
+        return {**from_metrics, "loss": logs["loss"]} if is_own else from_metrics
+
+    # The same, by hand
+
+    @backend.compiler.plain
     def record(
         self,
         x: Any,
@@ -127,12 +187,10 @@ class ExtGradModel(LoopingModel):
             snapshot: Like `recompute`, and keeps a copy of the weights too, so that `backward`
                 may follow an update on every backend.
         """
-        microbatches.check_outside_step(self, "record")
-        data = x, y, sample_weight
-        options = {"recompute": recompute or snapshot, "snapshot": snapshot}
-        return run.Run(self._plan, data, training=training, at=at, **options)
+        request = self._request("record", (x, y, sample_weight), training, at)
+        return run.record(request, self._traces, recompute=recompute or snapshot, copy=snapshot)
 
-    @backend.plain
+    @backend.compiler.plain
     def gradients(
         self,
         x: Any,
@@ -156,37 +214,260 @@ class ExtGradModel(LoopingModel):
         Returns:
             `Gradients`, or with `per_loss` a dict of them by the name of the output.
         """
-        microbatches.check_outside_step(self, "gradients")
-        data = x, y, sample_weight
-        return run.gradients(self._plan, data, at=at, training=training, per_loss=per_loss)
+        request = self._request("gradients", (x, y, sample_weight), training, at)
+        return run.gradients(request, self._traces, per_loss=per_loss)
 
-    @backend.plain
+    @backend.compiler.plain
     def apply_gradients(self, grads: Gradients | Sequence[Any]) -> None:
         """Runs `on_weight_gradients`, the optimizer and `on_update`.
 
         Args:
             grads: `Gradients`, or a list aligned with `trainable_weights`.
         """
-        run.apply(self._plan, grads)
+        if backend.replicas.distributed():
+            backend.replicas.check(self, self._state_by_owner())
+        run.apply(self._binding, self._traces, grads)
+        if self._applied is not None:
+            self._applied.append(getattr(grads, "loss", None))
+
+    def _request(self, method: str, data: run.Data, training: bool, at: Any) -> run.Request:
+        if self._applied is not None and self.micro_batches > 1:
+            raise ValueError(
+                f"Model '{self.name}' has `micro_batches={self.micro_batches}`, but its own step "
+                f"calls `{method}`, which takes its rows whole. Leave out `micro_batches`, and "
+                "split the batch in the step and add up the `Gradients`."
+            )
+        return run.Request.of(self._binding, data, training, at)
+
+    # The forward pass
+
+    def _forward(self, x: Nested, training: bool) -> Nested:
+        """Calls the model as stock `fit` would, for the observer that is at work."""
+        inner = self.wrapped if self._only_wraps else self
+        options = {"training": training} if private.takes_training(inner) else {}
+        if private.symbolic() or not self._is_transparent:
+            return self(x, **options)
+        # One layer call less is a twentieth of a small model's step where nothing is compiled.
+        return interception.at_output(inner(x, **options))
+
+    def _observed(self, call: Callable[..., Nested]) -> Callable[..., Nested]:
+        """Wraps `call`, which every way of running the model goes through."""
+
+        @backend.compiler.plain
+        @functools.wraps(call)
+        def observed(*args: Any, **kwargs: Any) -> Nested:
+            observer, binding = interception.current(), self._binding
+            if observer is not None and observer.model is self:
+                return interception.at_output(call(*args, **kwargs))
+            if binding.hooks and (binding.plan is not None or not private.symbolic()):
+                training = bool(kwargs.get("training"))
+                self._check_direct_call(observer, training)
+                x = args[0] if args else next(iter(kwargs.values()))
+                is_surveyed = observer is not None and recorder.current() is None
+                if not is_surveyed and (plan := binding.bind(x)).forward:
+                    route = recorder.Route(plan, training=training, recording=False)
+                    with recorder.Recorder(route, parts.alone(x)).observing():
+                        return observed(*args, **kwargs)
+            return call(*args, **kwargs)
+
+        return observed
+
+    def _check_direct_call(self, observer: interception.Observer | None, training: bool) -> None:
+        hooks = self._binding.hooks
+        names = [hook.name for hook in hooks]
+        if observer is not None and observer.recording:
+            raise ValueError(
+                f"Model '{self.name}' is a layer of '{observer.model.name}', whose step would skip "
+                f"its hooks {names}. Give the hooks to the outer model, or chain the two with "
+                "`record` and `backward`."
+            )
+        skips_hooks = not all(overrides(hook, "on_activation") for hook in hooks)
+        if training and skips_hooks and not private.symbolic():
+            warnings.warn(
+                f"Model '{self.name}' is called with `training=True` outside its own step, where "
+                f"its hooks {names} see no gradient. To train through them, use `fit` or `record`.",
+                stacklevel=2,
+            )
+
+    @property
+    def losses(self) -> Tensors:
+        active = recorder.current()
+        if active is None or active.model is not self:
+            return super().losses
+        if active.phase.part.replicas == 1:
+            return active.gate(super().losses)
+        # Replicas share their layers, and with them each layer's note of which losses are its own.
+        return active.gate([*private.stateless_scope().losses, *private.weight_penalties(self)])
+
+    # Keras's loops
+
+    @functools.wraps(keras.Model.compile)
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        options = inspect.signature(super().compile).bind(*args, **kwargs).arguments
+        jit_request = False if options.get("run_eagerly") else options.get("jit_compile", "auto")
+        if not loops.may_jit(self, self._binding.hooks, demanded=jit_request is True):
+            options["jit_compile"] = False
+        backend.replicas.check(self, {})
+        with backend.replicas.scope_of(self):
+            super().compile(**options)
+        self._jit_request = jit_request
+        self._binding.prepared.clear()
+        self._traces.clear()
+
+    @functools.wraps(keras.Model.fit)
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.compiled and getattr(self.wrapped, "compiled", False):
+            raise ValueError(
+                f"Model '{self.wrapped.name}' was compiled before it was wrapped, and its "
+                "optimizer, loss and metrics are not carried over. Call `compile` on the wrapper."
+            )
+        binding = self._binding
+        options = inspect.signature(super().fit).bind(*args, **kwargs).arguments
+        if participants := [*binding.hooks, *loops.host_users(self, ())]:
+            given, verbose = options.get("callbacks"), options.get("verbose")
+            options["callbacks"] = loops.callbacks(participants, given, verbose, binding.logs.quiet)
+        try:
+            with private.swapped(binding, is_fitting=True, phase="train"):
+                return super().fit(**options)
+        finally:
+            if (hooks := self.__dict__.pop("_next_hooks", None)) is not None:
+                self.hooks = hooks
+
+    def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with private.swapped(self._binding, phase="train"):
+            return super().train_on_batch(x, y, *args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with private.swapped(self._binding, phase="test"):
+            return super().evaluate(*args, **kwargs)
+
+    def _before_steps(self, iterator: Any, batch: Nested, build: Callable[[Any], None]) -> None:
+        binding = self._binding
+        phase = binding.logs.phase = binding.phase
+        if phase in binding.prepared:
+            return
+        backend.replicas.check(self, self._state_by_owner())
+        if not loops.may_jit(self, binding.hooks, demanded=self._jit_request is True):
+            self.jit_compile = False
+        batch = self._first_batch(iterator) if batch is None else batch
+        if batch is None:
+            return
+        x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
+        # A subclass with a step of its own need not be callable.
+        if binding.hooks or self.wrapped is not None or redefines(self, "call", Wrapper):
+            binding.bind(x, y)
+        if phase == "train":
+            update.build_optimizer(self)
+        with backend.replicas.scope_of(self):
+            self._build_steps(batch, build, training=phase == "train")
+        binding.prepared.add(phase)
+
+    def make_train_function(self, force: bool = False) -> None:
+        self._make("train", force)
+
+    def make_test_function(self, force: bool = False) -> None:
+        self._make("test", force)
+
+    def make_predict_function(self, force: bool = False) -> None:
+        self._make("predict", force)
+
+    def _make(self, phase: str, force: bool) -> None:
+        name, binding = f"{phase}_function", self._binding
+        if getattr(self, name) is not None and not force:
+            return
+        if force:
+            binding.prepared.discard(phase)
+        # JAX would find its old trace of a bound method, whatever has changed since.
+        step = functools.partial(getattr(self, f"{phase}_step"))
+        with private.swapped(self, **{f"{phase}_step": step}):
+            getattr(super(), f"make_{name}")(force=True)
+        uses_host = bool(loops.host_users(self, binding.hooks))
+        function = self._guard(getattr(self, name), uses_host=uses_host)
+
+        def in_phase(*args: Any) -> Any:
+            binding.logs.__dict__["phase"] = phase
+            with private.swapped(self, _applied=[] if phase == "train" else None):
+                return function(*args)
+
+        setattr(self, name, in_phase)
+
+    # State
+
+    @property
+    def weights(self) -> list[keras.Variable]:
+        return super().weights + self._hook_state("weights")
+
+    @property
+    def trainable_weights(self) -> list[keras.Variable]:
+        return self._trained(super().weights)
+
+    @property
+    def non_trainable_weights(self) -> list[keras.Variable]:
+        trained = set(map(id, self.trainable_weights))
+        return [weight for weight in self.weights if id(weight) not in trained]
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        step = [self._binding.network.step] if "_binding" in vars(self) else []
+        found = super().variables + self._hook_state("variables") + step
+        return list({id(v): v for v in found + self._borrowed_variables()}.values())
+
+    @property
+    def trainable_variables(self) -> list[keras.Variable]:
+        return self._trained(super().variables)
+
+    @property
+    def non_trainable_variables(self) -> list[keras.Variable]:
+        trained = set(map(id, self.trainable_variables))
+        return [variable for variable in self.variables if id(variable) not in trained]
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        logs = self._binding.logs
+        return super().metrics + ([logs] if logs.groups else [])
+
+    def _hook_state(self, kind: str) -> list[keras.Variable]:
+        hooks = self._binding.hooks if "_binding" in vars(self) else ()
+        found = {id(v): v for hook in hooks for v in getattr(hook, kind)}
+        for variable in found.values():
+            vars(variable)[_HOOK_STATE] = True
+        return list(found.values())
+
+    def _trained(self, variables: list[keras.Variable]) -> list[keras.Variable]:
+        if not self.trainable:
+            return []
+        return [v for v in variables if v.trainable and _HOOK_STATE not in v.__dict__]
+
+    def _state_by_owner(self) -> dict[str, list[keras.Variable]]:
+        """The variables that steps assign. Settings are only read, and may be anywhere."""
+        binding = self._binding
+        return {
+            **{f"Hook '{h.name}'": h.weights + private.seed_states(h) for h in binding.hooks},
+            "The model": [*self.weights, *private.seed_states(self), binding.network.step],
+            "The optimizer": getattr(getattr(self, "optimizer", None), "variables", []),
+            "A metric": [v for metric in super().metrics for v in metric.variables],
+        }
+
+    # Saving
 
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """Exports for inference, as `keras.Model.export`. The result does not need this package."""
-        plan = self._plan
-        for part in plan.host_users():
+        binding = self._binding
+        for part in loops.host_users(self, binding.hooks):
             if not isinstance(part, GradientHook) or overrides(part, "on_activation"):
                 way_out = "`model.wrapped`" if isinstance(part, GradientHook) else "the layers"
                 raise ValueError(
                     f"Model '{self.name}' cannot be exported: '{part.name}' runs Python code in "
                     f"the forward pass. Export {way_out} without it to serve the local part."
                 )
-        if self._only_wraps and not plan.having("on_activation"):
+        if self._only_wraps and not any(overrides(h, "on_activation") for h in binding.hooks):
             return self.wrapped.export(filepath, *args, **kwargs)
-        if plan.inputs is not None and len(args) < 3:
-            kwargs.setdefault("input_signature", [tensors.for_any_batch(plan.inputs)])
+        if binding.inputs is not None and len(args) < 3:
+            kwargs.setdefault("input_signature", [tensors.for_any_batch(binding.inputs)])
         return super().export(filepath, *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        return saving.get_config(self)
+        return saving.get_config(self, self._arguments)
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "ExtGradModel":
@@ -196,15 +477,27 @@ class ExtGradModel(LoopingModel):
             return saving.from_config(cls, config)
 
     def get_build_config(self) -> dict[str, Any] | None:
-        return saving.get_specs(self) or super().get_build_config()
+        return saving.get_specs(self._binding) or super().get_build_config()
 
     def build_from_config(self, config: dict[str, Any]) -> None:
         if "inputs" in config:
-            saving.build_from_specs(self, config)
+            saving.build_from_specs(self._binding, config)
         else:
             super().build_from_config(config)
 
+    def get_compile_config(self) -> dict[str, Any]:
+        # Keras saves what "auto" came to, which may not suit the backend that loads the file.
+        config = private.portable(super().get_compile_config())
+        return {**config, "jit_compile": self._jit_request} if config else config
 
-def _logs(logs: dict[str, Any], loss: Any) -> dict[str, Any]:
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        if redefines(self, "compile", ExtGradModel):
+            return super().compile_from_config(config)
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.built:
+            update.build_optimizer(self)
+
+
+def _logs(logs: dict[str, Tensor], loss: Tensor) -> dict[str, Tensor]:
     """A step that knows of no loss reports none, instead of zero."""
     return logs if loss is not None else {key: v for key, v in logs.items() if key != "loss"}

@@ -1,69 +1,53 @@
 """Forward pass, backward pass and update, as separate calls."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from keras_extgrad import autodiff, backend, private
-from keras_extgrad.protocol import sites
-from keras_extgrad.protocol.context import Batch
-from keras_extgrad.step import backprop, segments, update
-from keras_extgrad.step.gradients import Gradients, Pending
-from keras_extgrad.step.plan import Plan
+from keras_extgrad.backend.interface import Pullback
+from keras_extgrad.model import gradients as results
+from keras_extgrad.model.binding import Binding
+from keras_extgrad.model.gradients import Gradients
+from keras_extgrad.model.traces import Snapshot, Traces, runs_in_place, snapshot
+from keras_extgrad.step import backward, forward, loss_scale, parts, segments, update
+from keras_extgrad.step.backward import Result
+from keras_extgrad.step.plan import Plan, Watched
+from keras_extgrad.step.recompute import Recomputation
+from keras_extgrad.step.recorder import Route
 from keras_extgrad.values import state, structure, tensors
+from keras_extgrad.values.types import Nested, Tensor
 
-Data = tuple[Any, Any, Any]
-
-
-def runs_in_place(*models: Any) -> bool:
-    """Whether not to compile: in a caller's trace or step, or because the user asked for it."""
-    if not backend.COMPILES or any(model.run_eagerly for model in models):
-        return True
-    return backend.tracing() or backend.distributed() or private.stateless_scope() is not None
+Data = tuple[Nested, Nested, Nested]
 
 
-def _call(plan: Plan, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """Calls `function(plan, *args, **options)`, compiled once for each set of options."""
-    bound = functools.partial(function, plan, **options)
-    if runs_in_place(plan.model):
-        return bound(*args)
-    trained = tuple(map(id, plan.model.trainable_weights))
-    key = (
-        function,
-        trained,
-        getattr(plan.model, "optimizer", None),
-        *((k, id(v) if isinstance(v, dict) else v) for k, v in options.items()),
-    )
-    if key not in plan.compiled:
-        plan.compiled[key] = backend.compile(bound)
-    return plan.compiled[key](*args)
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A forward pass that a user has asked for."""
 
+    plan: Plan
+    data: Data
+    training: bool
+    watched: Watched
 
-def _prepare(plan: Plan, data: Data, at: Any) -> tuple[Data, dict[sites.Key, list[str]]]:
-    if backend.outside_replicas():
-        raise ValueError(
-            f"Model '{plan.model.name}' is asked for gradients inside `strategy.scope()` but in no "
-            "replica, where Keras would still divide the loss by the number of replicas. Make "
-            "the call inside `strategy.run`, or after leaving the scope."
-        )
-    x, y, sample_weight = data
-    data = tensors.as_batch(x, plan.inputs), tensors.as_batch(y), tensors.as_batch(sample_weight)
-    plan.bind(*data[:2])
-    empty = isinstance(at, list | tuple) and not at
-    return data, plan.watched(() if empty else sites.parse(at))
+    @classmethod
+    def of(cls, binding: Binding, data: Data, training: bool, at: Any) -> "Request":
+        model = binding.model
+        if backend.replicas.in_none():
+            raise ValueError(
+                f"Model '{model.name}' is asked for gradients inside `strategy.scope()` but in no "
+                "replica, where Keras would still divide the loss by the number of replicas. Make "
+                "the call inside `strategy.run`, or after leaving the scope."
+            )
+        floatx = "float64" if model.compute_dtype == "float64" else None
+        pairs = zip(data, (binding.inputs, None, None), strict=True)
+        x, y, sample_weight = (tensors.as_batch(*pair, floatx=floatx) for pair in pairs)
+        return cls(binding.bind(x, y), (x, y, sample_weight), training, binding.watched(at, x))
 
-
-def _checked(gradients: Gradients) -> Gradients:
-    """Raises the first fault now if that is possible. Otherwise `apply_gradients` skips."""
-    pending = gradients._pending
-    if backend.can_raise():
-        backend.asserting(pending.ledger.of("fault"))
-    if not backend.tracing():
-        pending.ledger = pending.ledger.without("fault")
-    return gradients
+    def route(self) -> Route:
+        return Route(self.plan, training=self.training, by_hand=True, watched=self.watched)
 
 
 class Run:
@@ -74,29 +58,21 @@ class Run:
         batch_size: The rows in the whole batch, over all replicas, as in `ctx.batch_size`.
     """
 
-    def __init__(
-        self, plan: Plan, data: Data, *, training: bool, at: Any, recompute: bool, snapshot: bool
-    ) -> None:
-        self._data, watched = _prepare(plan, data, at)
-        self._plan, self._inline = plan, runs_in_place(plan.model)
-        self._options = {"training": training, "watched": watched}
-        self._weights = plan.model.trainable_weights
-        self._recompute = recompute
-        self.batch_size = backprop.whole_batch(*self._data).size
-        if recompute:
-            self._same_randomness = backend.random_state()
-            self.output, held = _call(
-                plan, _forward_only, self._data, copy=snapshot, **self._options
-            )
-            self._kept: Any = (held,)
-            aliases = [value for _, value in held]
-        else:
-            pullback, recorded, batch = _call(plan, _record, self._data, **self._options)
-            self.output, self._kept = recorded.output, (pullback, recorded, batch)
-            aliases = [state.current(weight) for weight in self._weights]
-        self._versions = [(value, backend.version(value)) for value in aliases]
+    output: Nested
+    batch_size: int | Tensor
 
-    @backend.plain
+    _model: keras.Model
+    _plan: Plan
+    _traces: Traces
+    # The function that takes the backward pass, and its arguments before the output gradient.
+    _finish: tuple[Callable[..., Result], tuple[Any, ...]] | None
+    _is_compiled: bool
+    # Tensors that must not be written to, each with its version.
+    _versions: list[tuple[Tensor, int]]
+    # The model as it was, if the backward pass is going to run some of it again.
+    _snapshot: Snapshot | None
+
+    @backend.compiler.plain
     def backward(
         self,
         output_gradient: Any = None,
@@ -115,150 +91,185 @@ class Run:
             weights: Whether to compute the weight gradients.
             regularize: Whether the model's own penalties count.
         """
-        self._check_open()
+        function, kept = self._check_open()
         if output_gradient is not None:
-            output_gradient = self._convert(output_gradient)
+            like = tensors.floats_of(self.output)
+            given = tensors.match(output_gradient, like, "The output gradient", optional=True)
+            output_gradient = structure.map_present(tensors.as_gradient, given, like)
         # The pullback is kept until this call has succeeded, so that a refused one can be retried.
-        options = {"keep": True, "weights": weights, "regularize": regularize}
-        if self._recompute:
-            arguments = (*self._kept, self._data, output_gradient)
-            with self._same_randomness():
-                result = _call(self._plan, _replay, *arguments, **self._options, **options)
-        elif self._inline:
-            result = _backward(self._plan, *self._kept, output_gradient, **options)
+        arguments = *kept, output_gradient, True, weights, regularize
+        if self._is_compiled or function is _replay:
+            result = _call(self._plan, self._traces, function, *arguments)
         else:
-            result = _call(self._plan, _backward, *self._kept, output_gradient, **options)
-        result.output = self.output
-        result = _checked(result)
+            result = function(*arguments)
+        gradients = _checked(result, self.output, self._plan)
         if not keep:
-            self._kept = self._data = self._versions = None  # type: ignore[assignment]
-        return result
+            self._finish, self._versions, self._snapshot = None, [], None
+        return gradients
 
-    def _check_open(self) -> None:
-        if self._kept is None:
+    def _check_open(self) -> tuple[Callable[..., Result], tuple[Any, ...]]:
+        if self._finish is None:
             raise RuntimeError(
                 "This run's backward pass has already been taken. Call `backward(keep=True)` to "
                 "allow another, or record a new run."
             )
-        if any(backend.version(value) != version for value, version in self._versions):
+        if any(backend.values.version(value) != version for value, version in self._versions):
             raise RuntimeError(
-                "The model's weights have changed since this run was recorded, and this backend "
-                "updates them in place. Call `backward` before `apply_gradients`."
+                "The model's weights have changed since this run was recorded, or its data have, "
+                "and this backend changes them in place. Call `backward` before `apply_gradients`."
             )
-        if not self._inline and not self._recompute and runs_in_place(self._plan.model):
+        if self._is_compiled and runs_in_place(self._model):
             raise RuntimeError(
                 "This run was recorded outside the compiled function that calls its `backward`. "
                 "Call `record` and `backward` in the same function, or both outside it."
             )
-        trained = self._plan.model.trainable_weights if self._recompute else self._weights
-        if list(map(id, trained)) != list(map(id, self._weights)):
+        now = self._snapshot and snapshot(_parts_of(self._plan))
+        if self._snapshot and now and (change := self._traces.change(self._snapshot, now)):
             raise RuntimeError(
-                f"This run was recorded with {len(self._weights)} trainable weights, but the model "
-                f"now has {len(trained)}. Change `trainable` only between runs."
+                f"This run's backward pass repeats its forward pass, but {change} has changed "
+                "since the run was recorded. Call `compile`, and change `trainable` or any other "
+                "setting, only between runs."
             )
-
-    def _convert(self, gradient: Any) -> Any:
-        like = structure.map_present(
-            lambda leaf: leaf if backend.is_differentiable(leaf) else None, self.output
-        )
-        gradient = tensors.match(gradient, like, "The output gradient", optional=True)
-        return structure.map_tensors(tensors.as_gradient, gradient)
+        return self._finish
 
 
-def _record(plan: Plan, data: Data, **options: Any) -> tuple[Any, backprop.Forward, Batch]:
-    batch = backprop.whole_batch(*data)
-    pullback, recorded = backprop.forward(plan, batch, manual=True, **options)
-    state.commit(recorded.updates)
-    output = autodiff.constant(lambda output: output, recorded.output)
-    return pullback, dataclasses.replace(recorded, output=output, updates={}), batch
+def record(request: Request, traces: Traces, *, recompute: bool, copy: bool) -> Run:
+    run, plan = Run(), request.plan
+    run._model, run._plan, run._traces, run._snapshot = plan.model, plan, traces, None
+    if not (recompute or any(segments.is_stage(s) and s.recompute for s in plan.layers)):
+        return _keep(run, request)
+    with traces.running(_parts_of(plan)):
+        if not (recompute and _start_recomputing(run, request, copy)):
+            _keep(run, request)
+    run._snapshot = snapshot(_parts_of(plan))
+    return run
 
 
-def _backward(plan: Plan, *args: Any, **options: Any) -> Gradients:
-    return dataclasses.replace(backprop.backward(*args, **options), output=None)
+def _keep(run: Run, request: Request) -> Run:
+    pullback, passed = _call(run._plan, run._traces, _record, request)
+    run.output, run.batch_size = passed.output, passed.part.size
+    run._finish = backward.run, (pullback, passed)
+    run._is_compiled = not runs_in_place(run._model)
+    run._versions = _versions(list(map(state.current, passed.weights)))
+    return run
 
 
-def _forward_only(plan: Plan, data: Data, *, copy: bool, **options: Any) -> tuple[Any, Any]:
-    """Runs the model, and returns the state that it started from."""
-    batch = backprop.whole_batch(*data)
-    passive = {id(v) for hook in plan.hooks for v in hook.variables}
-    passive -= {id(v) for hook in plan.having("on_activation") for v in hook.variables}
-    variables = [v for v in plan.model.variables if id(v) not in passive]
-    with segments.pinned(variables), backend.repeatable(f"Model '{plan.model.name}'"):
-        _, recorded = backprop.forward(plan, batch, manual=True, differentiate=False, **options)
-        held = segments.snapshot(variables, recorded.updates, copy=copy)
-    state.commit(recorded.updates)
-    return recorded.output, held
+def _start_recomputing(run: Run, request: Request, copy: bool) -> bool:
+    twice, run.output, run.batch_size, held = _call(run._plan, run._traces, _first, request, copy)
+    run._finish, run._is_compiled = (_replay, (request, twice, held)), False
+    run._versions = _versions(structure.flatten((request.data, held))[0])
+    return twice.is_possible
 
 
-def _replay(
-    plan: Plan,
-    held: Any,
-    data: Data,
-    gradient: Any,
-    *,
-    training: bool,
-    watched: Any,
-    **options: Any,
-) -> Gradients:
-    batch = backprop.whole_batch(*data)
-    if gradient is not None:
-        batch, held = segments.after((batch, held), gradient)
-    with state.Scope(held):
-        passed = backprop.forward(plan, batch, manual=True, training=training, watched=watched)
-    return _backward(plan, *passed, batch, gradient, **options)
+def _versions(values: list[Tensor]) -> list[tuple[Tensor, int]]:
+    if not backend.values.writes_in_place:
+        return []
+    return [(value, backend.values.version(value)) for value in values]
 
 
-def gradients(plan: Plan, data: Data, *, at: Any, training: bool, per_loss: bool) -> Any:
-    data, watched = _prepare(plan, data, at)
-    options = {"training": training, "watched": watched, "per_loss": per_loss}
-    with backend.random_state()():
-        result = _call(plan, _both_passes, data, **options)
-    return {name: _checked(g) for name, g in result.items()} if per_loss else _checked(result)
+def gradients(request: Request, traces: Traces, *, per_loss: bool) -> Any:
+    plan = request.plan
+    with backend.autodiff.random_state()():
+        result, output = _call(plan, traces, _both_passes, request, per_loss)
+    if per_loss:
+        return {name: _checked(found, output, plan) for name, found in result.items()}
+    return _checked(result, output, plan)
 
 
-def _both_passes(plan: Plan, data: Data, *, per_loss: bool, **options: Any) -> Any:
-    batch = backprop.whole_batch(*data)
-    backward = backprop.backward_per_loss if per_loss else backprop.backward
-    return backward(*backprop.forward(plan, batch, manual=True, **options), batch)
-
-
-def apply(plan: Plan, given: Any) -> None:
-    model = plan.model
+def apply(binding: Binding, traces: Traces, given: Any) -> None:
+    model = binding.model
     if getattr(model, "optimizer", None) is None:
         raise ValueError(
             f"Model '{model.name}' has no optimizer. Call `compile(optimizer=...)` first."
         )
-    if not isinstance(given, Gradients):
-        given = Gradients(given, _pending=Pending(from_outside=True))
-    if given.weights is None:
-        raise ValueError("These gradients were computed with `weights=False`. Leave that out.")
-    if not plan.is_bound and plan.hooks:
+    pending = results.unwrap(given, model)
+    if binding.plan is None and binding.hooks:
         raise ValueError(
             f"The hooks of model '{model.name}' are not built yet, as it has seen no data. "
             "Call `record`, `gradients` or `fit` first."
         )
-    if backend.distributed():
-        model._check_distribution(model._state_by_owner())
     update.build_optimizer(model)
-    weights = model.trainable_weights
-    faults = _call(
-        plan, update.apply, _aligned(given.weights, weights), weights, given.loss, given._pending
-    )
-    if not backend.tracing():
-        backend.asserting(faults)
+    plan = binding.plan or binding.plan_without_data
+    faults = _call(plan, traces, update.apply, plan, binding.logs, pending)
+    if not backend.compiler.tracing():
+        backend.compiler.asserting(faults)
 
 
-def _aligned(gradients: Any, weights: list[keras.Variable]) -> list[Any]:
-    if not isinstance(gradients, list | tuple) or len(gradients) != len(weights):
-        raise ValueError(
-            f"`apply_gradients` got {tensors.describe(gradients)}, but needs a list of "
-            f"{len(weights)}: one gradient, or None, for each of `model.trainable_weights`."
-        )
+def _call(plan: Plan, traces: Traces, function: Callable[..., Any], *args: Any) -> Any:
+    if runs_in_place(plan.model):
+        return function(*args)
+    optimizer: Any = getattr(plan.model, "optimizer", None)
+    matters = function is update.apply or loss_scale.scales(optimizer)
+    optimizers = [optimizer, *private.workers(optimizer)] if matters else []
+    return traces.call([*_parts_of(plan), *optimizers], function, *args)
 
-    def convert(gradient: Any, weight: keras.Variable) -> Any:
-        if gradient is None or (keras.ops.is_tensor(gradient) and gradient.shape == weight.shape):
-            return gradient
-        matched = tensors.match(gradient, weight, f"The gradient of '{weight.path}'")
-        return tensors.as_gradient(matched)
 
-    return list(map(convert, gradients, weights))
+def _parts_of(plan: Plan) -> list[Any]:
+    """The objects whose attributes decide what a forward pass computes."""
+    model = plan.model
+    layers = [model, *private.sublayers(model, recursive=True), *plan.hooks]
+    weights = [weight for layer in layers for weight in private.own_variables(layer)]
+    given = keras.tree.flatten(getattr(model, "loss", None))
+    losses = [loss for loss in given if isinstance(loss, keras.Loss)]
+    settings = [hook._settings for hook in plan.hooks]
+    return [*layers, *weights, *losses, *settings, private.compiled_loss(model)]
+
+
+def _checked(result: Result, output: Nested, plan: Plan) -> Gradients:
+    """Raises the first fault now if that is possible. Otherwise `apply_gradients` skips."""
+    ledger = result.pending.ledger
+    if backend.compiler.can_raise():
+        backend.compiler.asserting(ledger.of("fault"))
+    if not backend.compiler.tracing():
+        pending = dataclasses.replace(result.pending, ledger=ledger.without("fault"))
+        result = dataclasses.replace(result, pending=pending)
+    return results.wrap(result, output, plan.model)
+
+
+# The functions that are compiled
+
+
+def _record(request: Request) -> tuple[Pullback, forward.Forward]:
+    pullback, passed = forward.differentiate(request.route(), parts.of_batch(*request.data))
+    state.commit(passed.updates)
+    return pullback, dataclasses.replace(passed, output=autodiff.detach(passed.output), updates={})
+
+
+def _both_passes(request: Request, per_loss: bool) -> tuple[Any, Nested]:
+    pullback, passed = forward.differentiate(request.route(), parts.of_batch(*request.data))
+    return (backward.run_per_loss if per_loss else backward.run)(pullback, passed), passed.output
+
+
+def _first(request: Request, copy: bool) -> tuple[Recomputation, Nested, Any, state.Values]:
+    model, part = request.plan.model, parts.of_batch(*request.data)
+    twice = Recomputation(f"Model '{model.name}'", model)
+
+    def run(_: Any) -> tuple[Nested, state.Updates]:
+        passed = forward.run(request.route(), part)
+        return (passed.output, passed.objective), passed.updates
+
+    # Only under differentiation does it show whether a weight is read past every scope.
+    sources = list(map(backend.autodiff.source, model.trainable_weights))
+    found: list[Any] = []
+
+    def first(_: Any) -> tuple[Nested, Nested]:
+        found.extend(twice.first(run, (), copy=copy))
+        return (), ()
+
+    autodiff.vjp(first, sources)
+    (output, _), updates, held = found
+    if twice.is_possible:
+        state.commit(updates)
+    return twice, output, part.size, held
+
+
+def _replay(
+    request: Request, twice: Recomputation, held: state.Values, gradient: Nested, *options: bool
+) -> Result:
+    part = parts.of_batch(*request.data)
+    if gradient is not None:
+        part, held = autodiff.after((part, held), gradient)
+    with twice.rewound(held):
+        with twice.repeating():
+            pullback, passed = forward.differentiate(request.route(), part)
+        return backward.run(pullback, passed, gradient, *options)

@@ -1,28 +1,29 @@
 """What an `ExtGradModel` adds to a `.keras` or weights file."""
 
 import json
-import weakref
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_extgrad import private
+from keras_extgrad.model.binding import Binding
 from keras_extgrad.protocol import config as configs
+from keras_extgrad.protocol import sites
 from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.step import update
-from keras_extgrad.values import tensors
+from keras_extgrad.values import structure, tensors
+from keras_extgrad.values.types import Nested
 
 FORMAT = 1
 
 
-def get_config(model: Any) -> dict[str, Any]:
+def get_config(model: Any, arguments: configs.Arguments) -> dict[str, Any]:
     """The constructor's arguments, with the model that `inputs` and `outputs` made as `net`."""
 
     def is_net(value: Any) -> bool:
         return tensors.is_symbolic(value) or (value is not None and value is model.wrapped)
 
-    arguments = model._arguments
     given = dict(arguments.named)
     named = {k: v for k, v in given.items() if k not in ("inputs", "outputs") or not is_net(v)}
     if len(named) < len(given) or any(map(is_net, arguments.positional)):
@@ -34,7 +35,8 @@ def get_config(model: Any) -> dict[str, Any]:
         hooks=list(model.hooks),
         micro_batches=model.micro_batches,
     )
-    return configs.serialize(named)
+    with sites.saved_with(model):
+        return configs.serialize(named)
 
 
 def from_config(cls: Any, config: dict[str, Any]) -> Any:
@@ -72,18 +74,30 @@ def _adopt(model: Any, hooks: list[GradientHook]) -> None:
     model.hooks = hooks
 
 
-def get_specs(model: Any) -> dict[str, Any] | None:
+def get_specs(binding: Binding) -> dict[str, Any] | None:
     """What it takes to build the model and its hooks as they are now."""
-    plan = model._plan
-    if plan.inputs is None:
+    if binding.inputs is None:
         return None
-    return keras.saving.serialize_keras_object({"inputs": plan.inputs, "labels": plan.labels})
+    return store_specs({"inputs": binding.inputs, "labels": binding.labels})
 
 
-def restore_specs(value: Any) -> Any:
-    """Nested `keras.KerasTensor`s, from their serialized form."""
+def store_specs(specs: Nested) -> Any:
+    """Nested `keras.KerasTensor`s for JSON. Keras would forget that one is sparse or ragged."""
+
+    def store(spec: keras.KerasTensor) -> dict[str, Any]:
+        config = {"shape": list(spec.shape), "dtype": spec.dtype, "layout": tensors.layout_of(spec)}
+        return {"class_name": "__keras_tensor__", "config": config}
+
+    return keras.saving.serialize_keras_object(structure.map_present(store, specs))
+
+
+def restore_specs(value: Any) -> Nested:
+    """The reverse of `store_specs`."""
     if isinstance(value, dict) and value.get("class_name") == "__keras_tensor__":
-        return keras.KerasTensor(tuple(value["config"]["shape"]), value["config"]["dtype"])
+        config = restore_specs(value["config"])
+        return keras.KerasTensor(
+            tuple(config["shape"]), config["dtype"], **config.get("layout", {})
+        )
     if isinstance(value, dict) and value.get("class_name") == "__tuple__":
         return tuple(map(restore_specs, value["config"]["value"]))
     if isinstance(value, dict):
@@ -91,33 +105,24 @@ def restore_specs(value: Any) -> Any:
     return [restore_specs(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def build_from_specs(model: Any, specs: dict[str, Any]) -> None:
-    model._plan.bind(restore_specs(specs["inputs"]), restore_specs(specs["labels"]))
+def build_from_specs(binding: Binding, specs: dict[str, Any]) -> None:
+    binding.bind(restore_specs(specs["inputs"]), restore_specs(specs["labels"]))
 
 
 class Progress(keras.Layer):
-    """Holds the step count, and saves what else resuming needs and Keras leaves out.
+    """Saves what resuming needs and Keras leaves out.
 
-    That is the state of the random generators, and enough to build the hooks and the optimizer
-    before their values are read. Keras loads attributes in the order of their names, so the model
-    keeps this under one that comes before `hooks`.
+    That is the step count, the state of the random generators, and enough to build the hooks and
+    the optimizer before their values are read. Keras loads attributes in the order of their names,
+    so the model keeps this under one that comes before `hooks`.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, binding: Binding) -> None:
         super().__init__(name="extgrad", dtype="float32")
-        self.owner = weakref.ref(model)
-        with private.isolated():
-            self.step = self.add_weight(
-                name="step",
-                shape=(),
-                dtype="int",
-                trainable=False,
-                aggregation="only_first_replica",
-            )
-        self.built = True
+        self.binding, self.built = binding, True
 
     def _seeds(self) -> dict[str, keras.Variable]:
-        model: Any = self.owner()
+        model = self.binding.model
         holders = {"model": model, **{f"hook{i}": hook for i, hook in enumerate(model.hooks)}}
         return {
             f"seed_{name}_{index}": variable
@@ -126,22 +131,22 @@ class Progress(keras.Layer):
         }
 
     def save_own_variables(self, store: Any) -> None:
-        model: Any = self.owner()
+        model = self.binding.model
         optimizer = getattr(model, "optimizer", None)
         header = {
             "format": FORMAT,
-            "specs": get_specs(model),
+            "specs": get_specs(self.binding),
             "optimizer_built": optimizer is not None and optimizer.built,
         }
         store["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
-        for key, variable in {"step": self.step, **self._seeds()}.items():
+        for key, variable in {"step": self.binding.network.step, **self._seeds()}.items():
             store[key] = np.asarray(variable.numpy(), np.int64)
 
     def load_own_variables(self, store: Any) -> None:
         keys = set(store.keys())
         if "header" not in keys:
             return  # The weights of a plain Keras model.
-        model: Any = self.owner()
+        model = self.binding.model
         header = json.loads(np.asarray(store["header"]).tobytes())
         if header["format"] > FORMAT:
             raise ValueError(
@@ -149,9 +154,9 @@ class Progress(keras.Layer):
                 f"formats up to {FORMAT}. Upgrade keras_extgrad."
             )
         if header["specs"] is not None:
-            build_from_specs(model, header["specs"])
+            build_from_specs(self.binding, header["specs"])
         if header["optimizer_built"] and model.compiled:
             update.build_optimizer(model)
-        for key, variable in {"step": self.step, **self._seeds()}.items():
+        for key, variable in {"step": self.binding.network.step, **self._seeds()}.items():
             if key in keys:
                 variable.assign(np.asarray(store[key]).astype(variable.dtype))

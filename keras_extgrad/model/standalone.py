@@ -11,20 +11,14 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad import backend, private
-from keras_extgrad.model import run, saving
+from keras_extgrad.model import saving
+from keras_extgrad.model.traces import Traces, runs_in_place
 from keras_extgrad.protocol import copies
-from keras_extgrad.protocol.context import Context, Frame
-from keras_extgrad.protocol.hook import GradientHook, ModelSpec
-from keras_extgrad.protocol.ledger import Ledger
-from keras_extgrad.step import backprop
+from keras_extgrad.protocol.context import Phase
+from keras_extgrad.protocol.hook import GradientHook, ModelSpec, optimizers_of
+from keras_extgrad.step import parts, update
 from keras_extgrad.values import structure, tensors
-
-
-class _Traces:
-    """A hook's compiled methods, where Keras does not track them."""
-
-    def __init__(self) -> None:
-        self.compiled: dict[Any, Callable[..., Any]] = {}
+from keras_extgrad.values.types import Nested, Tensor
 
 
 class StandaloneHook(GradientHook):
@@ -36,7 +30,7 @@ class StandaloneHook(GradientHook):
 
     def __init__(self, *, at: Any = None, name: str | None = None) -> None:
         super().__init__(at=at, name=name)
-        self._traces = _Traces()
+        self._traces = Traces()
 
     def run_alone(
         self,
@@ -65,14 +59,20 @@ class StandaloneHook(GradientHook):
         data = [tensors.as_batch(value) for value in (activation, y, sample_weight, *args)]
         if not self.built:
             self._build_alone(*tensors.for_any_batch(tensors.spec_of(data[:2])))
-        key = method.__name__, self._site(at), self._skips_overflow()
-        function: Callable[..., Any] = functools.partial(_step, self, *key)
-        if not run.runs_in_place(*self._models):
-            function = self._traces.compiled.setdefault(key, backend.compile(function))
-        result, logs, faults = function(*data)
-        if backend.can_raise():
-            backend.asserting(faults)
+        arguments: Any = method.__name__, self._site(at), self._skips_overflow(), *data
+        if runs_in_place(*self._settings.models):
+            result, logs, faults = self._step(*arguments)
+        else:
+            objects = [self, self._settings, *private.sublayers(self, recursive=True)]
+            objects += [*self.weights, *optimizers_of(self)]
+            result, logs, faults = self._traces.call(objects, self._step, *arguments)
+        if backend.compiler.can_raise():
+            backend.compiler.asserting(faults)
         return result, logs
+
+    def _step(self, *arguments: Any) -> tuple[Nested, dict[str, Tensor], dict[str, Tensor]]:
+        """A method, so that the hook is no argument, which a compiler's cache would keep alive."""
+        return _step(self, *arguments)
 
     def _site(self, at: Any) -> str:
         assert self.spec is not None
@@ -86,29 +86,27 @@ class StandaloneHook(GradientHook):
         return matches[0]
 
     def _skips_overflow(self) -> bool:
-        optimizers = [getattr(model, "optimizer", None) for model in self._models]
+        optimizers = [getattr(model, "optimizer", None) for model in self._settings.models]
         return keras.config.dtype_policy().compute_dtype == "float16" or any(
             isinstance(optimizer, keras.optimizers.LossScaleOptimizer) for optimizer in optimizers
         )
 
     def _build_alone(self, activation: Any, labels: Any) -> None:
-        if self._models and len(self.at) > 1:
+        if self._settings.models and len(self.at) > 1:
             raise ValueError(
                 f"Hook '{self.name}' has several sites, and its model has not built it yet. "
                 "Call the model's `record`, `gradients` or `fit` first."
             )
         name = self.at[0].name if self.at else "output"
         self.spec = ModelSpec(None, labels, None, {name: activation})
-        with backend.outside_trace(), private.isolated():
+        with backend.compiler.outside_trace(), private.isolated():
             self.build({name: structure.map_present(lambda spec: tuple(spec.shape), activation)})
 
     def save_own_variables(self, store: Any) -> None:
         """Adds what it takes to build the hook again, if no model will."""
         super().save_own_variables(store)
         if self.spec is not None and self.spec.inputs is None:
-            specs = keras.saving.serialize_keras_object(
-                [*self.spec.sites.values(), self.spec.labels]
-            )
+            specs = saving.store_specs([*self.spec.sites.values(), self.spec.labels])
             store["specs"] = np.frombuffer(json.dumps(specs).encode(), np.uint8)
 
     def load_own_variables(self, store: Any) -> None:
@@ -119,24 +117,22 @@ class StandaloneHook(GradientHook):
 
 
 def _step(
-    hook: Any, method: str, site: str, skips_overflow: bool, activation: Any, *data: Any
-) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    hook: GradientHook, method: str, site: str, skips_overflow: bool, activation: Nested, *data: Any
+) -> tuple[Nested, dict[str, Tensor], dict[str, Tensor]]:
     y, sample_weight, *args = data
-    batch = dataclasses.replace(backprop.whole_batch(activation, y, sample_weight), x=None)
-    frame = Frame(batch, None, training=True, recording=True)
-    frame.skips_overflow = skips_overflow
-    ctx = Context(hook, frame, site, activation, 0)
+    part = dataclasses.replace(parts.of_batch(activation, y, sample_weight), x=None)
+    new_phase = functools.partial(Phase, part, None, skips_overflow=skips_overflow)
+    phase = new_phase()
+    ctx = phase.context(hook, site, activation, 0)
     ctx.arrived = True
     result = getattr(hook, method)(*copies.own(args), ctx)
 
-    ledger = frame.ledger.across_replicas()
-    totals = {key: v for (_, key), v in {**ledger.of("total"), **ledger.of("list")}.items()}
+    ledger = parts.ledger_over_replicas(phase.ledger)
     failures = [*ledger.of("fault").values(), *ledger.of("overflow").values()]
-    if totals:
+    if ledger.of("total") or ledger.of("list"):
         sound = ops.equal(sum(failures, ops.zeros(())), 0)
-        frame.ledger = Ledger()
-        update = functools.partial(hook.on_update, totals, Context(hook, frame))
-        backend.once(lambda _: backend.when(sound, update), {})
+        on_update = functools.partial(update.tell, hook, ledger, new_phase())
+        backend.replicas.once(lambda _: backend.compiler.when(sound, on_update), {})
     logs = {
         label.removeprefix(f"{hook.name}/"): total / weight
         for (_, label, _), (total, weight) in ledger.of("log").items()

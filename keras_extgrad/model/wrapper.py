@@ -6,7 +6,8 @@ from typing import Any
 import keras
 
 from keras_extgrad import backend, private
-from keras_extgrad.values import structure
+from keras_extgrad.values import foreign, structure
+from keras_extgrad.values.types import Nested, Tensor
 
 _NOT_CARRIED_OVER = ("fit", "train_step", "test_step", "predict_step", "compute_metrics")
 
@@ -15,7 +16,7 @@ def redefines(model: Any, method: str, base: type = keras.Model) -> bool:
     return getattr(type(model), method) is not getattr(base, method)
 
 
-class Wrapper(private.Model):
+class Wrapper(backend.Trainer):
     """A model around `wrapped`, or a plain subclassed model if that is `None`.
 
     A functional model has to be held like any other: giving `inputs` and `outputs` to
@@ -26,6 +27,7 @@ class Wrapper(private.Model):
 
     def __init__(self, inputs: Any = None, outputs: Any = None, **kwargs: Any) -> None:
         net = inputs
+        foreign.refuse(net, "ExtGradModel")
         if outputs is not None:
             net = keras.Model(inputs, outputs, name=kwargs.get("name"))
         elif net is not None and not isinstance(net, keras.Model):
@@ -52,7 +54,7 @@ class Wrapper(private.Model):
                 f"Model '{net.name}' has its own {', '.join(lost)}, which its wrapper does not "
                 "run. Its `call` and `compute_loss` are kept. To keep a custom step, subclass "
                 "ExtGradModel and move it to `fit_step`.",
-                stacklevel=4,
+                stacklevel=3,
             )
 
     @property
@@ -62,11 +64,18 @@ class Wrapper(private.Model):
 
     @property
     def _is_transparent(self) -> bool:
-        return self._only_wraps and private.adds_nothing(self) and not backend.watches(self)
+        return (
+            self._only_wraps and private.adds_nothing(self) and not backend.training.watches(self)
+        )
 
     @property
-    def _has_own_loss(self) -> bool:
-        return redefines(self, "compute_loss", Wrapper) or self._borrows_loss
+    def _declared_inputs(self) -> Nested:
+        """The symbolic inputs of the wrapped model, if they are the wrapper's too."""
+        if not self._only_wraps:
+            return None
+        if (inputs := getattr(self, "input", None)) is None and getattr(self, "inputs", None):
+            return self.inputs[0] if len(self.inputs) == 1 else self.inputs
+        return inputs
 
     @property
     def _borrows_loss(self) -> bool:
@@ -79,8 +88,8 @@ class Wrapper(private.Model):
         super().build(input_shape)
 
     def call(
-        self, inputs: Any, training: bool | None = None, mask: Any = None, **kwargs: Any
-    ) -> Any:
+        self, inputs: Nested, training: bool | None = None, mask: Nested = None, **kwargs: Any
+    ) -> Nested:
         if self.wrapped is None:
             raise NotImplementedError(
                 f"Model '{self.name}' has nothing to run. Pass it a Keras model, or `inputs` and "
@@ -97,12 +106,12 @@ class Wrapper(private.Model):
 
     def compute_loss(
         self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
+        x: Nested = None,
+        y: Nested = None,
+        y_pred: Nested = None,
+        sample_weight: Nested = None,
         training: bool = True,
-    ) -> Any:
+    ) -> Tensor:
         if not self._borrows_loss:
             return super().compute_loss(x, y, y_pred, sample_weight, training)
         with private.borrowed_loss(self.wrapped, self):

@@ -1,6 +1,5 @@
 """What a hook can see of a step, and add to it."""
 
-import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable
@@ -9,63 +8,62 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad import autodiff, backend, private
-from keras_extgrad.protocol import copies
+from keras_extgrad import backend, private
+from keras_extgrad.protocol import checks, copies
 from keras_extgrad.protocol.ledger import Ledger
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import structure, tensors
+from keras_extgrad.values.types import Nested, Tensor
 
 
-@dataclasses.dataclass
-class Batch:
-    """The rows that one pass sees.
+class Phase:
+    """What hooks can see of one forward pass, backward pass or update, and the ledger it fills.
 
-    Attributes:
-        size: The number of rows in the whole batch, over all micro-batches and replicas.
-        share: These rows' part of the whole batch, or `None` if they are all of it.
-        index: Which of the micro-batches they are.
+    Args:
+        part: The rows.
+        step: The number of steps applied so far.
+        training: The mode of the layers.
+        recording: Whether a backward pass may follow.
+        loss_scale: What the backend's gradients are multiplied by, or `None`.
+        skips_overflow: Whether a gradient that is not finite only skips the step.
     """
 
-    x: Any = None
-    y: Any = None
-    sample_weight: Any = None
-    size: Any = None
-    share: Any = None
-    index: int = 0
-
-
-class Frame:
-    """What all the hooks of one pass share. A backward pass fills in its own values."""
+    output_gradient: Nested = None
 
     def __init__(
-        self, batch: Batch, step: keras.Variable, *, training: bool, recording: bool
+        self,
+        part: Part,
+        step: keras.Variable,
+        *,
+        training: bool = True,
+        recording: bool = True,
+        loss_scale: Tensor = None,
+        skips_overflow: bool = False,
     ) -> None:
-        self.batch, self.step = batch, step
-        self.training, self.recording = training, recording
+        self.part, self.step, self.training, self.recording = part, step, training, recording
+        self.loss_scale, self.skips_overflow = loss_scale, skips_overflow
         self.ledger = Ledger()
-        self.loss_scale: Any = None
-        self.skips_overflow = False
-        self.output_gradient: Any = None
 
-    def conform(self, value: Any, like: Any, what: str) -> Any:
-        """`value` as tensors with the structure, shapes and dtypes of `like`, or an error."""
-        if tensors.alike(value, like):
-            return value
+    def context(
+        self,
+        owner: Any,
+        name: str | None = None,
+        activation: Nested = None,
+        call_index: int | None = None,
+        *,
+        output: Nested = None,
+        pull_back: Callable[[Nested], Nested] | None = None,
+    ) -> "Context":
+        """The `ctx` for one call of a method of `owner`, a hook or a layer."""
+        ctx = Context()
+        ctx._owner, ctx._phase, ctx._pull_back = owner, self, pull_back
+        ctx._activation, ctx._output = activation, activation if output is None else output
+        ctx.name, ctx.call_index, ctx.arrived = name, call_index, False
+        return ctx
 
-        def convert(leaf: Any, part: Any) -> Any:
-            if leaf is None or leaf is part:
-                return leaf
-            leaf = tensors.cast(backend.dense(leaf), tensors.dtype_of(part))
-            message = f"{what} does not have the shape that it needs."
-            leaf, fault = backend.match_shape(leaf, part, message)
-            if fault is not None:
-                self.ledger.add("fault", message, fault)
-            return leaf
-
-        return structure.map_like(convert, tensors.match(value, like, what, optional=True), like)
-
-    def check_finite(self, value: Any, what: str) -> None:
-        leaves = [v for v in structure.present(value) if keras.backend.is_float_dtype(v.dtype)]
-        failed = ops.cast(ops.logical_not(backend.all_finite(leaves)), "float32")
+    def check_finite(self, value: Nested, what: str) -> None:
+        leaves = list(filter(tensors.is_float, structure.present(value)))
+        failed = ops.cast(ops.logical_not(backend.values.all_finite(leaves)), "float32")
         if self.skips_overflow:
             self.ledger.add("overflow", None, failed)
         else:
@@ -85,23 +83,18 @@ class Context:
         arrived: Whether any gradient reached this hook. If not, `on_gradient` gets zeros.
     """
 
-    def __init__(
-        self,
-        owner: Any,
-        frame: Frame,
-        name: str | None = None,
-        activation: Any = None,
-        call_index: int | None = None,
-        *,
-        output: Any = None,
-        pull_back: Callable[[Any], Any] | None = None,
-    ) -> None:
-        self._owner, self._frame, self._pull_back = owner, frame, pull_back
-        self.name, self.call_index, self.arrived = name, call_index, False
-        self._activation, self._output = activation, activation if output is None else output
+    name: str | None
+    call_index: int | None
+    arrived: bool
+
+    _owner: Any
+    _phase: Phase
+    _activation: Nested
+    _output: Nested
+    _pull_back: Callable[[Nested], Nested] | None
 
     @functools.cached_property
-    def activation(self) -> Any:
+    def activation(self) -> Nested:
         """The tensor, list or dict at the site.
 
         Where cross-entropy stands behind a softmax or sigmoid output, `on_gradient` finds the
@@ -110,64 +103,64 @@ class Context:
         return copies.own(self._activation)
 
     @functools.cached_property
-    def output(self) -> Any:
+    def output(self) -> Nested:
         """What the site hands on: `activation`, or the probabilities of those logits."""
         return copies.own(self._output)
 
-    @property
-    def mask(self) -> Any:
+    @functools.cached_property
+    def mask(self) -> Nested:
         """The Keras mask of the activation, in its structure, or `None`."""
         return copies.own(structure.map_present(private.get_mask, self._output))
 
     @property
-    def x(self) -> Any:
+    def x(self) -> Nested:
         """The inputs of this batch, micro-batch or replica."""
-        return copies.own(self._frame.batch.x)
+        return copies.own(self._phase.part.x)
 
     @property
-    def y(self) -> Any:
+    def y(self) -> Nested:
         """Their labels, or `None`."""
-        return copies.own(self._frame.batch.y)
+        return copies.own(self._phase.part.y)
 
     @property
-    def sample_weight(self) -> Any:
+    def sample_weight(self) -> Nested:
         """Their sample weights, class weights included, or `None`."""
-        return copies.own(self._frame.batch.sample_weight)
+        return copies.own(self._phase.part.sample_weight)
 
     @property
-    def batch_size(self) -> Any:
+    def batch_size(self) -> int | Tensor:
         """The rows in the whole batch: an int, or a float tensor if a trace cannot know it."""
-        return copies.own(self._frame.batch.size)
+        return copies.own(self._phase.part.size)
 
     @property
     def training(self) -> bool:
         """Whether the layers run in training mode."""
-        return self._frame.training
+        return self._phase.training
 
     @property
     def recording(self) -> bool:
         """Whether a backward pass may follow. It is false in `evaluate` and `predict`."""
-        return self._frame.recording
+        return self._phase.recording
 
     @property
-    def step(self) -> Any:
+    def step(self) -> Tensor:
         """The number of steps applied so far, as an integer tensor."""
-        return backend.hold(self._frame.step.value, copy=True)
+        return backend.values.hold(self._phase.step.value, copy=True)
 
     @property
-    def output_gradient(self) -> Any:
+    def output_gradient(self) -> Nested:
         """The gradient at the model's output, after the hooks there. Backward passes only."""
-        return copies.own(self._frame.output_gradient)
+        return copies.own(self._phase.output_gradient)
 
     @property
-    def loss_scale(self) -> Any:
+    def loss_scale(self) -> Tensor:
         """The optimizer's loss scale in a backward pass, or `None`. No hook's gradient has it."""
-        return copies.own(self._frame.loss_scale)
+        return copies.own(self._phase.loss_scale)
 
     @property
     def skips_overflow(self) -> bool:
         """Whether a non-finite gradient is routine: it skips the step and lowers the scale."""
-        return self._frame.skips_overflow
+        return self._phase.skips_overflow
 
     def seeds(self, seed: Any) -> keras.random.SeedGenerator:
         """A `seed` for `keras.random` that changes no state, and so suits a backward pass.
@@ -181,16 +174,17 @@ class Context:
             return _Seeds(seed, self.step, ())
         # A position is the same in every run of a program, which an automatic name is not.
         site = list(self._owner.spec.sites).index(self.name)
-        step = ops.cast(self.step, "int32") * backend.replicas() + backend.replica_index()
-        return _Seeds(seed, step, (site, self.call_index, self._frame.batch.index))
+        part = self._phase.part
+        step = ops.cast(self.step, "int32") * part.replicas + part.replica
+        return _Seeds(seed, step, (site, self.call_index, part.index))
 
-    def pull_back(self, gradient: Any) -> Any:
+    def pull_back(self, gradient: Nested) -> Nested:
         """Turns a gradient with respect to `output` into one with respect to `activation`."""
         return gradient if self._pull_back is None else self._pull_back(gradient)
 
-    def conform(self, value: Any, like: Any, what: str) -> Any:
+    def conform(self, value: Any, like: Nested, what: str) -> Nested:
         """Converts `value` to the structure and dtypes of `like`. Raises if a shape differs."""
-        return self._frame.conform(value, like, f"{what} {self._where}")
+        return checks.conform(value, like, f"{what} {self._where}", self._phase.ledger)
 
     def log(
         self,
@@ -212,46 +206,46 @@ class Context:
             prefix: Whether the hook's name comes before `key`.
         """
         if weight is None:
-            weight = 1 if self._frame.batch.share is None else self._frame.batch.share
+            weight = 1 if self._phase.part.is_whole else self._phase.part.share()
         value, weight = _detached(value, "float32"), _detached(weight, "float32")
         value = ops.mean(value) if len(value.shape) else value
         label = (id(self._owner), f"{self._owner.name}/{key}" if prefix else key, progress)
-        self._frame.ledger.add("log", label, (value * weight, weight))
+        self._phase.ledger.add("log", label, (value * weight, weight))
 
-    def accumulate(self, key: str, value: Any) -> None:
+    def accumulate(self, key: str, value: Nested) -> None:
         """Adds `value`, which may be nested, to `totals[key]` of this step's `on_update`."""
         value = structure.map_present(_detached, value)
-        self._frame.ledger.add("total", (id(self._owner), key), value)
+        self._phase.ledger.add("total", (id(self._owner), key), value)
 
-    def collect(self, key: str, value: Any) -> None:
+    def collect(self, key: str, value: Nested) -> None:
         """Like `accumulate`, but joins the values of all calls along their first axis.
 
         A scalar counts as one row. A micro-batch without rows may contribute zeros.
         """
 
-        def as_rows(leaf: Any) -> Any:
+        def as_rows(leaf: Tensor) -> Tensor:
             leaf = _detached(leaf)
             return leaf if len(leaf.shape) else ops.expand_dims(leaf, 0)
 
-        self._frame.ledger.add(
+        self._phase.ledger.add(
             "list", (id(self._owner), key), structure.map_present(as_rows, value)
         )
 
     def report_loss(self, value: Any) -> None:
         """Adds a loss computed elsewhere, the mean over these rows, to `loss` or `val_loss`."""
-        value, share = ops.mean(_detached(value, "float32")), self._frame.batch.share
-        self._frame.ledger.add("loss", None, value if share is None else value * share)
+        value, part = ops.mean(_detached(value, "float32")), self._phase.part
+        self._phase.ledger.add("loss", None, value if part.is_whole else value * part.share())
 
-    def check(self, condition: Any, message: str) -> None:
+    def check(self, condition: Tensor, message: str) -> None:
         """Stops the step before any update, with a `ValueError`, unless `condition` holds.
 
         Compiled code that cannot raise skips the step and counts it in `skipped_steps`.
         """
-        self._frame.ledger.add("fault", message, 1 - _detached(condition, "float32"))
+        self._phase.ledger.add("fault", message, 1 - _detached(condition, "float32"))
 
-    def check_finite(self, value: Any, what: str) -> None:
+    def check_finite(self, value: Nested, what: str) -> None:
         """Checks a gradient from outside. Under loss scaling, a failure counts as an overflow."""
-        self._frame.check_finite(value, f"{what} {self._where}")
+        self._phase.check_finite(value, f"{what} {self._where}")
 
     @property
     def _where(self) -> str:
@@ -274,8 +268,8 @@ class _Seeds(keras.random.SeedGenerator):
         return ops.cast(ops.stack([stream, step]), private.seed_dtype())
 
 
-def _detached(value: Any, dtype: str | None = None) -> Any:
-    value = backend.dense(value.value if isinstance(value, keras.Variable) else value)
+def _detached(value: Any, dtype: str | None = None) -> Tensor:
+    value = backend.values.dense(value.value if isinstance(value, keras.Variable) else value)
     value = ops.convert_to_tensor(value)
     value = value if dtype is None else tensors.cast(value, dtype)
-    return autodiff.constant(backend.copy, value)
+    return backend.values.copy(backend.autodiff.detach(value))

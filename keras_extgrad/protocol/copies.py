@@ -5,20 +5,27 @@ from typing import Any
 
 from keras_extgrad import backend
 from keras_extgrad.values import structure
+from keras_extgrad.values.types import Nested
 
 
-def own(value: Any) -> Any:
+def own(value: Nested) -> Nested:
     """Nested tensors that whoever gets them may write to."""
-    return structure.map_tensors(backend.copy, value) if backend.WRITES_IN_PLACE else value
+    return (
+        structure.map_tensors(backend.values.copy, value)
+        if backend.values.writes_in_place
+        else value
+    )
 
 
-def lend(method: Callable[..., Any], value: Any, *args: Any) -> Any:
+def lend(method: Callable[..., Any], value: Nested, *args: Any) -> Any:
     """`method(own(value), *args)`. A copy that comes back unchanged is the original again."""
-    if not backend.WRITES_IN_PLACE:
+    if not backend.values.writes_in_place:
         return method(value, *args)
     leaves, skeleton = structure.flatten(value)
-    copies = list(map(backend.copy, leaves))
+    copies = list(map(backend.values.copy, leaves))
     result = method(structure.unflatten(skeleton, copies), *args)
-    originals = {id(c): x for c, x in zip(copies, leaves, strict=True) if backend.version(c) == 0}
+    originals = {
+        id(c): x for c, x in zip(copies, leaves, strict=True) if backend.values.version(c) == 0
+    }
     returned, skeleton = structure.flatten(result)
     return structure.unflatten(skeleton, [originals.get(id(leaf), leaf) for leaf in returned])

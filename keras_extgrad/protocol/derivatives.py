@@ -8,6 +8,7 @@ import keras
 
 from keras_extgrad import autodiff, backend
 from keras_extgrad.values import state, structure, tensors
+from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 
 @dataclasses.dataclass
@@ -21,9 +22,9 @@ class Linearized:
             structure, and those of the weights, as a list. `None` is no gradient.
     """
 
-    output: Any
-    updates: list[tuple[keras.Variable, Any]]
-    backward: Callable[[Any], tuple[Any, list[Any]]]
+    output: Nested
+    updates: list[tuple[keras.Variable, Tensor]]
+    backward: Callable[[Nested], tuple[Nested, Tensors]]
 
 
 def vjp(
@@ -44,18 +45,24 @@ def vjp(
         weights: The variables whose gradients are wanted.
     """
 
-    def run(primals: Any) -> tuple[Any, Any]:
-        with backend.Scope(zip(weights, primals[1], strict=True)) as scope:
+    def run(primals: Nested) -> tuple[Nested, Nested]:
+        with backend.autodiff.scope(zip(weights, primals[1], strict=True)) as scope:
             return function(*primals[0]), list(scope.updates.values())
 
-    primals = tensors.as_batch(inputs), [state.current(weight) for weight in weights]
+    # A float64 tensor was asked for, whereas NumPy makes float64 arrays by default.
+    precise = [*weights, *filter(keras.ops.is_tensor, structure.flatten(inputs)[0])]
+    inputs = tensors.as_batch(inputs, floatx=tensors.floatx_for(precise))
+    primals = inputs, [state.current(weight) for weight in weights]
     output, updates, pullback = autodiff.vjp(run, primals)
 
-    def backward(gradient: Any) -> tuple[Any, list[Any]]:
+    def backward(gradient: Nested) -> tuple[Nested, Tensors]:
         gradient = tensors.match(gradient, output, "The output gradient", optional=True)
         gradient = structure.map_present(
             lambda leaf, like: tensors.cast(leaf, tensors.dtype_of(like)), gradient, output
         )
-        return structure.map_tensors(backend.dense, pullback(gradient))
+        of_inputs, of_weights = pullback(structure.map_tensors(autodiff.ascent, gradient))
+        found = structure.map_tensors(backend.values.dense, (of_inputs, of_weights))
+        of_inputs, of_weights = structure.map_tensors(autodiff.ascent, found)
+        return autodiff.laid_out(of_inputs, inputs), of_weights
 
     return Linearized(output, updates, backward)

@@ -1,6 +1,7 @@
 """The protocol that every hook implements."""
 
-import weakref
+import contextvars
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,11 +9,14 @@ import keras
 
 from keras_extgrad import private
 from keras_extgrad.protocol import config as configs
-from keras_extgrad.protocol import sites
+from keras_extgrad.protocol import copies, sites
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.settings import Settings
+from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+
+_in_forward_pass = contextvars.ContextVar("in_forward_pass", default=False)
 
 
 class Participant:
@@ -25,7 +29,7 @@ class Participant:
     name: str
     uses_host = False
 
-    def confirm_update(self, totals: dict[str, Any], ready: Any, ctx: Context) -> Any:
+    def confirm_update(self, totals: dict[str, Nested], ready: Tensor, ctx: Context) -> Tensor:
         """Runs once, last before the optimizer, for a step that someone else has to take too.
 
         Args:
@@ -37,7 +41,7 @@ class Participant:
             `None`, or a boolean tensor that is false to skip the step (see `skipped_steps`).
         """
 
-    def on_update(self, totals: dict[str, Any], ctx: Context) -> None:
+    def on_update(self, totals: dict[str, Nested], ctx: Context) -> None:
         """Runs once after the optimizer, and only if the step is applied. Change state here.
 
         Args:
@@ -61,7 +65,9 @@ class ModelSpec:
         output_sites: The names of those sites whose activation is the model's whole output.
     """
 
-    def __init__(self, inputs: Any, labels: Any, outputs: Any, sites: dict[str, Any]) -> None:
+    def __init__(
+        self, inputs: Nested, labels: Nested, outputs: Nested, sites: dict[str, Nested]
+    ) -> None:
         self.inputs, self.labels, self.outputs, self.sites = inputs, labels, outputs, sites
         self.output_sites: set[str] = set()
 
@@ -97,9 +103,7 @@ class GradientHook(Participant, keras.Layer):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         hook = super().__new__(cls)
-        models: weakref.WeakSet[Any] = weakref.WeakSet()
-        arguments = configs.Arguments(cls, args, kwargs)
-        vars(hook).update(_arguments=arguments, _models=models, _settings=Settings(models))
+        vars(hook).update(_arguments=configs.Arguments(cls, args, kwargs), _settings=Settings())
         return hook
 
     def __init__(self, *, at: Any = None, name: str | None = None) -> None:
@@ -127,10 +131,10 @@ class GradientHook(Participant, keras.Layer):
             shapes: The shape of the activation at each site, with `None` for the batch size.
         """
 
-    def on_activation(self, activation: Any, ctx: Context) -> Any:
+    def on_activation(self, activation: Nested, ctx: Context) -> Nested:
         """Reads or replaces the activation, in each forward call, `predict` included."""
 
-    def on_loss_gradients(self, grads: dict[str, Any], ctx: Context) -> Any:
+    def on_loss_gradients(self, grads: dict[str, Nested], ctx: Context) -> Nested:
         """Combines the gradients of the outputs' losses, at one more backward pass each.
 
         Args:
@@ -143,28 +147,38 @@ class GradientHook(Participant, keras.Layer):
             What replaces their sum. The gradients of penalties are added to it.
         """
 
-    def on_gradient(self, grad: Any, ctx: Context) -> Any:
+    def on_gradient(self, grad: Nested, ctx: Context) -> Nested:
         """Reads or replaces the gradient, in each backward call. It must change no state."""
 
     def on_weight_gradients(
-        self, grads: list[Any], weights: list[keras.Variable], ctx: Context
-    ) -> list[Any] | None:
+        self, grads: Tensors, weights: list[keras.Variable], ctx: Context
+    ) -> Tensors | None:
         """Reads or replaces the whole batch's weight gradients, before the optimizer.
 
         Args:
             grads: Dense gradients. One that is returned as it is stays sparse if it was.
             weights: The trainable weights of the layers in `at`, or all if it was left out, less
-                those that no gradient reaches.
+                those that no gradient reaches and those that Keras overwrites with it (float8).
             ctx: The step.
         """
 
-    def value_of(self, setting: str, ctx: Context) -> Any:
-        """The value of a `Setting` at this step, as a scalar tensor."""
-        return self._settings.tensor(setting, lambda: ctx.step)
+    def value_of(self, setting: str, ctx: Context, *, dtype: str | None = None) -> Tensor:
+        """The value of a `Setting` at this step, as a scalar tensor of `dtype` or of `floatx`."""
+        return self._settings.tensor(setting, lambda: ctx.step, dtype)
 
     def add_weight(self, *args: Any, trainable: bool = False, **kwargs: Any) -> keras.Variable:
         """Makes state, which is saved with the model and which its optimizer never touches."""
         return super().add_weight(*args, trainable=trainable, **{"autocast": False, **kwargs})
+
+    def add_loss(self, loss: Tensor) -> None:
+        """Adds a penalty to the model's loss. Only `on_activation` is early enough for that."""
+        if _in_forward_pass.get():
+            return super().add_loss(loss)
+        warnings.warn(
+            f"Hook '{self.name}' calls `add_loss` outside `on_activation`, where it is too late "
+            "to count. Add it there, or add its gradient to `grad`.",
+            stacklevel=2,
+        )
 
     @property
     def weights(self) -> list[keras.Variable]:
@@ -173,18 +187,10 @@ class GradientHook(Participant, keras.Layer):
 
     @property
     def variables(self) -> list[keras.Variable]:
-        settings = list(self._settings.variables.values())
-        return super().variables + self._optimizer_variables() + settings
+        return super().variables + self._optimizer_variables() + self._settings.variables
 
     def _optimizer_variables(self) -> list[keras.Variable]:
-        found = {}
-        for holder in (self, *private.sublayers(self, recursive=True)):
-            for value in vars(holder).values():
-                items = list(value.values()) if isinstance(value, dict) else value
-                for item in items if isinstance(items, list | tuple) else [items]:
-                    if isinstance(item, keras.Optimizer):
-                        found[id(item)] = item
-        return [variable for optimizer in found.values() for variable in optimizer.variables]
+        return [variable for optimizer in optimizers_of(self) for variable in optimizer.variables]
 
     def get_config(self) -> dict[str, Any]:
         arguments = {**self._arguments.named, "name": self.name}
@@ -213,14 +219,35 @@ def overrides(participant: Any, method: str) -> bool:
     return own is not None and getattr(own, "__func__", own) is not getattr(GradientHook, method)
 
 
-def frugal(on_gradient: _Method) -> _Method:
+def on_activation(hook: GradientHook, activation: Nested, ctx: Context) -> tuple[Nested, Tensors]:
+    """Returns what the hook makes of `activation`, or `None`, and the penalties that it added."""
+    token = _in_forward_pass.set(True)
+    try:
+        return copies.lend(hook.on_activation, activation, ctx), private.take_losses(hook)
+    finally:
+        _in_forward_pass.reset(token)
+
+
+def optimizers_of(layer: keras.Layer) -> list[keras.Optimizer]:
+    """The Keras optimizers that a hook or a layer holds, itself or in a sublayer."""
+    found = {}
+    for holder in (layer, *private.sublayers(layer, recursive=True)):
+        for value in vars(holder).values():
+            items = list(value.values()) if isinstance(value, dict) else value
+            for item in items if isinstance(items, list | tuple) else [items]:
+                if isinstance(item, keras.Optimizer):
+                    found[id(item)] = item
+    return list(found.values())
+
+
+def reads_grad_only(on_gradient: _Method) -> _Method:
     """Marks an `on_gradient` that neither writes to `grad` nor reads `ctx.output_gradient`.
 
     That saves a copy, and a node at the model's output. An override has no mark unless given one.
     """
-    vars(on_gradient)["frugal"] = True
+    vars(on_gradient)["reads_grad_only"] = True
     return on_gradient
 
 
-def is_frugal(hook: GradientHook) -> bool:
-    return hasattr(hook.on_gradient, "frugal")
+def only_reads_grad(hook: GradientHook) -> bool:
+    return hasattr(hook.on_gradient, "reads_grad_only")

@@ -7,7 +7,8 @@ from typing import Any, Literal
 from keras import ops
 
 from keras_extgrad import backend
-from keras_extgrad.values import structure
+from keras_extgrad.values import structure, tensors
+from keras_extgrad.values.types import Nested, Tensor
 
 # log: the weighted sum and the weight of a logged value.    total: an accumulated value.
 # list: collected values.    loss: a reported loss.    fault: not zero if a check has failed.
@@ -19,15 +20,15 @@ Kind = Literal["log", "total", "list", "loss", "fault", "overflow"]
 class Ledger:
     """Tensors that add up over the calls, micro-batches and replicas of one step."""
 
-    entries: dict[tuple[Kind, Hashable], Any] = dataclasses.field(default_factory=dict)
+    entries: dict[tuple[Kind, Hashable], Nested] = dataclasses.field(default_factory=dict)
 
-    def add(self, kind: Kind, key: Hashable, value: Any) -> None:
+    def add(self, kind: Kind, key: Hashable, value: Nested) -> None:
         if (kind, key) in self.entries:
             join = (lambda a, b: ops.concatenate([a, b])) if kind == "list" else ops.add
             value = structure.map_present(join, self.entries[kind, key], value)
         self.entries[kind, key] = value
 
-    def of(self, kind: Kind) -> dict[Any, Any]:
+    def of(self, kind: Kind) -> dict[Any, Nested]:
         return {key: value for (found, key), value in self.entries.items() if found == kind}
 
     def without(self, *kinds: Kind) -> "Ledger":
@@ -42,10 +43,10 @@ class Ledger:
     def scaled(self, factor: Any) -> "Ledger":
         """Scales what grows with a gradient: floating-point totals and collected values."""
 
-        def scale(value: Any) -> Any:
-            if not backend.is_differentiable(value):
+        def scale(value: Tensor) -> Tensor:
+            if not backend.values.is_differentiable(value):
                 return value
-            return value * ops.cast(factor, value.dtype)
+            return value * tensors.cast(factor, tensors.dtype_of(value))
 
         return Ledger(
             {
@@ -53,12 +54,3 @@ class Ledger:
                 for key, value in self.entries.items()
             }
         )
-
-    def across_replicas(self) -> "Ledger":
-        if backend.replicas() == 1:
-            return self
-        leaves, skeleton = structure.flatten(self.without("list"))
-        result = structure.unflatten(skeleton, backend.all_sum(leaves))
-        for key, value in self.of("list").items():
-            result.add("list", key, structure.map_present(backend.all_gather, value))
-        return result

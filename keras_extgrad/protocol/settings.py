@@ -2,12 +2,17 @@
 
 import math
 import numbers
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_extgrad import backend, private
+from keras_extgrad.values import tensors
+from keras_extgrad.values.types import Tensor
 
 
 class Setting:
@@ -52,12 +57,23 @@ class Setting:
 
 
 class Settings:
-    """The values of one hook's settings, and the variables behind those that are numbers."""
+    """The values of one hook's settings, and the variables behind those that are numbers.
 
-    def __init__(self, models: Any) -> None:
-        self.models = models
+    Attributes:
+        models: The models that have the hook.
+        version: How often a setting has changed in a way that a trace cannot follow.
+    """
+
+    def __init__(self) -> None:
+        self.models: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+        self.version = 0
         self.values: dict[str, Any] = {}
-        self.variables: dict[str, keras.Variable] = {}
+        # Each number in Keras's float, and the two terms that this lacks of its float64 value.
+        self._variables: dict[str, tuple[keras.Variable, keras.Variable]] = {}
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return [variable for pair in self._variables.values() for variable in pair]
 
     def assign(self, name: str, value: Any) -> None:
         for model in self.models:
@@ -65,19 +81,35 @@ class Settings:
         is_number = isinstance(value, float)
         same_trace = is_number and isinstance(self.values.get(name), float)
         self.values[name] = value
-        if name not in self.variables:
-            with private.isolated():
-                self.variables[name] = keras.Variable(
-                    0.0, dtype=keras.config.floatx(), trainable=False, autocast=False, name=name
-                )
+        if name not in self._variables:
+            self._variables[name] = _variable(name, ()), _variable(f"{name}_rest", (2,))
         if is_number:
-            self.variables[name].assign(value)
+            first, *rest = _terms(value, self._variables[name][0].dtype)
+            for variable, part in zip(self._variables[name], (first, np.stack(rest)), strict=True):
+                variable.assign(part)
         if not same_trace:
+            self.version += 1
             for model in self.models:
-                model._retrace()
+                private.retrace(model)
 
-    def tensor(self, name: str, step: Any) -> Any:
-        value = self.values[name]
+    def tensor(self, name: str, step: Callable[[], Tensor], dtype: str | None) -> Tensor:
+        value, dtype = self.values[name], dtype or keras.config.floatx()
         if callable(value):
-            return ops.cast(ops.convert_to_tensor(value(step())), keras.config.floatx())
-        return backend.hold(self.variables[name].value, copy=True)
+            return tensors.cast(value(step()), dtype)
+        first, rest = self._variables[name]
+        if dtype not in ("float64", "complex128"):
+            return tensors.cast(backend.values.hold(first.value, copy=True), dtype)
+        return ops.cast(ops.cast(first, "float64") + ops.sum(ops.cast(rest, "float64")), dtype)
+
+
+def _variable(name: str, shape: tuple[int, ...]) -> keras.Variable:
+    options = {"dtype": keras.config.floatx(), "trainable": False, "autocast": False}
+    with private.isolated():
+        return keras.Variable("zeros", shape, name=name, **options)
+
+
+def _terms(value: float, dtype: str) -> Iterator[np.ndarray]:
+    """Three numbers of `dtype` whose sum is `value`."""
+    for _ in range(3):
+        yield (term := np.asarray(value, dtype))
+        value = value - float(term) if np.isfinite(term) else 0.0

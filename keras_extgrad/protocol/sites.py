@@ -1,6 +1,9 @@
 """Names the places in a model that a gradient passes, and finds them."""
 
+import contextlib
+import contextvars
 import difflib
+import re
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
@@ -17,7 +20,12 @@ Address = tuple[str | int, ...]
 
 
 class Site:
-    """A site as a user names it. `target` is a layer or a name."""
+    """A site as a user names it. It belongs to no model, so one hook can serve several.
+
+    Attributes:
+        target: A layer or a name.
+        address: Where the layer was in the model that the site has just been loaded with.
+    """
 
     def __init__(self, target: Any, side: str = "output", address: Any = None) -> None:
         if not isinstance(target, str | keras.Layer):
@@ -27,9 +35,7 @@ class Site:
             )
         self.target, self.side = target, side
         self.path: str = target if isinstance(target, str) else target.name
-        # Where a loaded site was when it was saved, and where this one was last found.
         self.address: Address | None = None if address is None else tuple(address)
-        self.found_at = self.address
 
     @property
     def name(self) -> str:
@@ -39,7 +45,22 @@ class Site:
         return repr(self.name)
 
     def get_config(self) -> dict[str, Any]:
-        return {"path": self.path, "side": self.side, "address": self.found_at}
+        catalog = _saving.get()
+        path, address = (self.path, self.address) if catalog is None else catalog.locate(self)
+        return {"path": path, "side": self.side, "address": address}
+
+
+_saving: contextvars.ContextVar["Catalog | None"] = contextvars.ContextVar("saving", default=None)
+
+
+@contextlib.contextmanager
+def saved_with(model: keras.Model) -> Iterator[None]:
+    """Makes the config of each site say where it is in `model`."""
+    token = _saving.set(Catalog(model))
+    try:
+        yield
+    finally:
+        _saving.reset(token)
 
 
 def input_of(layer: keras.Layer | str) -> Site:
@@ -80,10 +101,8 @@ class Catalog:
         return found
 
     def resolve(self, site: Site, subject: str) -> tuple[Key, keras.Layer | None]:
-        """The site's key and layer. The site learns how to find that layer after loading."""
-        whole = (self.model, getattr(self.model, "wrapped", None))
-        if site.side == "output" and (site.address == () or any(site.target is m for m in whole)):
-            site.found_at = ()
+        """The site's key and layer."""
+        if self._is_whole(site):
             return MODEL_OUTPUT, self.model
         if isinstance(site.target, str) and site.target in self.taps and site.side == "output":
             return ("tap", site.target), None
@@ -97,19 +116,42 @@ class Catalog:
                 f"{subject} is at {site}, which is ambiguous: it could be any of "
                 f"{[path for path, _, _ in matches]}. Give the whole path, or the layer itself."
             )
-        path, site.found_at, layer = matches[0]
+        path, _, layer = matches[0]
         if not isinstance(site.target, str):
             site.path = path
+        elif site.address is not None:
+            # A position means nothing in the next model that gets the hook.
+            site.target, site.address = path, None
         return (site.side, id(layer)), layer
+
+    def locate(self, site: Site) -> tuple[str, Address | None]:
+        """The path and the address to save."""
+        if self._is_whole(site):
+            return site.path, ()
+        matches = self._matches(site)
+        if len({id(layer) for _, _, layer in matches}) != 1:
+            return site.path, site.address
+        return site.path if isinstance(site.target, str) else matches[0][0], matches[0][1]
+
+    def _is_whole(self, site: Site) -> bool:
+        whole = (self.model, getattr(self.model, "wrapped", None))
+        named = site.address == () or any(site.target is model for model in whole)
+        return named and site.side == "output"
 
     def _matches(self, site: Site) -> list[tuple[str, Address, keras.Layer]]:
         if not isinstance(site.target, str):
             return [entry for entry in self.entries if entry[2] is site.target]
-        return (
-            [entry for entry in self.entries if entry[1] == site.address]
-            or [entry for entry in self.entries if entry[0] == site.target]
-            or [entry for entry in self.entries if entry[0].endswith(f"/{site.target}")]
-        )
+        by_name = [entry for entry in self.entries if entry[0] == site.target] or [
+            entry for entry in self.entries if entry[0].endswith(f"/{site.target}")
+        ]
+        if site.address is None or (len(by_name) == 1 and not self._is_numbered(site.target)):
+            return by_name
+        return [entry for entry in self.entries if entry[1] == site.address] or by_name
+
+    def _is_numbered(self, path: str) -> bool:
+        """Whether Keras may have made up a name in `path`, and would now make up another."""
+        stems = {private.name_stem(layer) for _, _, layer in self.entries}
+        return any(re.sub(r"_\d+$", "", name) in stems for name in path.split("/"))
 
     def _unknown(self, site: Site) -> str:
         if not isinstance(site.target, str):

@@ -14,7 +14,7 @@ from keras_extgrad.protocol import sites
 from keras_extgrad.step.taps import Tap
 
 # One call of a layer or an operation in a functional model.
-Node = Any
+Call = Any
 
 # Stands for a dimension that the model leaves open, such as the length of a sequence.
 _OPEN_SIZE = 32
@@ -33,7 +33,7 @@ def parse(at: Any, graph: keras.Model) -> int | list[str]:
     return [item if isinstance(item, str) else item.name for item in items]
 
 
-def assign(graph: keras.Model, at: int | list[str]) -> list[list[Node]]:
+def assign(graph: keras.Model, at: int | list[str]) -> list[list[Call]]:
     """The calls of each stage, in the order in which they run."""
     nodes = private.nodes(graph)
     if isinstance(at, int):
@@ -46,7 +46,7 @@ def assign(graph: keras.Model, at: int | list[str]) -> list[list[Node]]:
         return [nodes[start:stop] for start, stop in itertools.pairwise(bounds)]
 
     needs = _needs(nodes)
-    stage_of: dict[Node, int] = {}
+    stage_of: dict[Call, int] = {}
     for index, name in enumerate(at):
         waiting = [_find(name, nodes, graph)]
         if waiting[0] in stage_of:
@@ -66,11 +66,11 @@ def assign(graph: keras.Model, at: int | list[str]) -> list[list[Node]]:
     return [[n for n in nodes if stage_of.get(n, len(at)) == i] for i in range(len(at) + 1)]
 
 
-def _needs(nodes: list[Node]) -> dict[Node, list[Node]]:
+def _needs(nodes: list[Call]) -> dict[Call, list[Call]]:
     """What has to run before each call. A layer's calls keep their order, for its state's sake."""
     makers = {id(output): node for node in nodes for output in node.outputs}
-    needs: dict[Node, list[Node]] = {}
-    latest: dict[int, Node] = {}
+    needs: dict[Call, list[Call]] = {}
+    latest: dict[int, Call] = {}
     for node in nodes:
         needs[node] = [makers[id(tensor)] for tensor in node.input_tensors if id(tensor) in makers]
         if id(node.operation) in latest:
@@ -79,7 +79,7 @@ def _needs(nodes: list[Node]) -> dict[Node, list[Node]]:
     return needs
 
 
-def _find(name: str, nodes: list[Node], graph: keras.Model) -> Node:
+def _find(name: str, nodes: list[Call], graph: keras.Model) -> Call:
     found = [
         node
         for node in nodes
@@ -110,7 +110,7 @@ def _unknown(name: str, graph: keras.Model) -> str:
     return f"{start} Use one of its own layers, such as {' or '.join(map(repr, nearest))}."
 
 
-def _cost(node: Node) -> float:
+def _cost(node: Call) -> float:
     """Roughly the arithmetic for one example: each weight at each position, and each output."""
     layer = node.operation
     if (inner := private.functional(layer)) is not None:

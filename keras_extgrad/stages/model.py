@@ -17,7 +17,7 @@ from keras_extgrad.stages.stage import Stage, devices_present, place
 
 def on_host(devices: list[str | None]) -> Any:
     """Where to make a whole model that may not fit any of its devices."""
-    return backend.device("CPU:0" if any(devices) else None)
+    return backend.devices.on("CPU:0" if any(devices) else None)
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -57,7 +57,7 @@ class PartitionedModel(keras.Model):
         private.pass_inputs_through(self)
         self.built = True
 
-    @backend.plain
+    @backend.compiler.plain
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         leaves = private.standardize_inputs(self.flat, inputs)
         for leaf, given in zip(leaves, keras.tree.flatten(mask), strict=False):
@@ -83,7 +83,7 @@ class PartitionedModel(keras.Model):
         step, weights = self.train_function, self.trainable_weights
 
         def in_place(*args: Any) -> Any:
-            with backend.updating_in_place(self.optimizer, weights):
+            with backend.training.updating(self.optimizer, weights):
                 return step(*args)
 
         self.train_function = in_place

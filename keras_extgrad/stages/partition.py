@@ -9,6 +9,7 @@ from keras_extgrad import backend, private
 from keras_extgrad.stages import copies, cuts
 from keras_extgrad.stages.model import PartitionedModel, on_host
 from keras_extgrad.stages.stage import resolve_device
+from keras_extgrad.values import foreign
 
 _OWN_METHODS = ("call", "compute_loss", "train_step")
 
@@ -43,7 +44,7 @@ def partition(
     devices = [None] * count if devices is None else devices
     resolved = list(map(resolve_device, _for_each(devices, count, "devices")))
     if any(resolved):
-        backend.check_placeable(f"A stage of '{net.name}'")
+        backend.devices.check_placeable(f"A stage of '{net.name}'")
         with on_host(resolved):
             graph = copies.copy_of(graph)
     options = {"dtype": net.dtype_policy, "activity_regularizer": net.activity_regularizer}
@@ -52,6 +53,7 @@ def partition(
 
 def _graph_of(net: Any) -> keras.Model:
     """An uncompiled functional model with the layers of `net`."""
+    foreign.refuse(net, "partition")
     if not isinstance(net, keras.Model):
         raise TypeError(
             f"`partition` takes a Keras model, but got {net!r}. For a layer, use `Stage`."

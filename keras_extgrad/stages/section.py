@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_extgrad import backend, private
-from keras_extgrad.stages.cuts import Node
+from keras_extgrad.stages.cuts import Call
 
 # The value of each of a graph's symbolic tensors, by its `id`.
 Values = dict[int, Any]
@@ -17,12 +17,12 @@ Values = dict[int, Any]
 class Wiring:
     """Some calls, the symbolic tensors that they take from outside, and those that they give."""
 
-    nodes: list[Node]
+    nodes: list[Call]
     inputs: list[keras.KerasTensor]
     outputs: list[keras.KerasTensor]
 
 
-def wire(groups: list[list[Node]], outputs: list[keras.KerasTensor]) -> list[Wiring]:
+def wire(groups: list[list[Call]], outputs: list[keras.KerasTensor]) -> list[Wiring]:
     """A tensor goes straight from the stage that makes it to each stage that reads it."""
     needed, found = set(map(id, outputs)), []
     for nodes in reversed(groups):
@@ -58,7 +58,7 @@ class Section(keras.Layer):
         private.pass_inputs_through(self)
         self.built = True
 
-    @backend.plain
+    @backend.compiler.plain
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         values = named(self.wiring.inputs, inputs)
         for node in self.wiring.nodes:

@@ -9,7 +9,7 @@ import keras
 
 from keras_extgrad import backend, private
 from keras_extgrad.step import segments
-from keras_extgrad.values import structure, tensors
+from keras_extgrad.values import foreign, structure, tensors
 
 # Marks a variable that a stage has placed. Another stage may share it, and leaves it there.
 _PLACED = "_extgrad_placed"
@@ -43,6 +43,7 @@ class Stage(keras.Layer):
     def __init__(
         self, layer: keras.Layer, device: str | None = None, recompute: bool = False, **kwargs: Any
     ) -> None:
+        foreign.refuse(layer, "Stage")
         if not isinstance(layer, keras.Layer):
             raise TypeError(
                 f"A stage holds one layer or model, but got {layer!r}. "
@@ -57,7 +58,7 @@ class Stage(keras.Layer):
             layer.trainable = False
         if device is not None:
             self.supports_jit = False
-            backend.check_placeable(self._subject)
+            backend.devices.check_placeable(self._subject)
             self._claim_weights()
         private.pass_inputs_through(self)
         self.built = _is_built(layer)
@@ -80,7 +81,7 @@ class Stage(keras.Layer):
 
     def _claim_weights(self) -> None:
         for weight in self.layer.weights if self.device else ():
-            if _PLACED in vars(weight) or (found := backend.device_of(weight)) is None:
+            if _PLACED in vars(weight) or (found := backend.devices.of(weight)) is None:
                 continue
             if found != self.device:
                 raise ValueError(
@@ -97,10 +98,10 @@ class Stage(keras.Layer):
             yield
             return
         with (
-            backend.outside_trace(),
+            backend.compiler.outside_trace(),
             private.isolated(),
             private.own_initialization(),
-            backend.device(self.device),
+            backend.devices.on(self.device),
         ):
             yield
         self._claim_weights()
@@ -110,7 +111,7 @@ class Stage(keras.Layer):
             with self._building():
                 self.layer.build(input_shape)
 
-    @backend.plain
+    @backend.compiler.plain
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self._has_run and not _is_built(self.layer):
             leaves, skeleton = structure.flatten((args, kwargs))
@@ -127,7 +128,7 @@ class Stage(keras.Layer):
             kwargs["layer_options"] = {key: kwargs.pop(key) for key in plain}
         return super().__call__(*args, **kwargs)
 
-    @backend.plain
+    @backend.compiler.plain
     def call(
         self,
         inputs: Any,
@@ -138,7 +139,7 @@ class Stage(keras.Layer):
     ) -> Any:
         kwargs.update(layer_options or {})
         if self.device is not None:
-            backend.check_placeable(self._subject)
+            backend.devices.check_placeable(self._subject)
             self._claim_weights()
         if training is not None:
             kwargs["training"] = training
@@ -177,7 +178,7 @@ class Stage(keras.Layer):
     def from_config(cls, config: dict[str, Any]) -> "Stage":
         config = dict(config)
         [config["device"]] = devices_present([config["device"]], f"Stage '{config.get('name')}'")
-        with backend.device(config["device"]), private.building_at_once():
+        with backend.devices.on(config["device"]), private.building_at_once():
             layer = keras.saving.deserialize_keras_object(config.pop("layer"))
         return cls(layer, **config)
 
@@ -186,7 +187,7 @@ def place(layer: keras.Layer, device: str | None) -> None:
     """Moves the variables of a new layer that no stage has placed yet."""
     for variable in layer.variables:
         if _PLACED not in vars(variable):
-            backend.move(variable, device)
+            backend.devices.move(variable, device)
             vars(variable)[_PLACED] = True
 
 
@@ -197,7 +198,7 @@ def resolve_device(device: Any) -> str | None:
     name = getattr(device, "name", device)
     if not isinstance(name, str):
         raise TypeError(f"A device is a name such as 'GPU:0', or None, but got {device!r}.")
-    return backend.find_device(name)
+    return backend.devices.find(name)
 
 
 def devices_present(devices: list[str | None], subject: str) -> list[str | None]:

@@ -1,12 +1,12 @@
 """Shows an observer the activation at every site that a forward pass reaches.
 
-Keras has no hook around a layer's call. So while an observer is at work, and only then,
-`Layer.__call__` is wrapped. The wrapper serves the observer's own thread and lets every other
-thread through, and no layer object is changed.
+Keras has no hook around a layer's call. So `Layer.__call__` is wrapped, once, when this module is
+imported. The wrapper lets a call straight through unless its thread has an observer at work. It is
+never taken away, because other code may have wrapped it in its turn.
 """
 
+import abc
 import contextlib
-import contextvars
 import functools
 import inspect
 import threading
@@ -19,49 +19,74 @@ from keras_extgrad import backend, private
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import logits
 from keras_extgrad.values import tensors
+from keras_extgrad.values.types import Nested, Tensor
 
 
-class Observer:
-    """Watches the forward pass of one model."""
+class Observer(abc.ABC):
+    """Watches one forward pass of one model.
 
-    recording = False
+    Attributes:
+        recording: Whether a backward pass may follow.
+        saw_layers: Whether any layer's call has come through the wrapper.
+    """
+
+    recording = saw_layers = False
 
     def __init__(self, model: keras.Model) -> None:
         self.model = model
-        self._symbolic = self._trace = None
+        self._symbolic, self._trace = private.symbolic(), backend.compiler.trace_identity()
 
-    def wants(self, key: Key) -> bool:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def wants(self, key: Key) -> bool: ...
 
-    def visit(self, key: Key, activation: Any) -> Any:
+    @abc.abstractmethod
+    def visit(self, key: Key, activation: Nested) -> Nested:
         """Returns the activation that goes on."""
-        raise NotImplementedError
 
     @property
     def in_control_flow(self) -> bool:
         """Whether the present call is traced apart from the pass, as a loop's body is."""
-        return backend.trace_identity() != self._trace
+        return backend.compiler.trace_identity() != self._trace
 
     @contextlib.contextmanager
-    def observing(self, *, layers: bool = True) -> Iterator[None]:
-        before = self._symbolic, self._trace
-        self._symbolic, self._trace = private.symbolic(), backend.trace_identity()
-        token = _observer.set(self)
+    def observing(self) -> Iterator[None]:
+        self._symbolic, self._trace = private.symbolic(), backend.compiler.trace_identity()
+        outer, _thread.observer = _thread.observer, self
         try:
-            with wrapped_keras() if layers else contextlib.nullcontext():
-                yield
+            yield
         finally:
-            _observer.reset(token)
-            self._symbolic, self._trace = before
+            _thread.observer = outer
 
 
-_observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("kx", default=None)
+class _Thread(threading.local):
+    observer: Observer | None = None
+
+
+_thread = _Thread()
 
 
 def current() -> Observer | None:
     """The observer at work, unless Keras has stepped aside to build a layer from shapes."""
-    observer = _observer.get()
+    observer = _thread.observer
     return observer if observer is not None and observer._symbolic is private.symbolic() else None
+
+
+def at_output(output: Nested) -> Nested:
+    """Shows the observer the output of its model."""
+    observer = current()
+    assert observer is not None
+    return observer.visit(MODEL_OUTPUT, output) if observer.wants(MODEL_OUTPUT) else output
+
+
+def check_in_place(observer: Observer) -> None:
+    """Raises if `observer` saw nothing of a pass, since someone has taken the wrapper away."""
+    if not observer.saw_layers:
+        keras.Layer.__call__ = _observed(keras.Layer.__call__)
+        raise RuntimeError(
+            f"The hooks of model '{observer.model.name}' did not run: other code has put back a "
+            "`keras.Layer.__call__` from before keras_extgrad wrapped it. It is wrapped again now, "
+            "so repeat the call. To avoid this, use keras_extgrad once before that code runs."
+        )
 
 
 def _observed(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,52 +95,36 @@ def _observed(call: Callable[..., Any]) -> Callable[..., Any]:
         observer = current()
         if observer is None:
             return call(layer, *args, **kwargs)
+        observer.saw_layers = True
         if observer.wants(key := ("input", id(layer))):
             if args:
-                args = (visit(observer, key, args[0]), *args[1:])
+                args = (_visit(observer, key, args[0]), *args[1:])
             elif (first := next(iter(inspect.signature(layer.call).parameters), None)) in kwargs:
-                kwargs[first] = visit(observer, key, kwargs[first])
+                kwargs[first] = _visit(observer, key, kwargs[first])
         output = call(layer, *args, **kwargs)
         key = ("output", id(layer))
-        return visit(observer, key, output) if observer.wants(key) else output
+        return _visit(observer, key, output) if observer.wants(key) else output
 
     return wrapper
 
 
-def visit(observer: Observer, key: Key, activation: Any) -> Any:
+def _visit(observer: Observer, key: Key, activation: Nested) -> Nested:
     return activation if tensors.is_symbolic(activation) else observer.visit(key, activation)
 
 
-def at_output(output: Any) -> Any:
-    """Shows the observer the output of its model."""
-    observer = current()
-    assert observer is not None
-    return observer.visit(MODEL_OUTPUT, output) if observer.wants(MODEL_OUTPUT) else output
+def _noting_logits(activation: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wraps softmax or sigmoid. Keras notes the logits of only some calls, and never the axis."""
+
+    @functools.wraps(activation)
+    def wrapper(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        output = activation(x, *args, **kwargs)
+        if _thread.observer is not None:
+            logits.note(output, x, lambda z: activation(z, *args, **kwargs))
+        return output
+
+    return wrapper
 
 
-_WRAPPERS = (
-    (keras.Layer, "__call__", _observed),
-    (private.activations, "softmax", logits.noting),
-    (private.activations, "sigmoid", logits.noting),
-)
-_lock = threading.Lock()
-_users = 0
-
-
-@contextlib.contextmanager
-def wrapped_keras() -> Iterator[None]:
-    """Keeps the wrappers in place. The last thread to leave takes them away."""
-    global _users
-    with _lock:
-        if _users == 0:
-            for owner, name, wrap in _WRAPPERS:
-                setattr(owner, name, wrap(getattr(owner, name)))
-        _users += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            if _users == 0:
-                for owner, name, _ in _WRAPPERS:
-                    setattr(owner, name, getattr(owner, name).__wrapped__)
+keras.Layer.__call__ = _observed(keras.Layer.__call__)
+private.activations.softmax = _noting_logits(private.activations.softmax)
+private.activations.sigmoid = _noting_logits(private.activations.sigmoid)

@@ -7,12 +7,13 @@ suit, so that a hook sees the same gradient on all three.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 from keras import ops
 
 from keras_extgrad import autodiff, backend, private
+from keras_extgrad.values.types import Tensor, Tensors
 
 _ATTRIBUTE = "_extgrad_logits"
 _CROSS_ENTROPIES = (
@@ -23,26 +24,25 @@ _CROSS_ENTROPIES = (
 )
 
 
-class Squash:
-    """The function that made probabilities from logits, if it is known. It holds no tensor."""
+class Origin:
+    """How some probabilities came from their logits. It holds no tensor.
 
-    def __init__(self, function: Callable[[Any], Any] | None) -> None:
-        self.function = function
-        self.feeds_cross_entropy = False
+    Attributes:
+        function: The softmax or sigmoid, or `None` if only Keras saw it.
+        feeds_cross_entropy: Whether the compiled loss has taken them for probabilities.
+    """
 
-    def pull_back(self, gradient: Any, logits: Any, probabilities: Any) -> Any:
+    def __init__(self, function: Callable[[Tensor], Tensor] | None) -> None:
+        self.function, self.feeds_cross_entropy = function, False
+
+    def pull_back(self, gradient: Tensor, logits: Tensor, probabilities: Tensor) -> Tensor:
         """Turns d/d(probabilities) into d/d(logits)."""
         function = self.function or functools.partial(_recognise, probabilities)
         logits = ops.cast(logits, gradient.dtype)
         return autodiff.vjp(lambda z: (function(z), ()), logits)[2](gradient)
 
 
-class Link(NamedTuple):
-    logits: Any
-    squash: Squash
-
-
-def _recognise(probabilities: Any, logits: Any) -> Any:
+def _recognise(probabilities: Tensor, logits: Tensor) -> Tensor:
     """Whichever of sigmoid and softmax gave `probabilities`. For neither, NaN beats a guess."""
     sigmoid, softmax = ops.sigmoid(logits), ops.softmax(logits)
     probabilities = ops.cast(probabilities, logits.dtype)
@@ -51,48 +51,34 @@ def _recognise(probabilities: Any, logits: Any) -> Any:
     return trust * ops.where(errors[0] <= errors[1], sigmoid, softmax)
 
 
-def noting(activation: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps the backend's softmax or sigmoid, so that its result leads back to its argument."""
-
-    @functools.wraps(activation)
-    def wrapper(x: Any, *args: Any, **kwargs: Any) -> Any:
-        output = activation(x, *args, **kwargs)
-        if backend.is_differentiable(x):
-            squash = Squash(lambda logits: activation(logits, *args, **kwargs))
-            private.set_attribute(output, _ATTRIBUTE, Link(x, squash))
-        return output
-
-    return wrapper
+def note(probabilities: Tensor, logits: Tensor, function: Callable[[Tensor], Tensor]) -> None:
+    if backend.values.is_differentiable(logits) and backend.values.entries(logits) is logits:
+        private.set_attribute(probabilities, _ATTRIBUTE, (logits, Origin(function)))
 
 
-def behind(tensor: Any) -> Link | None:
-    if not backend.is_differentiable(tensor):
-        return None
-    link = private.get_attribute(tensor, _ATTRIBUTE)
-    if link is None and (logits := backend.logits_read_by_loss(tensor)) is not None:
-        return Link(logits, Squash(None))
-    return link
-
-
-def split(value: Any) -> tuple[list[Any], list[Squash | None]]:
-    """The logits and the squash behind each leaf of `value`, or `None`."""
-    links = [behind(leaf) for leaf in keras.tree.flatten(value)]
-    return [link and link.logits for link in links], [link and link.squash for link in links]
-
-
-def join(value: Any, logits: list[Any], squashes: list[Squash | None]) -> None:
-    """Puts what `split` gave behind the leaves of a new `value`."""
-    for leaf, z, squash in zip(keras.tree.flatten(value), logits, squashes, strict=True):
-        if squash is not None:
-            put_behind(leaf, z, squash)
-
-
-def put_behind(probabilities: Any, logits: Any, squash: Squash) -> None:
-    private.set_attribute(probabilities, _ATTRIBUTE, Link(logits, squash))
-    private.set_logits(probabilities, logits)
-
-
-def note_loss(loss: Any, output: Any) -> None:
+def note_loss(loss: Any, output: Tensor) -> None:
     """Marks `output` if `loss` is a cross-entropy of probabilities."""
-    if getattr(loss, "fn", None) in _CROSS_ENTROPIES and (link := behind(output)):
-        link.squash.feeds_cross_entropy = not getattr(loss, "from_logits", False)
+    if getattr(loss, "fn", None) in _CROSS_ENTROPIES and (found := _behind(output)):
+        found[1].feeds_cross_entropy = not getattr(loss, "from_logits", False)
+
+
+def split(leaves: Tensors) -> tuple[Tensors, dict[int, Origin]]:
+    """The logits behind some of `leaves`, and by the place of each such leaf, its origin."""
+    found = {place: pair for place, leaf in enumerate(leaves) if (pair := _behind(leaf))}
+    return [z for z, _ in found.values()], {place: origin for place, (_, origin) in found.items()}
+
+
+def join(leaves: Tensors, logits: Tensors, origins: dict[int, Origin]) -> None:
+    """Puts what `split` gave behind new `leaves`."""
+    for z, (place, origin) in zip(logits, origins.items(), strict=True):
+        private.set_attribute(leaves[place], _ATTRIBUTE, (z, origin))
+        private.set_logits(leaves[place], z)
+
+
+def _behind(tensor: Tensor) -> tuple[Tensor, Origin] | None:
+    if not backend.values.is_differentiable(tensor) or backend.values.entries(tensor) is not tensor:
+        return None
+    found = private.get_attribute(tensor, _ATTRIBUTE)
+    if found is None and (logits := backend.autodiff.logits_read_by_loss(tensor)) is not None:
+        return logits, Origin(None)
+    return found

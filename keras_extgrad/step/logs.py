@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from keras_extgrad import backend, private
+from keras_extgrad.values.types import Tensor
 
 SKIPPED = "skipped_steps"
 
@@ -15,13 +16,16 @@ class HookLogs(keras.metrics.Metric):
 
     Values that are logged together share a variable, so that hundreds cost about as much as one.
     Only those of the present `phase` are reported: `evaluate` has no gradients to log.
+
+    Attributes:
+        has_own_loss: Whether the training step logs a `loss` other than the one that it applied.
     """
 
     def __init__(self) -> None:
         super().__init__(name="hook_logs", dtype="float32")
-        self.__dict__.update(phase="train", groups={}, quiet=set(), owners={})
+        self.__dict__.update(phase="train", has_own_loss=False, groups={}, quiet=set(), owners={})
 
-    def update_state(self, entries: dict[Any, Any], overflow: Any = None) -> None:
+    def update_state(self, entries: dict[Any, Any], overflow: Tensor = None) -> None:
         """Takes the "log" entries of a ledger. What an `overflow` has spoilt is left out."""
         if not entries:
             return
@@ -42,7 +46,7 @@ class HookLogs(keras.metrics.Metric):
                 raise ValueError(f"Two hooks log '{label}'. Give each its own `name`.")
             if not progress:
                 self.quiet.update((label, f"val_{label}"))
-        with backend.outside_trace(), private.isolated():
+        with backend.compiler.outside_trace(), private.isolated():
             name = f"group_{len(self.groups)}"
             # Every replica's copy gets the whole batch's values.
             self.groups[key] = self.add_variable(

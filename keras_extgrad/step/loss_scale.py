@@ -5,38 +5,45 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad import backend
-from keras_extgrad.protocol.context import Frame
+from keras_extgrad import autodiff, backend
 from keras_extgrad.values import tensors
+from keras_extgrad.values.types import Tensor
 
 
-def note(frame: Frame, optimizer: Any) -> None:
-    """Tells `frame` the scale that `optimizer` has now, or `None`."""
-    frame.skips_overflow = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-    scales = frame.skips_overflow or getattr(optimizer, "loss_scale_factor", None) is not None
-    frame.loss_scale = optimizer.scale_loss(ops.ones((), "float32")) if scales else None
+def scales(optimizer: keras.Optimizer | None) -> bool:
+    is_dynamic = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    return is_dynamic or getattr(optimizer, "loss_scale_factor", None) is not None
 
 
-def unscale(gradient: Any, scale: Any) -> Any:
+def of(model: keras.Model) -> dict[str, Any]:
+    """What a `Phase` has to know of the model's optimizer, as of now."""
+    optimizer: Any = getattr(model, "optimizer", None)
+    return {
+        "loss_scale": optimizer.scale_loss(ops.ones((), "float32")) if scales(optimizer) else None,
+        "skips_overflow": isinstance(optimizer, keras.optimizers.LossScaleOptimizer),
+    }
+
+
+def unscale(gradient: Tensor, scale: Tensor) -> Tensor:
     """A backend's gradient as users see it: at least float32, and free of the loss scale."""
     if gradient is None or (scale is None and tensors.dtype_of(gradient) in tensors.WIDE):
-        return gradient
+        return autodiff.ascent(gradient)
 
-    def convert(values: Any) -> Any:
+    def convert(values: Tensor) -> Tensor:
         values = tensors.widen(values)
         return values if scale is None else values / ops.cast(scale, values.dtype)
 
-    return backend.map_values(convert, gradient)
+    return backend.values.map_entries(convert, autodiff.ascent(gradient))
 
 
-def rescale(gradient: Any, scale: Any, like: Any) -> Any:
+def rescale(gradient: Tensor, scale: Tensor, like: Tensor) -> Tensor:
     """The reverse of `unscale`, for the gradient of `like`."""
     dtype = tensors.dtype_of(like)
     if gradient is None or (scale is None and tensors.dtype_of(gradient) == dtype):
-        return gradient
+        return autodiff.ascent(gradient)
 
-    def convert(values: Any) -> Any:
+    def convert(values: Tensor) -> Tensor:
         values = values if scale is None else values * ops.cast(scale, values.dtype)
         return tensors.cast(values, dtype)
 
-    return backend.map_values(convert, gradient)
+    return backend.values.map_entries(convert, autodiff.ascent(gradient))

@@ -1,111 +1,123 @@
-"""The tensors at one call of a site, as the backend differentiates them and as hooks see them."""
+"""One call of one site: an identity whose derivative shows the gradient to hooks."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import Protocol
 
 from keras import ops
 
-from keras_extgrad import backend
+from keras_extgrad import autodiff, backend
+from keras_extgrad.protocol.sites import Key
 from keras_extgrad.step import logits, loss_scale
-from keras_extgrad.step.gradients import add
 from keras_extgrad.values import structure, tensors
+from keras_extgrad.values.types import Nested, Tensor, Tensors
+
+
+@dataclasses.dataclass
+class Shown:
+    """What hooks are shown at a node in one backward pass.
+
+    Attributes:
+        gradients: One for each tensor of `activation`: zeros if none arrived, `None` for integers.
+        reached: Whether any gradient arrived.
+        output: What the site handed on.
+        activation: The same, with logits in the place of probabilities that the loss skips.
+        pull_back: Turns a gradient of `output` into one of `activation`.
+    """
+
+    gradients: Tensors
+    reached: bool
+    output: Nested
+    activation: Nested
+    pull_back: Callable[[Nested], Nested]
+
+
+class Listener(Protocol):
+    """A backward pass, as a node sees it."""
+
+    loss_scale: Tensor
+    from_loss: bool
+
+    def through_hooks(self, node: "Node", shown: Shown) -> Tensors:
+        """What the hooks make of `shown.gradients`."""
 
 
 class Node:
-    """How an activation lies in a flat list: its own tensors, then the logits behind them.
+    """It holds no tensor, since its backward pass may run in another compiled function.
 
-    It holds no tensor, since the backward pass may run in another compiled function.
-
-    Attributes:
-        count: The number of the activation's own tensors, masks included.
-        places: Where the tensors that have a gradient are.
-        squashes: By the place of each tensor that has logits, their place and their squash.
-    """
-
-    def __init__(self, skeleton: structure.Skeleton, count: int) -> None:
-        self.skeleton, self.count = skeleton, count
-        self.places: list[int] = []
-        self.squashes: dict[int, tuple[int, logits.Squash]] = {}
-
-    @classmethod
-    def of(cls, activation: Any) -> tuple[list[Any], "Node"]:
-        leaves, skeleton = structure.flatten(activation)
-        node = cls(skeleton, len(leaves))
-        node.places = [i for i, leaf in enumerate(leaves) if backend.is_differentiable(leaf)]
-        for place in tuple(node.places):
-            if (link := logits.behind(leaves[place])) is not None:
-                node.squashes[place] = len(leaves), link.squash
-                node.places.append(len(leaves))
-                leaves.append(link.logits)
-        return leaves, node
-
-    def activation(self, leaves: list[Any], floats: list[Any]) -> Any:
-        """The activation, with `floats` for those of its `leaves` that have a gradient."""
-        leaves = list(leaves)
-        for place, value in zip(self.places, floats, strict=True):
-            leaves[place] = value
-        for place, (behind, squash) in self.squashes.items():
-            logits.put_behind(leaves[place], leaves[behind], squash)
-        return structure.unflatten(self.skeleton, leaves)
-
-
-class Arrival:
-    """The gradient that reaches a node in one backward pass.
-
-    A tensor whose logits the loss reads is seen at those logits.
+    The backend sees a flat list: the activation's own tensors, and then the logits behind them.
 
     Attributes:
-        output: What the site handed on.
-        activation: The same, with those logits in the place of their probabilities.
-        shown: The gradient of each tensor of `activation`, as hooks see it, or `None`.
-        reached: Whether any gradient arrived. Where none did, `shown` has zeros.
+        key: The site.
+        index: How often the site was called before in this forward pass.
     """
 
-    def __init__(
-        self, node: Node, leaves: list[Any], gradients: list[Any], scale: Any, *, from_loss: bool
-    ) -> None:
-        self._node, self._leaves, self._scale = node, leaves, scale
-        self._skeleton = structure.tensors_only(node.skeleton)
-        self._arrived = arrived = dict(zip(node.places, gradients, strict=True))
-        self._seen_at = list(range(node.count))
-        self.output = self.activation = structure.unflatten(node.skeleton, leaves)
-        for place, (behind, squash) in node.squashes.items():
-            if arrived[behind] is not None or (from_loss and squash.feeds_cross_entropy):
-                self._seen_at[place] = behind
-                pulled, direct = self._pull_back(place, arrived[place]), arrived[behind]
-                arrived[place], arrived[behind] = None, add(direct, pulled)
-        if node.squashes:
-            self.activation = structure.unflatten(node.skeleton, [leaves[i] for i in self._seen_at])
-        self.reached = False
-        self.shown: list[Any] = []
-        for place in self._seen_at:
-            gradient = arrived.get(place)
-            if gradient is not None:
-                self.reached, gradient = True, loss_scale.unscale(gradient, scale)
-            elif place in arrived:
-                gradient = tensors.widen(ops.zeros_like(leaves[place]))
-            self.shown.append(gradient)
+    def __init__(self, key: Key, index: int, listener: Callable[[], Listener | None]) -> None:
+        self.key, self.index, self._listener = key, index, listener
 
-    def nest(self, gradients: list[Any]) -> Any:
+    def attach(self, activation: Nested, anchor: Tensor, tokens: Tensors) -> tuple[Nested, Tensor]:
+        """Returns the activation that goes on, and a token whose gradient `tokens` wait for."""
+        own, self._skeleton = structure.flatten(activation)
+        self._gradient_skeleton = structure.tensors_only(self._skeleton)
+        behind, self._origins = logits.split(own)
+        leaves, self._count, waiting = own + behind, len(own), len(tokens)
+        self._floats = autodiff.Floats(leaves)
+
+        def backward(leaves: Tensors, gradients: Tensors) -> Tensors:
+            *arriving, of_token = gradients
+            if (listener := self._listener()) is not None:
+                arriving = self._pull(listener, leaves, self._floats.spread(arriving))
+            return [*arriving, *[of_token] * waiting, None]
+
+        floats = self._floats.pick(leaves)
+        inputs, outputs = [*floats, *tokens, anchor], [*floats, anchor]
+        *floats, token = backend.autodiff.attach(inputs, outputs, leaves, backward)
+        leaves = self._floats.put(floats, leaves)
+        logits.join(leaves, leaves[self._count :], self._origins)
+        return structure.unflatten(self._skeleton, leaves), token
+
+    def nest(self, gradients: Tensors) -> Nested:
         """In new containers, so that a hook can assign to the one that it gets."""
-        return structure.unflatten(self._skeleton, gradients)
+        return structure.unflatten(self._gradient_skeleton, gradients)
 
-    def flatten(self, gradient: Any) -> list[Any]:
-        return structure.flatten_like(self._skeleton, gradient)
+    def unnest(self, gradient: Nested) -> Tensors:
+        return structure.flatten_like(self._gradient_skeleton, gradient)
 
-    def pull_back(self, gradient: Any) -> Any:
-        """Turns a gradient of `output` into one of `activation`."""
-        return self.nest([self._pull_back(*item) for item in enumerate(self.flatten(gradient))])
+    def _pull(self, listener: Listener, leaves: Tensors, gradients: Tensors) -> Tensors:
+        """The backend's gradients after the hooks, given one or `None` for each of `leaves`."""
+        seen_at, scale = list(range(self._count)), listener.loss_scale
 
-    def _pull_back(self, place: int, gradient: Any) -> Any:
-        if gradient is None or self._seen_at[place] == place:
-            return gradient
-        behind, squash = self._node.squashes[place]
-        return squash.pull_back(gradient, self._leaves[behind], self._leaves[place])
+        def pull_back(place: int, gradient: Tensor) -> Tensor:
+            if gradient is None or seen_at[place] == place:
+                return gradient
+            return self._origins[place].pull_back(gradient, leaves[seen_at[place]], leaves[place])
 
-    def leave(self, gradients: list[Any]) -> list[Any]:
-        """The backend's gradients, given what the hooks made of `shown`."""
-        leaving = dict(self._arrived)
-        for place, shown, gradient in zip(self._seen_at, self.shown, gradients, strict=True):
-            if gradient is not shown:
-                leaving[place] = loss_scale.rescale(gradient, self._scale, self._leaves[place])
-        return list(leaving.values())
+        for behind, (place, origin) in enumerate(self._origins.items(), self._count):
+            if gradients[behind] is not None or (listener.from_loss and origin.feeds_cross_entropy):
+                seen_at[place] = behind
+                pulled, gradients[place] = pull_back(place, gradients[place]), None
+                gradients[behind] = autodiff.add(gradients[behind], pulled)
+
+        output = structure.unflatten(self._skeleton, leaves)
+        seen = [leaves[place] for place in seen_at]
+        shown = Shown(
+            [_as_shown(gradients[place], leaves[place], scale) for place in seen_at],
+            any(gradients[place] is not None for place in seen_at),
+            output,
+            structure.unflatten(self._skeleton, seen) if self._origins else output,
+            lambda g: self.nest([pull_back(*item) for item in enumerate(self.unnest(g))]),
+        )
+        changed = listener.through_hooks(self, shown)
+        for place, before, after in zip(seen_at, shown.gradients, changed, strict=True):
+            if after is not before:
+                gradients[place] = loss_scale.rescale(after, scale, leaves[place])
+        return self._floats.pick(gradients)
+
+
+def _as_shown(gradient: Tensor, leaf: Tensor, scale: Tensor) -> Tensor:
+    values = backend.values
+    if gradient is not None:
+        return values.with_entries(leaf, loss_scale.unscale(gradient, scale))
+    if not values.is_differentiable(leaf):
+        return None
+    return values.with_entries(leaf, tensors.widen(ops.zeros_like(values.entries(leaf))))

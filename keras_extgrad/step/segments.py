@@ -1,54 +1,56 @@
-"""Runs a part of a model as one node of the backward pass."""
+"""Runs a part of a model as one node of the backward pass: on a device, recomputed, or both."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import keras
 
 from keras_extgrad import autodiff, backend, private
-from keras_extgrad.protocol.ledger import Ledger
-from keras_extgrad.step import interception, logits, passes
-from keras_extgrad.step.gradients import add
+from keras_extgrad.protocol.part import Part
+from keras_extgrad.step import interception, logits, recompute, recorder
+from keras_extgrad.step.recorder import Recorder
 from keras_extgrad.values import state, structure
-
-Values = list[tuple[keras.Variable, Any]]
-_Started = tuple[Any, Any, state.Updates, Any, Callable[..., Any]]
+from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 
-@backend.plain
+@backend.compiler.plain
 def run(
     owner: keras.Layer,
-    function: Callable[[Any], Any],
-    inputs: Any,
+    function: Callable[[Nested], Nested],
+    inputs: Nested,
     *,
     device: str | None,
     recompute: bool,
     training: bool,
-) -> Any:
+) -> Nested:
     """Returns `function(inputs)`, whose backward pass runs on `device` too.
 
     Args:
-        owner: The layer being called. It holds every variable that `function` uses.
-        function: Must not take tensors from a closure.
+        owner: The layer being called.
+        function: Its work.
         inputs: Nested tensors.
         device: Where both passes run, or `None` for wherever they would.
-        recompute: Whether to keep only `inputs` and the random state, and to run `function`
-            again in the backward pass. That run changes no state and logs nothing.
+        recompute: Whether to keep only `inputs` and the state, and to run `function` again in the
+            backward pass. That run changes no state and logs nothing.
         training: The mode of the layers.
     """
-    with backend.device(device):
+    with backend.devices.on(device):
         if (device is None and not recompute) or not _backward_may_follow(training):
             return function(inputs)
         leaves, skeleton = structure.flatten(inputs)
         segment = _Segment(owner, lambda flat: function(structure.unflatten(skeleton, flat)))
-        start = segment.recomputing if recompute else segment.keeping
-        sources, results, updates, saved, pull = start(leaves)
+        outer = recorder.current()
+        started = (segment.recomputing if recompute else segment.keeping)(leaves, outer)
+        if started is None:
+            return function(inputs)
+        pull = started.pull
 
-        def backward(saved: Any, gradients: Any) -> Any:
-            with backend.device(device):
+        def backward(saved: Nested, gradients: Nested) -> Nested:
+            with backend.devices.on(device):
                 found = pull(saved, gradients)
-            if backend.PULLBACKS_NEST:
+            if backend.autodiff.pullbacks_nest:
                 return found
             return autodiff.attach((saved, gradients), found, (), refuse)
 
@@ -58,9 +60,10 @@ def run(
                 "first on this backend. Leave out `recompute` under a gradient penalty."
             )
 
-        state.commit(updates)
-        outputs, behind, penalties = passes.attach(sources, results, saved, backward)
-    logits.join(outputs, behind, segment.squashes)
+        state.commit(started.updates)
+        results = recorder.attach(started.sources, started.results, started.saved, backward)
+    outputs, behind, penalties = results
+    logits.join(structure.flatten(outputs)[0], behind, segment.origins)
     for index in segment.unmasked:
         private.set_mask(leaves[index], None)
     for penalty in penalties:
@@ -68,141 +71,128 @@ def run(
     return outputs
 
 
+def devices(layers: list[keras.Layer]) -> list[str | None]:
+    """The distinct devices of the stages among `layers`. `None` is that of one that names none."""
+    return list(dict.fromkeys(layer.stage_device for layer in layers if is_stage(layer)))
+
+
+def is_stage(layer: keras.Layer) -> bool:
+    return hasattr(type(layer), "stage_device")
+
+
 def _backward_may_follow(training: bool) -> bool:
     if (observer := interception.current()) is not None:
         return observer.recording
-    return not private.symbolic() and (training or backend.may_differentiate())
+    return not private.symbolic() and backend.autodiff.may_differentiate(training)
+
+
+class _Started(NamedTuple):
+    """A segment after its forward pass. `pull(saved, gradients)` gives those of the `sources`."""
+
+    sources: Nested
+    results: Nested
+    updates: state.Updates
+    saved: Nested
+    pull: Callable[[Nested, Nested], Nested]
 
 
 class _Segment:
     """One call of a function of flat tensors. It holds no tensor.
 
-    `keeping` and `recomputing` run it, and return its sources, its results, its assignments, the
-    tensors to save, and the function that makes the gradients of the sources from those.
+    `keeping` and `recomputing` start it. They return `None` if the function turns out to need a
+    gradient for something that they cannot give one to, and then leave no trace.
 
     Attributes:
-        squashes: What made each output from its logits, if anything.
+        origins: What made each output from its logits, if anything.
         unmasked: The inputs whose masks the function took away, as attention does.
     """
 
-    def __init__(self, owner: keras.Layer, function: Callable[[list[Any]], Any]) -> None:
-        self.owner, self.function, self.active = owner, function, passes.current()
-        self.weights = owner.trainable_weights
-        self.squashes: list[Any] = []
+    def __init__(self, owner: keras.Layer, function: Callable[[Tensors], Nested]) -> None:
+        self.owner, self.function = owner, function
+        self.origins: dict[int, logits.Origin] = {}
         self.unmasked: list[int] = []
 
-    def _forward(self, primals: Any, fixed: Values) -> tuple[Any, Any]:
-        active, (inputs, values, anchor) = self.active, primals
-        running: Any = contextlib.nullcontext([]) if active is None else active.running(anchor)
-        masked = [index for index, leaf in enumerate(inputs) if private.get_mask(leaf) is not None]
-        scope = backend.Scope([*fixed, *zip(self.weights, values, strict=True)])
-        with scope, running as tokens:
-            outputs = self.function(inputs)
-        private.forget_losses(self.owner, scope.losses)
-        self.unmasked = [index for index in masked if private.get_mask(inputs[index]) is None]
-        behind, self.squashes = logits.split(outputs)
-        return ((outputs, behind, scope.losses), tokens), (scope.updates, len(tokens))
+    def keeping(self, inputs: Tensors, outer: Recorder | None) -> _Started | None:
+        weights = [weight for weight in self.owner.weights if weight.trainable]
+        sources = inputs, list(map(backend.autodiff.source, weights))
+        anchor = None if outer is None or outer.anchor is None else backend.values.scalar(0.0)
+        made: list[Any] = []
 
-    def keeping(self, inputs: list[Any]) -> _Started:
-        sources = inputs, [state.current(weight) for weight in self.weights]
-        anchor = None if self.active is None or self.active.anchor is None else backend.scalar(0.0)
-        (results, _), (updates, tokens), pullback = autodiff.vjp(
-            lambda primals: self._forward(primals, []), (*sources, anchor)
-        )
+        def forward(primals: Nested) -> tuple[Nested, state.Updates]:
+            made[:] = [outer and Recorder(outer.route, outer.phase.part, primals[2], outer.calls)]
+            return self._forward(primals[0], zip(weights, primals[1], strict=True), made[0])
 
-        def pull(_: Any, gradients: Any) -> Any:
-            return pullback((gradients, passes.seed_tokens(tokens)), keep=True)[:2]
+        def start() -> Tensors:
+            made.extend(autodiff.vjp(forward, (*sources, anchor)))
+            return []
 
-        return sources, results, updates, (), pull
-
-    def recomputing(self, inputs: list[Any]) -> _Started:
-        active, variables = self.active, self._other_variables()
-        calls = None if active is None else active.calls.copy()
-        same_randomness, same_context = backend.random_state(), private.same_call_context()
-        # A layer around a module of the backend's own reads these past every scope.
-        stored = [private.stored_value(weight) for weight in self.weights]
-        stored = [
-            v if v is state.current(w) else None for v, w in zip(stored, self.weights, strict=True)
-        ]
-        sources = inputs, [value for _, value in snapshot(self.weights, {})]
-        with pinned(variables), backend.repeatable(f"Stage '{self.owner.name}'"):
-            (results, _), (updates, _) = autodiff.constant(
-                lambda *sources: self._forward((*sources, None), []), *sources
+        known = structure.flatten((sources, outer and outer.phase.part))[0]
+        known += map(private.stored_value, self.owner.variables)
+        if not set(map(id, backend.autodiff.find_sources(start))) <= set(map(id, known)):
+            warnings.warn(
+                f"Stage '{self.owner.name}' reads a tensor or a weight from outside, as through an "
+                "attribute or a closure, so its backward pass runs on the default device. To keep "
+                "that on the stage's device, pass the value as an argument.",
+                stacklevel=2,
             )
-            held = snapshot(variables, updates)
+            return None
+        inner, (results, tokens), updates, pullback = made
+        count = len(tokens)
+        if outer is not None:
+            outer.absorb(inner)
 
-        def pull(saved: Any, gradients: Any) -> Any:
+        def pull(_: Nested, gradients: Nested) -> Nested:
+            return pullback((gradients, recorder.seeds(count)), keep=True)[:2]
+
+        return _Started(sources, results, updates, (), pull)
+
+    def recomputing(self, inputs: Tensors, outer: Recorder | None) -> _Started | None:
+        route, part = (None, None) if outer is None else (outer.route, outer.phase.part)
+        calls = {} if outer is None else dict(outer.calls)
+
+        def recorder_for(part: Part | None, anchor: Tensor = None) -> Recorder | None:
+            return Recorder(route, part, anchor, calls) if route and part else None
+
+        inner = recorder_for(part)
+        twice = recompute.Recomputation(f"Stage '{self.owner.name}'", self.owner)
+        (results, _), updates, held = twice.first(lambda x: self._forward(x, (), inner), inputs)
+        if not twice.is_possible:
+            return None
+        if outer is not None and inner is not None:
+            outer.absorb(inner)
+        weights = recompute.weights_in(held)
+        sources = inputs, list(map(backend.autodiff.source, weights))
+        trained = set(map(id, weights))
+
+        def pull(saved: Nested, gradients: Nested) -> Nested:
+            inputs, held, part = saved
+            fixed = [pair for pair in held if id(pair[0]) not in trained]
             # Or a compiler would merge the two forward passes, or run this one early.
-            values, (inputs, fixed) = saved[0], after(saved[1:], gradients)
-            direct = [None if v is value else v for v, value in zip(stored, values, strict=True)]
-            with _repeating(active, calls), same_randomness(), same_context():
-                _, (_, tokens), pullback = autodiff.vjp(
-                    lambda primals: self._forward(primals[:3], fixed),
-                    (inputs, values, backend.scalar(0.0), direct),
-                )
-            of_inputs, of_values, _, of_direct = pullback((gradients, passes.seed_tokens(tokens)))
-            return of_inputs, list(map(add, of_values, of_direct))
+            inputs, fixed = autodiff.after((inputs, fixed), gradients)
 
-        return sources, results, updates, (sources[1], inputs, held), pull
+            def forward(primals: Nested) -> tuple[Nested, state.Updates]:
+                values = zip(weights, primals[1], strict=True)
+                return self._forward(primals[0], values, recorder_for(part, primals[2]))
 
-    def _other_variables(self) -> list[keras.Variable]:
-        """What the function may read besides the weights that train."""
-        trained = set(map(id, self.weights))
-        hooks = [] if self.active is None else self.active.plan.having("on_activation")
-        return [v for part in (self.owner, *hooks) for v in part.variables if id(v) not in trained]
+            with twice.rewound([*held, *fixed]):
+                values = list(map(backend.autodiff.source, weights))
+                with twice.repeating():
+                    primals = inputs, values, backend.values.scalar(0.0)
+                    (_, tokens), _, pullback = autodiff.vjp(forward, primals)
+                return pullback((gradients, recorder.seeds(len(tokens))))[:2]
 
+        return _Started(sources, results, updates, (inputs, held, part), pull)
 
-def after(values: Any, earlier: Any) -> Any:
-    """Nested `values`, from which nothing is computed until the tensors of `earlier` are ready."""
-    leaves, skeleton = structure.flatten(values)
-    return structure.unflatten(skeleton, backend.after(leaves, structure.flatten(earlier)[0]))
-
-
-def devices(model: keras.Layer) -> list[str | None]:
-    """The distinct devices of a model's stages. `None` is that of a stage that names none."""
-    stages = [part for part in private.sublayers(model, recursive=True) if _is_stage(part)]
-    return list(dict.fromkeys(stage.stage_device for stage in stages))
-
-
-def _is_stage(layer: keras.Layer) -> bool:
-    return hasattr(type(layer), "stage_device")
-
-
-def pinned(variables: list[keras.Variable]) -> state.Scope:
-    """A scope in which a forward pass and its `snapshot` share one reading of each variable.
-
-    A reading that only the recomputation used would race with the optimizer: TensorFlow's graph
-    optimiser can lose the edge that puts it before the update.
-    """
-    return state.Scope(snapshot(variables, {}))
-
-
-def snapshot(
-    variables: list[keras.Variable], updates: state.Updates, *, copy: bool = False
-) -> Values:
-    """The values that a forward pass saw, before its `updates` are committed.
-
-    Those may also name a variable of no layer, such as Keras's global random state.
-    """
-    found = {id(variable): variable for variable in variables}
-    found.update({key: variable for key, (variable, _) in updates.items()})
-    values = {key: state.current(variable) for key, variable in found.items()}
-    copied = found if copy else updates
-    return [
-        (v, backend.hold(v.value if values[key] is None else values[key], copy=key in copied))
-        for key, v in found.items()
-    ]
-
-
-@contextlib.contextmanager
-def _repeating(active: passes.Pass | None, calls: Any) -> Iterator[None]:
-    """Winds the pass back to where the segment began, and drops what hooks log a second time."""
-    if active is None:
-        yield
-        return
-    before = active.calls, active.frame.ledger
-    active.calls, active.frame.ledger = calls.copy(), Ledger()
-    try:
-        yield
-    finally:
-        active.calls, active.frame.ledger = before
+    def _forward(
+        self, inputs: Tensors, values: Any, inner: Recorder | None
+    ) -> tuple[tuple[Nested, Tensors], state.Updates]:
+        """Returns the outputs with their logits and penalties, the tokens, and the assignments."""
+        masked = [index for index, leaf in enumerate(inputs) if private.get_mask(leaf) is not None]
+        observing = contextlib.nullcontext() if inner is None else inner.observing()
+        with backend.autodiff.scope(values) as scope, observing:
+            outputs = self.function(inputs)
+        private.forget_losses(self.owner if inner is None else inner.model, scope.losses)
+        self.unmasked = [index for index in masked if private.get_mask(inputs[index]) is None]
+        behind, self.origins = logits.split(structure.flatten(outputs)[0])
+        tokens = [] if inner is None else inner.tokens
+        return ((outputs, behind, scope.losses), tokens), scope.updates

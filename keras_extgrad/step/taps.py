@@ -7,10 +7,11 @@ import keras
 from keras_extgrad import backend, private
 from keras_extgrad.step import interception
 from keras_extgrad.values import tensors
+from keras_extgrad.values.types import Nested
 
 
-@backend.plain
-def tap(tensor: Any, name: str) -> Any:
+@backend.compiler.plain
+def tap(tensor: Nested, name: str) -> Nested:
     """Makes `tensor` a site called `name`, and returns it. Use the result in its place.
 
     It works in a `call` method and while building a functional model, and does nothing unless a
@@ -36,5 +37,5 @@ class Tap(keras.Layer):
         self.supports_masking = True
         private.pass_inputs_through(self)
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: Nested) -> Nested:
         return tap(inputs, self.site)

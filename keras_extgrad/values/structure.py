@@ -13,6 +13,7 @@ import keras
 import numpy as np
 
 from keras_extgrad import private
+from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 Skeleton = tuple[Any, ...]
 
@@ -56,12 +57,12 @@ def is_tensor(value: Any) -> bool:
     return (_tags.get(type(value)) or _tag(value)) == _TENSOR
 
 
-def flatten(value: Any) -> tuple[list[Any], Skeleton]:
-    leaves: list[Any] = []
+def flatten(value: Nested) -> tuple[Tensors, Skeleton]:
+    leaves: Tensors = []
     return leaves, _flatten(value, leaves)
 
 
-def _flatten(value: Any, leaves: list[Any]) -> Skeleton:
+def _flatten(value: Nested, leaves: Tensors) -> Skeleton:
     if value is None:
         return _NONE
     kind: Any = type(value)
@@ -98,11 +99,11 @@ def tensors_only(skeleton: Skeleton) -> Skeleton:
     return _NONE if tag == _STATIC else (tag, kind, tuple(map(tensors_only, children)))
 
 
-def unflatten(skeleton: Skeleton, leaves: Iterable[Any]) -> Any:
+def unflatten(skeleton: Skeleton, leaves: Iterable[Tensor]) -> Nested:
     return _unflatten(skeleton, iter(leaves))
 
 
-def _unflatten(skeleton: Skeleton, leaves: Iterator[Any]) -> Any:
+def _unflatten(skeleton: Skeleton, leaves: Iterator[Tensor]) -> Nested:
     tag = skeleton[0]
     if tag == _TENSOR:
         return next(leaves)
@@ -120,7 +121,7 @@ def _unflatten(skeleton: Skeleton, leaves: Iterator[Any]) -> Any:
     return kind(*items) if tag == _RECORD or hasattr(kind, "_fields") else kind(items)
 
 
-def flatten_like(skeleton: Skeleton, value: Any) -> list[Any]:
+def flatten_like(skeleton: Skeleton, value: Nested) -> Tensors:
     """What `value` has in the place of each tensor of `skeleton`. `None` covers a whole branch."""
     tag = skeleton[0]
     if tag in (_TENSOR, _MASKED):
@@ -139,19 +140,19 @@ def flatten_like(skeleton: Skeleton, value: Any) -> list[Any]:
     return [leaf for child, item in pairs for leaf in flatten_like(child, item)]
 
 
-def map_tensors(function: Callable[..., Any], *values: Any) -> Any:
+def map_tensors(function: Callable[..., Tensor], *values: Nested) -> Nested:
     """Applies `function` to the tensors, masks included, of values that share a structure."""
     flat = [flatten(value) for value in values]
     return unflatten(flat[0][1], map(function, *(leaves for leaves, _ in flat)))
 
 
-def map_like(function: Callable[[Any, Any], Any], value: Any, like: Any) -> Any:
+def map_like(function: Callable[[Tensor, Tensor], Tensor], value: Nested, like: Nested) -> Nested:
     """For each tensor of `like`, `function(what value has in its place or None, that tensor)`."""
     leaves, skeleton = flatten(like)
     return unflatten(skeleton, map(function, flatten_like(skeleton, value), leaves))
 
 
-def map_present(function: Callable[..., Any], value: Any, *others: Any) -> Any:
+def map_present(function: Callable[..., Any], value: Nested, *others: Nested) -> Nested:
     """`keras.tree.map_structure` that leaves `None` in `value` as it is."""
     if is_tensor(value):
         return function(value, *others)
@@ -160,11 +161,11 @@ def map_present(function: Callable[..., Any], value: Any, *others: Any) -> Any:
     )
 
 
-def present(value: Any) -> list[Any]:
+def present(value: Nested) -> Tensors:
     """`keras.tree.flatten`, less each `None`."""
     return [leaf for leaf in keras.tree.flatten(value) if leaf is not None]
 
 
-def signature(leaves: list[Any]) -> tuple[Any, ...]:
+def signature(leaves: Tensors) -> tuple[Any, ...]:
     """What tells tensors apart for a compiler."""
     return tuple([(type(leaf), leaf.dtype, tuple(leaf.shape)) for leaf in leaves])

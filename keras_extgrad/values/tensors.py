@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
@@ -10,11 +10,12 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad.values import structure
+from keras_extgrad.values.types import Nested, Tensor
 
-WIDE = ("float32", "float64")
+WIDE = ("float32", "float64", "complex64", "complex128")
 
 
-def dtype_of(tensor: Any) -> str:
+def dtype_of(tensor: Tensor) -> str:
     return _dtype_name(tensor.dtype)
 
 
@@ -22,56 +23,95 @@ _dtype_name = functools.lru_cache(maxsize=None, typed=True)(keras.backend.standa
 
 
 def is_float(leaf: Any) -> bool:
-    """Whether `leaf` is a floating-point tensor, symbolic tensor or NumPy array."""
-    return structure.is_tensor(leaf) and "float" in str(leaf.dtype)
+    """Whether `leaf` is a tensor, symbolic tensor or NumPy array of real or complex floats."""
+    return structure.is_tensor(leaf) and _is_float_dtype(leaf.dtype)
 
 
-def floats_of(value: Any) -> Any:
+@functools.lru_cache(maxsize=None, typed=True)
+def _is_float_dtype(dtype: Any) -> bool:
+    return "float" in str(dtype) or "complex" in str(dtype)
+
+
+def is_complex(tensor: Tensor) -> bool:
+    return dtype_of(tensor).startswith("complex")
+
+
+def read(value: Nested) -> Nested:
+    """`value` with its present value in the place of each Keras variable."""
+    if isinstance(value, keras.Variable):
+        return ops.copy(value.value)
+    if structure.is_tensor(value) or not any(map(_is_variable, keras.tree.flatten(value))):
+        return value
+    return keras.tree.map_structure(lambda leaf: read(leaf) if _is_variable(leaf) else leaf, value)
+
+
+def _is_variable(leaf: Any) -> bool:
+    return isinstance(leaf, keras.Variable)
+
+
+def floats_of(value: Nested) -> Nested:
     """`value` with `None` in the place of all that can have no gradient."""
     return structure.map_present(lambda leaf: leaf if is_float(leaf) else None, value)
 
 
-def widen(tensor: Any) -> Any:
+def widen(tensor: Tensor) -> Tensor:
     """`tensor` in at least float32."""
     return tensor if dtype_of(tensor) in WIDE else ops.cast(tensor, "float32")
 
 
-def cast(value: Any, dtype: str) -> Any:
+def cast(value: Any, dtype: str) -> Tensor:
     if ops.is_tensor(value):
         return value if dtype_of(value) == dtype else ops.cast(value, dtype)
     return ops.convert_to_tensor(value, dtype)
 
 
-def rows(batch: Any) -> Any:
+def rows(batch: Nested) -> int | Tensor:
     """The batch size: a number where it is known, and otherwise a tensor."""
     first = batch if structure.is_tensor(batch) else structure.present(batch)[0]
     if not len(first.shape):
         return 1
+    if hasattr(first, "nrows") and first.shape[0] is None:  # A ragged tensor has no one shape.
+        return first.nrows("int32")
     return ops.shape(first)[0] if first.shape[0] is None else first.shape[0]
 
 
-def batch_size(batch: Any) -> Any:
+def batch_size(batch: Nested) -> int | Tensor:
     """`rows` in a form that can multiply a gradient: a number, or else a float tensor."""
     count = rows(batch)
     return count if isinstance(count, int) else ops.cast(count, "float32")
 
 
-def is_symbolic(value: Any) -> bool:
+def is_symbolic(value: Nested) -> bool:
     """Whether `value` holds a `keras.KerasTensor`."""
     leaves = [value] if structure.is_tensor(value) else keras.tree.flatten(value)
     return any(isinstance(leaf, keras.KerasTensor) for leaf in leaves)
 
 
-def spec_of(value: Any) -> Any:
-    """The shapes and dtypes of nested tensors, as `keras.KerasTensor`s."""
+def spec_of(value: Nested) -> Nested:
+    """Nested tensors, or a backend's specifications of them, as `keras.KerasTensor`s."""
 
     def spec(leaf: Any) -> keras.KerasTensor:
         kind = type(leaf).__name__
-        sparse = getattr(leaf, "sparse", False) is True or kind in ("SparseTensor", "BCOO")
+        sparse = getattr(leaf, "sparse", False) is True or kind.startswith(("SparseTensor", "BCOO"))
         shape = tuple(size if isinstance(size, int) else None for size in leaf.shape)
-        return keras.KerasTensor(shape, dtype_of(leaf), sparse=sparse)
+        if not (getattr(leaf, "ragged", False) is True or kind.startswith("RaggedTensor")):
+            return keras.KerasTensor(shape, dtype_of(leaf), sparse=sparse)
+        splits = leaf.row_splits.dtype if kind == "RaggedTensor" else leaf.row_splits_dtype
+        layout = {"ragged_rank": leaf.ragged_rank, "row_splits_dtype": splits}
+        return keras.KerasTensor(shape, dtype_of(leaf), ragged=True, **layout)
 
     return structure.map_present(spec, value)
+
+
+def reshaped(spec: keras.KerasTensor, shape: tuple[int | None, ...]) -> keras.KerasTensor:
+    """A specification like `spec`, of another shape."""
+    return keras.KerasTensor(shape, spec.dtype, **layout_of(spec))
+
+
+def layout_of(spec: keras.KerasTensor) -> dict[str, Any]:
+    """The arguments of `keras.KerasTensor` that say how a sparse or ragged tensor is stored."""
+    names = ("sparse", "ragged", "ragged_rank", "row_splits_dtype")
+    return {name: getattr(spec, name) for name in names if getattr(spec, name)}
 
 
 def to_numpy(value: Any) -> np.ndarray:
@@ -89,37 +129,46 @@ def _is_nested_scalars(value: Any) -> bool:
     return isinstance(value, numbers.Number | np.generic | str | bytes)
 
 
-def as_batch(value: Any, spec: Any = None) -> Any:
+def as_batch(value: Any, spec: Nested = None, *, floatx: str | None = None) -> Nested:
     """Converts inputs, labels or sample weights to tensors, as `fit` does.
 
     Args:
         value: Tensors, arrays or nested lists of numbers, in any structure.
         spec: What the model is known to take, if anything. It tells a list of inputs from a list
             of rows, and gives the dtype of floating-point inputs.
+        floatx: What float64 becomes where `spec` is silent. The default is Keras's.
     """
     if value is None:
         return None
     if isinstance(value, Mapping):
         specs = spec if isinstance(spec, dict) else {}
-        return {key: as_batch(item, specs.get(key)) for key, item in value.items()}
+        return {key: as_batch(item, specs.get(key), floatx=floatx) for key, item in value.items()}
     several = isinstance(spec, list | tuple) and len(spec) > 1
     if isinstance(value, list | tuple) and (several or not _is_nested_scalars(value)):
         inner = spec if several and len(spec) == len(value) else [None] * len(value)
-        items = [as_batch(*pair) for pair in zip(value, inner, strict=True)]
+        items = [as_batch(*pair, floatx=floatx) for pair in zip(value, inner, strict=True)]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    value = read(value) if _is_variable(value) else value
     if not ops.is_tensor(value):
-        value = to_numpy(value)
+        # A copy, since a tensor may share the memory of an array that its owner goes on to fill.
+        value = np.array(to_numpy(value))
         if value.dtype.kind in "OSU":
             return ops.convert_to_tensor(value)
     dtype = dtype_of(value)
     wanted = getattr(spec, "dtype", None)
     if dtype == "float64" and wanted != "float64":
-        dtype = keras.config.floatx()
+        dtype = floatx or keras.config.floatx()
     if wanted in WIDE and not keras.backend.is_float_dtype(dtype):
         dtype = wanted
-    if ops.is_tensor(value) or dtype != dtype_of(value):
+    if ops.is_tensor(value) or dtype != dtype_of(value) or is_float(value):
         return cast(value, dtype)
     return ops.convert_to_tensor(value)
+
+
+def floatx_for(values: Iterable[Any]) -> str:
+    """float64 if any of these tensors or variables has it, and otherwise Keras's default."""
+    is_double = any(dtype_of(value) in ("float64", "complex128") for value in values)
+    return "float64" if is_double else keras.config.floatx()
 
 
 def describe(value: Any) -> str:
@@ -132,7 +181,7 @@ def describe(value: Any) -> str:
     return f"one tensor of shape {tuple(getattr(value, 'shape', None) or np.shape(value))}"
 
 
-def match(value: Any, like: Any, what: str, *, optional: bool = False) -> Any:
+def match(value: Any, like: Nested, what: str, *, optional: bool = False) -> Nested:
     """Returns `value` in the structure of `like`, after checking that it and its shapes fit.
 
     Args:
@@ -168,7 +217,7 @@ def match(value: Any, like: Any, what: str, *, optional: bool = False) -> Any:
     )
 
 
-def alike(value: Any, tensor: Any) -> bool:
+def alike(value: Any, tensor: Tensor) -> bool:
     """Whether `value` is plainly one tensor of the kind, dtype and shape of `tensor`."""
     return (
         type(value) is type(tensor)
@@ -188,14 +237,12 @@ def _compatible(value: Any, like: Any) -> bool:
     )
 
 
-def as_gradient(value: Any) -> Any:
-    """A tensor or a NumPy array as a floating-point tensor that has no history."""
+def as_gradient(value: Any, like: Tensor) -> Tensor:
+    """A tensor or a NumPy array as the gradient of `like`, with no history, in 32 bits or more."""
     if ops.is_tensor(value):
         return value.detach() if hasattr(value, "detach") else value
-    return ops.convert_to_tensor(
-        value, "float64" if keras.config.floatx() == "float64" else "float32"
-    )
+    return ops.convert_to_tensor(value, dtype_of(like) if dtype_of(like) in WIDE else "float32")
 
 
-def for_any_batch(specs: Any) -> Any:
-    return structure.map_present(lambda s: keras.KerasTensor((None, *s.shape[1:]), s.dtype), specs)
+def for_any_batch(specs: Nested) -> Nested:
+    return structure.map_present(lambda spec: reshaped(spec, (None, *spec.shape[1:])), specs)

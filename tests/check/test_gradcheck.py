@@ -154,3 +154,45 @@ def test_half_precision_raises_no_false_alarm_and_still_shows_a_gross_mistake(po
 def test_bad_arguments_get_a_clear_error(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.needs("graph")
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize(("factor", "wrong"), [(1, []), (-100, ["gain"])])
+def test_a_tf_variable_in_a_closure_is_found_and_checked(factor, wrong, named):
+    import tensorflow as tf
+
+    gain = tf.Variable([0.5, 2.0, 1.0], name="gain")
+
+    @tf.custom_gradient
+    def scale(x):
+        def backward(grad, variables=None):
+            return grad * gain, [factor * tf.reduce_sum(grad * x, 0)]
+
+        return x * gain, backward
+
+    report = kx.gradcheck(scale, np.ones((2, 3)), weights=[gain] if named else None)
+    assert (report.wrong, len(report.findings)) == (wrong, 2)
+    assert gain.numpy().tolist() == [0.5, 2.0, 1.0]
+
+
+@pytest.mark.needs("torch-export")
+@pytest.mark.parametrize("named", [False, True])
+def test_a_torch_parameter_in_a_closure_is_found_and_checked(named):
+    import torch
+
+    gain = torch.nn.Parameter(torch.ones(3))
+
+    def scale(x):
+        return x * (gain.detach() + 3 * (gain - gain.detach()))
+
+    assert kx.gradcheck(scale, np.ones((2, 3)), weights=[gain] if named else None).wrong == [
+        "parameter"
+    ]
+
+
+def test_a_keras_variable_in_a_closure_is_found_unless_it_is_frozen():
+    gain, frozen = keras.Variable([0.5, 2.0], name="gain"), keras.Variable([1.0, 1.0])
+    frozen.trainable = False
+    report = kx.gradcheck(lambda x: x * frozen * keras.ops.stop_gradient(gain), np.ones((2, 2)))
+    assert (report.wrong, len(report.findings)) == (["gain"], 2)

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import threading
 
 import keras
@@ -239,3 +240,67 @@ def test_a_site_whose_tensors_a_hook_could_not_reach_is_refused():
     model = Boxing(mlp(2), hooks=kx.Scale(0.5, at="box"))
     with pytest.raises(ValueError, match=r"'box', which carries a Box.*`tap`"):
         model.record(normal(2, 3))
+
+
+@keras.saving.register_keras_serializable("tests")
+class Ordered(kx.ExtGradModel):
+    """Makes its two layers in either order, with or without names."""
+
+    def __init__(self, body_first=True, named=True, **kwargs):
+        super().__init__(**kwargs)
+        for name in ("body", "head") if body_first else ("head", "body"):
+            setattr(self, name, layers.Dense(2, name=name if named else None))
+
+    def call(self, x):
+        return self.head(self.body(x))
+
+
+def assert_stops_at_body(model):
+    model.compile("sgd", "mse", run_eagerly=True)
+    gradients = model.gradients(X, Y).weights
+    found = dict(zip(map(id, model.trainable_weights), gradients, strict=True))
+    assert [array(found[id(part.kernel)]).any() for part in (model.body, model.head)] == [
+        False,
+        True,
+    ]
+
+
+def test_one_hook_in_two_models_is_saved_and_loaded_at_its_own_site_in_each(tmp_path):
+    hook = kx.Stop(at="body")
+    first, second = Ordered(hooks=hook), Ordered(False, hooks=hook)
+    for model in (first, second):
+        assert_stops_at_body(model)
+    first.save(tmp_path / "first.keras")
+    assert_stops_at_body(loaded := keras.saving.load_model(tmp_path / "first.keras"))
+    assert_stops_at_body(Ordered(False, hooks=loaded.hooks))
+
+
+def test_a_given_name_wins_over_a_stored_position_and_a_made_up_one_does_not():
+    def stored(path):
+        return kx.Stop(at={"path": path, "side": "output", "address": [1]})
+
+    assert_stops_at_body(Ordered(hooks=stored("body")))
+    model = Ordered(False, named=False)
+    model.hooks = stored(model.head.name)
+    assert_stops_at_body(model)
+
+
+def test_other_code_may_wrap_the_call_of_layers_and_unwrap_it(monkeypatch):
+    class Wrapping(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            call = keras.Layer.__call__
+            theirs = functools.wraps(call)(lambda *args, **kwargs: call(*args, **kwargs))
+            monkeypatch.setattr(keras.Layer, "__call__", theirs)
+
+    model = kx.ExtGradModel(mlp(4, 2), hooks=kx.Reverse(at="d1"))
+    model.compile(keras.optimizers.SGD(0.0), "mse", run_eagerly=True)
+    plain = stock_gradients(mlp(4, 2), X, Y)
+    model.fit(X, Y, callbacks=[Wrapping()], verbose=0)
+    assert_close(model.gradients(X, Y).weights[0], -plain[0], 1e-4)
+    monkeypatch.undo()
+    assert_close(model.gradients(X, Y).weights[0], -plain[0], 1e-4)
+
+    monkeypatch.setattr(keras.Layer, "__call__", keras.Layer.__call__.__wrapped__)
+    with pytest.raises(RuntimeError, match=r"did not run.*repeat the call"):
+        model.gradients(X, Y)
+    assert_close(model.gradients(X, Y).weights[0], -plain[0], 1e-4)

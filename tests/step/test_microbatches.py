@@ -6,7 +6,8 @@ import pytest
 from keras import layers, losses, ops
 
 import keras_extgrad as kx
-from tests.oracles import ScaleGradient, array, assert_close, mlp, normal
+from tests import unusual
+from tests.oracles import ScaleGradient, after_steps, array, assert_close, mlp, normal, seeded
 
 X, Y = normal(10, 3), normal(10, 2, seed=1)
 WEIGHTS = np.abs(normal(10, seed=2)) * (np.arange(10) != 3)
@@ -196,3 +197,75 @@ def test_a_custom_step_that_would_ignore_micro_batches_is_refused():
     allowed.compile("sgd", "mse", **EAGER)
     assert allowed.train_on_batch(X, Y, return_dict=True)["one"] == 1
     assert allowed.record(X).output.shape == (10, 2)
+
+
+def dropping(drop):
+    stack = [drop, layers.Embedding(9, 4, mask_zero=True), layers.Dense(3)]
+    return keras.Sequential([keras.Input((4,), dtype="int32"), *stack])
+
+
+@pytest.mark.parametrize("batch_size", [None, 4])
+def test_masks_that_only_training_makes_give_the_whole_loss(batch_size):
+    loss = losses.SparseCategoricalCrossentropy(from_logits=True)
+    data, options = (TOKENS, TOKENS % 3, None), {"loss": loss, "batch_size": batch_size}
+    assert_as_whole(lambda: dropping(unusual.DropTokens()), data, 3, **options)
+
+
+class DropAtRandom(unusual.DropTokens):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw, self.seeds, self.seen = draw, keras.random.SeedGenerator(1), []
+
+    def call(self, tokens, training=False):
+        self.seen.append(ops.where(self.draw(self, ops.shape(tokens)) < 0.5, 0, tokens))
+        return self.seen[-1]
+
+
+def test_random_masks_are_those_that_the_parts_go_on_to_draw():
+    tokens, loss = np.tile(TOKENS[:1], (6, 1)), losses.SparseCategoricalCrossentropy(True)
+    drop = DropAtRandom(lambda layer, shape: keras.random.uniform(shape, seed=layer.seeds))
+    model = kx.ExtGradModel(seeded(dropping, drop), micro_batches=2)
+    found = after_steps(model, tokens, tokens % 3, 1, loss, **EAGER)
+    dropped = np.concatenate([array(part) for part in list(drop.seen)[-2:]])
+    stock = seeded(dropping, layers.Identity())
+    assert_close(found, after_steps(stock, dropped, tokens % 3, 1, loss, **EAGER))
+
+
+def test_masks_that_cannot_be_drawn_again_are_refused():
+    values = iter(np.tile([0.0, 0.0, 1.0], 9))
+    drop = DropAtRandom(lambda layer, shape: ops.full(shape, float(next(values))))
+    model = kx.ExtGradModel(dropping(drop), micro_batches=2)
+    with pytest.raises(ValueError, match=r"masks .* differ between two runs.*SeedGenerator"):
+        after_steps(model, TOKENS, normal(5, 4, 3), 3, **EAGER)
+
+
+@pytest.mark.parametrize("scale", [None, 6.0])
+def test_the_statistics_of_float8_layers_are_those_of_the_whole_batch(scale):
+    class Halve(kx.GradientHook):
+        def on_weight_gradients(self, grads, weights, ctx):
+            return [grad / 2 for grad in grads]
+
+    def trained(wrap, rate):
+        (net := mlp(4, 2)).quantize("float8")
+        optimizer = keras.optimizers.SGD(rate, loss_scale_factor=scale)
+        return after_steps(wrap(net), X[:8], Y[:8], 6, optimizer=optimizer)
+
+    ours = trained(lambda net: kx.ExtGradModel(net, hooks=Halve(), micro_batches=4), 0.2)
+    # Such a layer rounds each part's gradient of its bias to bfloat16.
+    assert_close(ours, trained(lambda net: net, 0.1), 1e-2)
+
+
+@pytest.mark.needs("sparse")
+def test_embedding_gradients_stay_sparse_over_the_parts(mode):
+    import tensorflow as tf
+
+    class Spy(keras.optimizers.SGD):
+        def update_step(self, gradient, variable, learning_rate):
+            kinds.add(type(gradient))
+
+    kinds = set()
+    net = keras.Sequential([keras.Input((4,), dtype="int32"), layers.Embedding(9, 3)])
+    model = kx.ExtGradModel(net, micro_batches=3)
+    model.compile(Spy(), "mse", **mode)
+    model.fit(TOKENS, normal(5, 4, 3), batch_size=4, verbose=0)
+    assert kinds == {tf.IndexedSlices}

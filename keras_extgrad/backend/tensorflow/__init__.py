@@ -1,10 +1,10 @@
 """TensorFlow: tapes, graphs and `tf.distribute`."""
 
-from ..interface import *  # noqa: F403
-from .autodiff import *  # noqa: F403
-from .compiler import *  # noqa: F403
-from .devices import *  # noqa: F403
-from .graph import *  # noqa: F403
-from .mirrors import *  # noqa: F403
-from .randomness import *  # noqa: F403
-from .training import *  # noqa: F403
+from .autodiff import Autodiff
+from .compiler import Compiler
+from .devices import Devices
+from .replicas import Replicas
+from .training import Trainer, Training
+from .values import Values
+
+__all__ = ["Autodiff", "Compiler", "Devices", "Replicas", "Trainer", "Training", "Values"]

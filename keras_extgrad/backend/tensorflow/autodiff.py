@@ -1,8 +1,8 @@
 """Differentiation with `tf.GradientTape`."""
 
-import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -11,45 +11,13 @@ from tensorflow.python.eager import record
 
 from keras_extgrad import private
 from keras_extgrad.values import state
+from keras_extgrad.values.types import Tensor, Tensors
 
-from ..interface import Backward, Tensors
-from .graph import trace_identity
-
-__all__ = [
-    "Scope",
-    "all_finite",
-    "attach",
-    "constant",
-    "dense",
-    "device",
-    "hold",
-    "is_differentiable",
-    "logits_read_by_loss",
-    "map_values",
-    "vjp",
-]
+from .. import interface
+from . import graph, operations, scopes
+from .values import dense, is_differentiable, read
 
 _rehearsing = contextvars.ContextVar("rehearsing", default=False)
-
-
-class Scope(state.Scope):
-    """Lets an assignment inside `tf.cond` or `tf.while_loop` through: its value cannot leave."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.trace = trace_identity()
-
-    def add_update(self, update: tuple[keras.Variable, Any]) -> None:
-        variable, value = update
-        if trace_identity() is self.trace or private.symbolic():
-            return super().add_update(update)
-        if self.get_current_value(variable) is not private.stored_value(variable):
-            raise ValueError(
-                f"Variable '{variable.path}' is assigned inside graph control flow, in a pass that "
-                "also assigns it outside or recomputes it. Assign it outside the control flow, "
-                "with `keras.ops.where` to choose the value."
-            )
-        private.stored_value(variable).assign(value)
 
 
 class Pullback:
@@ -73,90 +41,96 @@ class Pullback:
             _rehearsing.reset(token)
 
 
-def vjp(
-    function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
-) -> tuple[Tensors, Pullback]:
-    # One tensor given twice has to become two sources, or each would get the sum.
-    sources = [p if isinstance(p, tf.Variable) else tf.identity(p) for p in primals]
-    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
-        tape.watch(sources)
-        targets, results = function(sources)
-    return results, Pullback(tape, targets, sources)
+class Autodiff(interface.Autodiff):
+    scope = scopes.ForwardScope
+    first_pass = operations.FirstPass
+
+    def vjp(
+        self, function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
+    ) -> tuple[Tensors, Pullback]:
+        # One tensor given twice has to become two sources, or each would get the sum.
+        sources = [p if isinstance(p, tf.Variable) else tf.identity(p) for p in primals]
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(sources)
+            targets, results = function(sources)
+        return results, Pullback(tape, targets, sources)
+
+    def attach(
+        self, inputs: Tensors, outputs: Tensors, saved: Tensors, backward: interface.Backward
+    ) -> Tensors:
+        converted = {id(value): tf.convert_to_tensor(value) for value in [*inputs, *outputs]}
+        inputs, outputs = ([converted[id(value)] for value in part] for part in (inputs, outputs))
+        saved = list(map(read, saved))
+        # The outputs are arguments too, or tf.custom_gradient searches the graph behind them.
+        known = set(map(id, inputs))
+        extra = [output for output in outputs if id(output) not in known]
+        # TensorFlow fills in zeros for an output that no gradient reaches, so arrivals are noted.
+        arrived: set[int] = set()
+        several = len(outputs) > 1
+
+        def node_backward(*filled: Tensor) -> Tensors:
+            gradients = [
+                dense(g) if i in arrived or not several else None for i, g in enumerate(filled)
+            ]
+            arrived.clear()
+            results = backward(saved, gradients)
+            if _rehearsing.get():
+                tf.nest.map_structure(tf.identity, saved, expand_composites=True)
+                pairs = zip(results, inputs, strict=True)
+                results = [tf.zeros_like(value) if g is None else g for g, value in pairs]
+            return [*results, *[None] * len(extra)]
+
+        derivative = _owned_by_graph(node_backward)
+        results = tf.custom_gradient(lambda *_: (outputs, derivative))(*inputs, *extra)
+        return [_noting(arrived, *item) for item in enumerate(results)] if several else results
+
+    def detach(self, value: Tensor) -> Tensor:
+        if isinstance(value, tf.SparseTensor | tf.RaggedTensor):
+            return tf.nest.map_structure(self.detach, value, expand_composites=True)
+        return tf.stop_gradient(value) if is_differentiable(value) else value
+
+    def may_differentiate(self, training: bool) -> bool:
+        # A graph may be traced without a tape, and called under one.
+        return record.could_possibly_record() or (training and graph.current() is not None)
+
+    def source(self, variable: keras.Variable) -> Tensor:
+        return scopes.source(variable)
+
+    def rewound(self, held: state.Values, direct: Sequence[keras.Variable]) -> state.Scope:
+        return scopes.Rewound(held, direct)
+
+    def find_sources(self, function: Callable[[], Tensors]) -> Tensors:
+        return operations.find_sources(function)
+
+    def as_variable(self, value: Any) -> keras.Variable | None:
+        if not isinstance(value, tf.Variable):
+            return None
+        return private.variable_around(value, value.name.partition(":")[0].rpartition("/")[2])
+
+    def logits_read_by_loss(self, tensor: Tensor) -> Tensor:
+        logits = private.get_logits(tensor)
+        if logits is None and tf.is_symbolic_tensor(tensor):
+            return tensor.op.inputs[0] if tensor.op.type in ("Softmax", "Sigmoid") else None
+        return logits
 
 
-def attach(inputs: Tensors, outputs: Tensors, saved: Tensors, backward: Backward) -> Tensors:
-    converted = {id(value): tf.convert_to_tensor(value) for value in [*inputs, *outputs]}
-    inputs, outputs = ([converted[id(value)] for value in part] for part in (inputs, outputs))
-    saved = [hold(value, copy=False) for value in saved]
-    # The outputs are arguments too, or tf.custom_gradient searches the graph behind them.
-    known = set(map(id, inputs))
-    extra = [output for output in outputs if id(output) not in known]
-    # TensorFlow fills in zeros for an output that no gradient reaches, so arrivals are noted.
-    arrived: set[int] = set()
-    several = len(outputs) > 1
+def _noting(arrived: set[int], index: int, output: Tensor) -> Tensor:
+    def note(gradient: Tensor) -> Tensor:
+        arrived.add(index)
+        return gradient
 
-    def node_backward(*filled: Any) -> Tensors:
-        gradients = [
-            dense(g) if i in arrived or not several else None for i, g in enumerate(filled)
-        ]
-        arrived.clear()
-        results = backward(saved, gradients)
-        if _rehearsing.get():
-            tf.nest.map_structure(tf.identity, saved, expand_composites=True)
-            pairs = zip(results, inputs, strict=True)
-            results = [tf.zeros_like(value) if g is None else g for g, value in pairs]
-        return [*results, *[None] * len(extra)]
-
-    def noting(index: int, output: Any) -> Any:
-        def note(gradient: Any) -> Any:
-            arrived.add(index)
-            return gradient
-
-        return tf.custom_gradient(lambda value: (value, note))(output)
-
-    results = tf.custom_gradient(lambda *_: (outputs, node_backward))(*inputs, *extra)
-    return [noting(*item) for item in enumerate(results)] if several else results
+    return tf.custom_gradient(lambda value: (value, note))(output)
 
 
-def constant(function: Callable[[Tensors], Tensors], arguments: Tensors) -> Tensors:
-    with record.stop_recording():
-        results = function(arguments)
-        return [tf.stop_gradient(r) if is_differentiable(r) else r for r in results]
-
-
-def is_differentiable(value: Any) -> bool:
-    return isinstance(value, tf.Tensor | tf.Variable) and value.dtype.is_floating
-
-
-def logits_read_by_loss(tensor: Any) -> Any:
-    logits = private.get_logits(tensor)
-    if logits is None and tf.is_symbolic_tensor(tensor):
-        return tensor.op.inputs[0] if tensor.op.type in ("Softmax", "Sigmoid") else None
-    return logits
-
-
-def dense(gradient: Any) -> Any:
-    return tf.convert_to_tensor(gradient) if isinstance(gradient, tf.IndexedSlices) else gradient
-
-
-def map_values(function: Callable[[Any], Any], gradient: Any) -> Any:
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
-    return function(gradient)
-
-
-def all_finite(gradients: Tensors) -> Any:
-    values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]
-    finite = [tf.reduce_all(tf.math.is_finite(value)) for value in values]
-    return finite[0] if len(finite) == 1 else tf.reduce_all(tf.cast(finite, tf.bool))
-
-
-def hold(value: Any, *, copy: bool) -> Any:
-    # A variable copies its buffer before writing to it while a tensor still refers to it.
-    return tf.convert_to_tensor(value) if isinstance(value, tf.Variable) else value
-
-
-@contextlib.contextmanager
-def device(name: str | None) -> Iterator[None]:
-    with contextlib.nullcontext() if name is None else tf.device(name):
-        yield
+def _owned_by_graph(derivative: Callable[..., Tensors]) -> Callable[..., Tensors]:
+    """`derivative` for a registry that never forgets, and would keep a whole model alive."""
+    traced: Any = graph.current()
+    if traced is None:
+        return derivative
+    while traced is not None:
+        traced.extgrad_derivatives = getattr(traced, "extgrad_derivatives", [])
+        traced.extgrad_derivatives.append(derivative)
+        outer = getattr(traced, "outer_graph", None)
+        traced = outer if getattr(outer, "building_function", False) else None
+    weak: Any = weakref.ref(derivative)
+    return lambda *gradients: weak()(*gradients)

@@ -1,116 +1,150 @@
-"""Compiles functions to graphs, also a forward and a backward pass as two separate ones.
+"""Control flow, checks and host calls that work eagerly, in a graph and under XLA."""
 
-`tf.function` under an eager tape would do the latter too, but lets nothing but gradients out of
-the backward pass. Here the backward graph is traced inside the forward graph, so the tensors
-that it captures are the ones that the forward graph has to return.
-"""
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
-import contextlib
-import dataclasses
-from collections.abc import Callable, Hashable
-from typing import Any
-
+import keras
+import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import record
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
 from keras_extgrad.values import structure
+from keras_extgrad.values.types import Nested, Tensor, Tensors
 
-from ..interface import Tensors
-from .autodiff import Pullback
-from .graph import as_raised
+from .. import errors, interface
+from . import graph, replicas, two_graphs
 
-__all__ = ["compile"]
-
-
-@dataclasses.dataclass(eq=False)
-class _Trace:
-    """A function traced for one signature."""
-
-    specs: list[tf.TypeSpec]
-    concrete: Any = None
-    skeleton: structure.Skeleton = ()
-    pullback: Pullback | None = None
-    residuals: dict[Hashable, int] = dataclasses.field(default_factory=dict)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-@dataclasses.dataclass
-class _Suspended:
-    """A pullback between its two graphs."""
+class Compiler(interface.Compiler):
+    compiles = True
+    jit_calls_host = False
 
-    trace: _Trace
-    residuals: Tensors
+    def compile(self, function: Callable[..., Nested]) -> Callable[..., Nested]:
+        return two_graphs.compile(function)
+
+    def plain(self, function: _Function) -> _Function:
+        return tf.autograph.experimental.do_not_convert(function)
+
+    def tracing(self) -> bool:
+        return not tf.executing_eagerly()
+
+    def trace_identity(self) -> Any:
+        return graph.current()
+
+    def this_trace(self) -> Callable[[], AbstractContextManager[Any]]:
+        return functools.partial(graph.entering, graph.current())
+
+    def outside_trace(self) -> AbstractContextManager[Any]:
+        return tf.init_scope()
+
+    def can_raise(self) -> bool:
+        return not graph.under_xla()
+
+    def after(self, values: Tensors, earlier: Tensors) -> Tensors:
+        if not self.tracing():
+            return values
+        earlier = tf.nest.flatten(earlier, expand_composites=True)
+        flat = tf.nest.flatten(values, expand_composites=True)
+        if graph.under_xla():
+            # XLA ignores control dependencies.
+            flat = gen_xla_ops.xla_optimization_barrier([*flat, *earlier])[: len(flat)]
+        else:
+            with tf.control_dependencies(earlier):
+                flat = [tf.identity(value) for value in flat]
+        return tf.nest.pack_sequence_as(values, flat, expand_composites=True)
+
+    def when(self, condition: Tensor, function: Callable[[], None]) -> None:
+        if not self.tracing():
+            return super().when(condition, function)
+        tf.cond(condition, function, lambda: None)
+
+    def or_zeros(self, condition: Tensor, function: Callable[[], Nested]) -> Nested:
+        traced: list[Any] = []
+
+        # tf.cond traces its first branch first.
+        def compute() -> Tensors:
+            traced[:] = structure.flatten(function())
+            return tf.nest.flatten(traced[0], expand_composites=True)
+
+        def zeros() -> Tensors:
+            return [part for leaf in traced[0] for part in _zeros_like(leaf)]
+
+        flat = tf.nest.flatten(tf.cond(condition, compute, zeros))
+        leaves = tf.nest.pack_sequence_as(traced[0], flat, expand_composites=True)
+        return structure.unflatten(traced[1], leaves)
+
+    def asserting(self, faults: dict[str, Tensor]) -> AbstractContextManager[Any]:
+        if not self.tracing():
+            return super().asserting(faults)
+        checks: list[tf.Operation] = []
+        for message, fault in faults.items():
+            with tf.control_dependencies(checks[-1:]):
+                checks.append(graph.check(tf.equal(fault, 0), message))
+        return tf.control_dependencies(checks[-1:])
+
+    def match_shape(self, value: Tensor, like: Tensor, message: str) -> tuple[Tensor, Tensor]:
+        if _has_shape_of(value, like):
+            return value, None
+        shape, expected = tf.shape(value), tf.shape(like)
+        if graph.under_xla():
+            # XLA knows both shapes when it compiles, and refuses to subtract unequal ones.
+            return tf.raw_ops.AddN(inputs=[value, tf.zeros(expected, value.dtype)]), None
+        equal = tf.reduce_all(tf.equal(shape, expected))
+        check = graph.check(equal, f"{message} The two shapes:", shape, expected)
+        with tf.control_dependencies([check]):
+            return tf.ensure_shape(value, like.shape), tf.identity(0.0)
+
+    def host_call(
+        self,
+        function: Callable[[Tensors], Tensors],
+        arguments: Tensors,
+        specs: list[keras.KerasTensor],
+    ) -> Tensors:
+        if replicas.count() > 1:
+            function = functools.partial(_unless_idle, function, specs)
+        if not self.tracing():
+            return super().host_call(function, arguments, specs)
+        remembering = errors.remembering(function)
+        results = tf.numpy_function(
+            lambda *arrays: remembering(list(arrays)),
+            [tf.stop_gradient(argument) for argument in arguments],
+            [tf.as_dtype(spec.dtype) for spec in specs],
+        )
+        for result, spec in zip(results if specs else [], specs, strict=True):
+            result.set_shape(spec.shape)
+        return results if specs else []
 
 
-def compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    latest: dict[Hashable, _Trace] = {}
-    exact: dict[Hashable, _Trace] = {}
-
-    def find(kind: Hashable, leaves: Tensors, skeleton: Any, forward: _Trace | None) -> _Trace:
-        """Leaves open each dimension that has been seen to vary, which bounds retracing."""
-        specs = [tf.type_spec_from_value(leaf) for leaf in leaves]
-        kind = (kind, tuple((type(leaf), leaf.dtype, leaf.shape.rank) for leaf in leaves))
-        if kind in latest:
-            pairs = zip(latest[kind].specs, specs, strict=True)
-            specs = [old.most_specific_common_supertype([new]) for old, new in pairs]
-        if kind not in latest or specs != latest[kind].specs:
-            latest[kind] = _trace(function, skeleton, specs, forward)
-        return latest[kind]
-
-    def compiled(*args: Any) -> Any:
-        suspended = args[0] if args and isinstance(args[0], _Suspended) else None
-        forward = suspended.trace if suspended else None
-        leaves, skeleton = structure.flatten(args[1:] if suspended else args)
-        leaves = [leaf if tf.is_tensor(leaf) else tf.convert_to_tensor(leaf) for leaf in leaves]
-        key = (skeleton, forward, structure.signature(leaves))
-        trace = exact.get(key)
-        with record.stop_recording() if trace else contextlib.nullcontext():
-            trace = exact[key] = trace or find((skeleton, forward), leaves, skeleton, forward)
-            results, residuals = _run(trace, leaves, suspended)
-        result = structure.unflatten(trace.skeleton, results)
-        return result if trace.pullback is None else (_Suspended(trace, residuals), *result)
-
-    return compiled
+def _unless_idle(
+    function: Callable[[Tensors], Tensors], specs: list[keras.KerasTensor], arrays: Tensors
+) -> Tensors:
+    if not arrays or np.shape(arrays[0])[:1] != (0,):
+        return function(arrays)
+    return [np.zeros([n or 0 for n in s.shape], tf.as_dtype(s.dtype).as_numpy_dtype) for s in specs]
 
 
-def _trace(
-    function: Callable[..., Any], skeleton: Any, specs: list[tf.TypeSpec], forward: _Trace | None
-) -> _Trace:
-    trace = _Trace(specs)
-
-    def flat(*leaves: Any) -> tuple[Tensors, Tensors]:
-        args = structure.unflatten(skeleton, leaves)
-        result = function(forward.pullback, *args) if forward else function(*args)
-        residuals = []
-        if isinstance(result, tuple) and result and isinstance(result[0], Pullback):
-            trace.pullback, result = result[0], result[1:]
-            residuals = _residuals(trace.pullback)
-            trace.residuals = {tensor.ref(): index for index, tensor in enumerate(residuals)}
-        results, trace.skeleton = structure.flatten(result)
-        return results, residuals
-
-    with forward.concrete.graph.as_default() if forward else contextlib.nullcontext():
-        trace.concrete = tf.function(flat, autograph=False).get_concrete_function(*specs)
-    return trace
+def _zeros_like(value: Tensor) -> Tensors:
+    """Zeros for the components of `value`, of which they read nothing. An open axis is empty."""
+    parts = tf.nest.flatten(value, expand_composites=True)
+    shapes = [[size or 0 for size in part.shape] for part in parts]
+    if isinstance(value, tf.RaggedTensor):
+        shapes[1:] = [[size or 1] for [size] in shapes[1:]]  # Even no rows have one row split.
+    return [tf.zeros(shape, part.dtype) for shape, part in zip(shapes, parts, strict=True)]
 
 
-def _residuals(pullback: Pullback) -> Tensors:
-    """The tensors of the present graph that some backward pass may need."""
-    rehearsal = tf.function(pullback.rehearse, autograph=False).get_concrete_function()
-    found = [tensor for tensor in rehearsal.captured_inputs if tf.is_symbolic_tensor(tensor)]
-    # A pass that reaches only some outputs of an operation makes zeros like the others.
-    for operation in tf.compat.v1.get_default_graph().get_operations():
-        if len(operation.outputs) > 1:
-            found += [t for t in operation.outputs if not t.shape.is_fully_defined()]
-    return list({tensor.ref(): tensor for tensor in found}.values())
-
-
-def _run(trace: _Trace, leaves: Tensors, suspended: _Suspended | None) -> tuple[Tensors, Tensors]:
-    captured = trace.concrete.captured_inputs
-    if suspended:
-        places = suspended.trace.residuals
-        captured = [
-            suspended.residuals[places[tensor.ref()]] if tf.is_symbolic_tensor(tensor) else tensor
-            for tensor in captured
-        ]
-    with as_raised():
-        return trace.concrete._call_flat(tf.nest.flatten(leaves, expand_composites=True), captured)
+def _has_shape_of(value: Tensor, like: Tensor) -> bool:
+    """Whether that is plain without running anything, as it is for `like` times a number."""
+    if value.shape.is_fully_defined() and like.shape.is_fully_defined():
+        return True
+    while value is not like:
+        if value.op.type not in ("AddV2", "Cast", "Identity", "Mul", "Neg", "RealDiv", "ZerosLike"):
+            return False
+        operands = [operand for operand in value.op.inputs if operand.shape.rank != 0]
+        if len(operands) != 1:
+            return False
+        [value] = operands
+    return True

@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from keras_extgrad.values import structure, tensors
 
-from .mirrors import all_sum, replicas, taking_turns
+from . import replicas
+from .values import Values
 
 
 def make_function(model: Any, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -22,7 +23,7 @@ def make_function(model: Any, step: Callable[[Any], Any]) -> Callable[[Any], Any
     def replica_step(data: Any) -> Any:
         data = tf.nest.map_structure(_unless_optional, data)
         x, _, _ = keras.utils.unpack_x_y_sample_weight(data)
-        with taking_turns():
+        with replicas.taking_turns():
             return _mean_over_rows(step(data), tensors.rows(x))
 
     def in_replicas(data: Any) -> Any:
@@ -76,13 +77,13 @@ def _unless_optional(leaf: Any) -> Any:
 
 
 def _mean_over_rows(logs: Any, rows: Any) -> Any:
-    if replicas() == 1:
+    if replicas.count() == 1:
         return logs
     # Double precision leaves a value on which the replicas agree exactly as it is.
     rows = tf.cast(rows, "float64")
     values = [tf.convert_to_tensor(value) for value in tf.nest.flatten(logs)]
     parts = [tf.math.multiply_no_nan(tf.cast(value, "float64"), rows) for value in values]
-    size, *sums = all_sum([rows, *parts])
+    size, *sums = replicas.all_sum([rows, *parts])
     dtypes = [value.dtype if value.dtype.is_floating else "float32" for value in values]
     means = [tf.cast(total / size, dtype) for total, dtype in zip(sums, dtypes, strict=True)]
     return tf.nest.pack_sequence_as(logs, means)
@@ -101,10 +102,7 @@ def split(strategy: Any, batch: Any) -> Any:
         def part(context: Any) -> Any:
             worker, place = divmod(context.replica_id_in_sync_group, local)
             start = (place * (count // local) + worker) * (size or 0)
-            if isinstance(leaf, tf.SparseTensor):
-                corner = [start, *[0] * (len(leaf.shape) - 1)]
-                return tf.sparse.slice(leaf, corner, [size, *leaf.shape[1:]])
-            return leaf if size is None else leaf[start : start + size]
+            return leaf if size is None else Values().take_rows(leaf, start, start + size)
 
         return strategy.experimental_distribute_values_from_function(part)
 

@@ -1,95 +1,95 @@
-"""Keras's training loop on TensorFlow, on one device or under a `tf.distribute` strategy."""
+"""Keras's optimizers and its training loop, on one device or under a `tf.distribute` strategy."""
 
 import contextlib
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_extgrad import private
-from keras_extgrad.values import state
+from keras_extgrad.values import state, tensors
+from keras_extgrad.values.types import Nested, Tensors
 
 from .. import interface
-from . import mirrors, steps
+from . import replicas, steps
 from .graph import as_raised
-
-__all__ = ["Trainer"]
 
 _NOTHING = "_no_logs"
 
 
-def _keras_spec(spec: Any) -> keras.KerasTensor | None:
-    if hasattr(spec, "_value_specs"):
-        spec = spec._value_specs[0]
-    if not hasattr(spec, "dtype"):
-        return None
-    sparse, ragged = isinstance(spec, tf.SparseTensorSpec), isinstance(spec, tf.RaggedTensorSpec)
-    return keras.KerasTensor(tuple(spec.shape), spec.dtype.name, sparse=sparse, ragged=ragged)
+class Training(interface.Training):
+    def optimize(
+        self,
+        optimizer: keras.Optimizer,
+        gradients: Tensors,
+        weights: list[keras.Variable],
+        *,
+        gaps: bool,
+    ) -> None:
+        blind = replicas.distributed()
+        with private.blind_to_replicas(optimizer) if blind else contextlib.nullcontext():
+            super().optimize(optimizer, gradients, weights, gaps=gaps)
+
+    @contextlib.contextmanager
+    def updating(self, optimizer: keras.Optimizer, weights: list[keras.Variable]) -> Iterator[None]:
+        # Even for one replica, Keras sums the gradients in one IdentityN. The graph optimiser
+        # drops the edges from readings to updates that this node implies, and then the node.
+        variables = [] if tf.distribute.has_strategy() else [*weights, *optimizer.variables[:1]]
+        placed = len({private.stored_value(variable).device for variable in variables}) > 1
+        with private.without_reduction(optimizer, _ON_EACH_DEVICE if placed else None):
+            yield
 
 
-class Trainer(interface.Trainer):
-    distribute_strategy: tf.distribute.Strategy
+def _update_on_device(variable: Any, function: Callable[..., Any], args: Any = (), **_: Any) -> Any:
+    with tf.device(variable.device):
+        return function(variable, *args)
 
+
+# Keras hands each variable's update to a strategy, and the default one ignores devices.
+_ON_EACH_DEVICE = types.SimpleNamespace(extended=types.SimpleNamespace(update=_update_on_device))
+
+
+class Trainer(interface.StatefulTrainer):
     @property
     def _mirrored(self) -> bool:
-        return isinstance(self.distribute_strategy, mirrors.STRATEGIES)
+        return isinstance(self.distribute_strategy, replicas.STRATEGIES)
 
-    def make_train_function(self: Any, force: bool = False) -> None:
+    def make_train_function(self, force: bool = False) -> None:
         with private.swapped(self, train_step=_never_empty(self.train_step)):
-            super().make_train_function(force)  # type: ignore[misc]
+            super().make_train_function(force)
         if self._mirrored:
             self.train_function = steps.make_function(self, self.train_step)
 
-    def make_test_function(self: Any, force: bool = False) -> None:
+    def make_test_function(self, force: bool = False) -> None:
         with private.swapped(self, test_step=_never_empty(self.test_step)):
-            super().make_test_function(force)  # type: ignore[misc]
+            super().make_test_function(force)
         if self._mirrored:
             self.test_function = steps.make_function(self, self.test_step)
 
-    def predict_on_batch(self, x: Any) -> Any:
+    def predict_on_batch(self, x: Nested) -> Any:
         x = steps.split(self.distribute_strategy, x) if self._mirrored else x
-        return super().predict_on_batch(x)  # type: ignore[misc]
+        return super().predict_on_batch(x)
 
-    def get_metrics_result(self: Any) -> dict[str, Any]:
+    def get_metrics_result(self) -> dict[str, Any]:
         """The metrics over all rows, also inside a replica, which has counted only its own."""
-        if mirrors.replicas() == 1 or private.symbolic():
-            return super().get_metrics_result()  # type: ignore[misc]
+        if replicas.count() == 1 or private.symbolic():
+            return super().get_metrics_result()
         counters = [v for v in self.metrics_variables if v.aggregation == "sum"]
-        totals = mirrors.all_sum([tf.convert_to_tensor(counter) for counter in counters])
+        totals = replicas.all_sum([tf.convert_to_tensor(counter) for counter in counters])
         with state.Scope(zip(counters, totals, strict=True)):
-            return super().get_metrics_result()  # type: ignore[misc]
+            return super().get_metrics_result()
 
-    def _first_batch(self, iterator: Any) -> Any:
+    def _first_batch(self, iterator: Any) -> Nested:
         specs = private.dataset_spec(iterator)
         if any(hasattr(s, "shape") and s.shape.rank is None for s in tf.nest.flatten(specs)):
             return None
         return keras.tree.map_structure(_keras_spec, specs)
 
-    def _state_scope(self) -> contextlib.AbstractContextManager[Any]:
-        if tf.distribute.has_strategy() or not self._mirrored:
-            return contextlib.nullcontext()
-        return self.distribute_strategy.scope()
-
-    def _check_distribution(self: Any, state: dict[str, list[keras.Variable]]) -> None:
-        strategy = self.distribute_strategy
-        if not self._mirrored and strategy.num_replicas_in_sync > 1:
-            raise ValueError(
-                f"Model '{self.name}' is under a {type(strategy).__name__}, which is not "
-                "supported. Use MirroredStrategy or MultiWorkerMirroredStrategy."
-            )
-        expected = strategy if self._mirrored else None
-        for owner, variables in state.items():
-            for variable in variables:
-                if (found := mirrors.strategy_of(variable)) is not expected:
-                    raise ValueError(
-                        f"{owner} has a variable, '{variable.path}', that was made "
-                        f"{_where(found)}, but model '{self.name}' runs {_where(expected)}. Create "
-                        "the network, its hooks, the ExtGradModel, the optimizer and the metrics "
-                        "inside `with strategy.scope():`, all with the same strategy."
-                    )
-
-    def _build_steps(self, batch: Any, build: Callable[[Any], None], *, training: bool) -> None:
+    def _build_steps(
+        self, batch: Nested, build: Callable[[Nested], None], *, training: bool
+    ) -> None:
         if self._mirrored:
             build(batch)
 
@@ -102,6 +102,12 @@ class Trainer(interface.Trainer):
         return guarded
 
 
+def _keras_spec(spec: Any) -> keras.KerasTensor | None:
+    if hasattr(spec, "_value_specs"):
+        spec = spec._value_specs[0]
+    return tensors.spec_of(spec) if hasattr(spec, "dtype") else None
+
+
 def _never_empty(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Keras's loop over several steps needs a tensor to return, and a step may log nothing."""
 
@@ -110,7 +116,3 @@ def _never_empty(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return {_NOTHING: tf.zeros(())} if isinstance(logs, dict) and not logs else logs
 
     return padded
-
-
-def _where(strategy: Any) -> str:
-    return "without a strategy" if strategy is None else f"under a {type(strategy).__name__}"

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 import numpy as np
@@ -18,7 +18,7 @@ from keras_extgrad.split.client.connection import Endpoint
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.limits import Limits
 from keras_extgrad.split.privacy import check_defense, max_norm_noise
-from keras_extgrad.step import loss_scale, passes
+from keras_extgrad.step import loss_scale, recorder
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -94,20 +94,17 @@ class RemoteLayer(links.Linked, keras.Layer):
         like = keras.KerasTensor(
             self.compute_output_shape(tuple(leaves[0].shape)), self.compute_dtype
         )
-        ctx = passes.context(self)
+        ctx = recorder.context(self)
         if ctx is not None and ctx.recording:
             return self._record(leaves, extras, like, bool(training) and self.trainable, ctx)
 
         def predict(activations: list, extras: dict) -> np.ndarray:
             if training and ctx is None:
-                raise self._untrainable()
+                self._refuse()
             answer = self._link.client.predict(Rows(activations, extras), encode_output=True)
             return self._output(answer, activations)
 
-        def refuse(saved: Any, gradient: Any) -> None:
-            raise self._untrainable()
-
-        return passes.attach(leaves, host.call(predict, (leaves, extras), like), (), refuse)
+        return recorder.attach(leaves, host.call(predict, (leaves, extras), like), (), self._refuse)
 
     def get_config(self) -> dict[str, Any]:
         link = {key: value for key, value in self._link.get_config().items() if key != "party"}
@@ -136,10 +133,15 @@ class RemoteLayer(links.Linked, keras.Layer):
         arguments = leaves, extras, ctx.batch_size, self._state(), seed
         output, ticket, traffic = host.call(forward, arguments, (like, links.TICKET, links.TRAFFIC))
         saved = leaves, output, ticket, traffic
-        return passes.attach(leaves, output, saved, functools.partial(self._backward, ctx=ctx))
+        backward = functools.partial(self._backward, recorder.coming_pull())
+        return recorder.attach(leaves, output, saved, backward)
 
-    def _backward(self, saved: Any, gradient: Any, ctx: Context) -> list[Any]:
+    def _backward(self, coming_pull: Any, saved: Any, gradient: Any) -> list[Any]:
         leaves, output, ticket, traffic = saved
+        if (pull := coming_pull()) is None:
+            # A compiler also traces this just in case, so the error waits until it runs.
+            return host.call(self._refuse, (ticket,), leaves)
+        ctx = pull.context(self)
         gradient = ops.zeros_like(output) if gradient is None else gradient
         gradient = loss_scale.unscale(gradient, ctx.loss_scale)
         if encodings.is_sparse(self._link.encoding):
@@ -179,8 +181,8 @@ class RemoteLayer(links.Linked, keras.Layer):
             )
         return output
 
-    def _untrainable(self) -> ValueError:
-        return ValueError(
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise ValueError(
             f"Layer '{self.name}' trains only in the step of an ExtGradModel, and outside loops "
             "such as a recurrent layer's. Wrap the model: `kx.ExtGradModel(model)`."
         )

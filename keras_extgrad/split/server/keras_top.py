@@ -8,11 +8,11 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.model import ExtGradModel
 from keras_extgrad.model.run import Run
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.server.top import Batch, Result, accuracy, check_classes
-from keras_extgrad.step.gradients import Gradients
 
 
 @dataclass

@@ -1,0 +1,161 @@
+"""Differentiation with `jax.vjp`."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.extend
+import keras
+import numpy as np
+from jax import custom_derivatives
+from jax.experimental import sparse
+
+from keras_extgrad.values.types import Tensor, Tensors
+
+from .. import interface
+
+with jax.ensure_compile_time_eval():
+    _EAGER = jax.extend.core.get_opaque_trace_state()
+
+
+def tracing() -> bool:
+    return jax.extend.core.get_opaque_trace_state() != _EAGER
+
+
+class Values(interface.Values):
+    def is_sparse(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, sparse.BCOO)
+
+    def from_dense(self, tensor: Tensor, spec: keras.KerasTensor) -> Tensor:
+        is_due = spec.sparse and not self.is_sparse(tensor)
+        return sparse.BCOO.fromdense(tensor, nse=1) if is_due else tensor
+
+    def entries(self, tensor: Tensor) -> Tensor:
+        return tensor.data if isinstance(tensor, sparse.BCOO) else tensor
+
+    def with_entries(self, like: Tensor, entries: Tensor) -> Tensor:
+        if not isinstance(like, sparse.BCOO):
+            return entries
+        return sparse.BCOO((entries, like.indices), shape=like.shape)
+
+    def join_rows(self, parts: Sequence[Tensor]) -> Tensor:
+        if isinstance(parts[0], sparse.BCOO):
+            return sparse.bcoo_concatenate(parts, dimension=0)
+        return super().join_rows(parts)
+
+
+def _attach(
+    inputs: Tensors, outputs: Tensors, saved: Tensors, backward: interface.Backward
+) -> Tensors:
+    @jax.custom_vjp
+    def node(inputs: Tensors, outputs: Tensors, saved: Tensors) -> Tensors:
+        return outputs
+
+    def node_forward(inputs: Tensors, outputs: Tensors, saved: Tensors) -> Any:
+        values = custom_derivatives.custom_vjp_primal_tree_values((inputs, outputs, saved))
+        # Through the node again, or an enclosing derivative would not see `backward`.
+        return node(*values), values[2]
+
+    def node_backward(saved: Tensors, gradients: Tensors) -> Any:
+        gradients = [
+            None if isinstance(g, custom_derivatives.SymbolicZero) else g for g in gradients
+        ]
+        if all(gradient is None for gradient in gradients):
+            return None, None, None
+        return backward(saved, gradients), None, None
+
+    node.defvjp(node_forward, node_backward, symbolic_zeros=True)
+    return node(inputs, outputs, saved)
+
+
+class _Mailbox:
+    """Passes seeds and gradients around `jax.vjp`, which would turn each `None` into zeros."""
+
+    def __init__(self) -> None:
+        self.content: Tensors = []
+
+    def take(self) -> Tensors:
+        content, self.content = self.content, []
+        return content
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["run"], meta_fields=["mailbox"])
+@dataclasses.dataclass
+class Pullback:
+    run: Callable[[Any], Any]
+    mailbox: _Mailbox
+
+    def __call__(self, seeds: Tensors, wanted: Sequence[int], keep: bool) -> Tensors:
+        self.mailbox.content = seeds
+        self.run(np.float32(1))
+        gradients = self.mailbox.take()
+        return [gradients[index] if gradients else None for index in wanted]
+
+
+class _ForwardScope(interface.ForwardScope):
+    """As in stock Keras on JAX, a gradient goes through a non-trainable variable to its value."""
+
+    def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
+        super().add_update(update)
+        variable, value = update
+        if not variable.trainable:
+            self.state_mapping[id(variable)] = value
+
+
+class _FirstPass(interface.FirstPass):
+    def cut(self, value: Tensor) -> Tensor:
+        return _attach([value], [value], [], self.refuse)[0]
+
+    def repeating(self) -> AbstractContextManager[None]:
+        return explaining_leaks()
+
+
+@contextlib.contextmanager
+def explaining_leaks() -> Iterator[None]:
+    """Says what a stale tracer means. Under `jax.jit`, JAX notices one only at the trace's end."""
+    try:
+        yield
+    except jax.errors.UnexpectedTracerError as error:
+        raise ValueError(
+            "The model uses a tensor whose pass has ended. That happens if a tensor reaches a "
+            "recomputed stage by another way than its arguments, such as an attribute. Pass the "
+            "tensor as an argument, or leave out `recompute`."
+        ) from error
+
+
+class Autodiff(interface.Autodiff):
+    conjugates = True
+    scope = _ForwardScope
+    first_pass = _FirstPass
+
+    def vjp(
+        self, function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
+    ) -> tuple[Tensors, Pullback]:
+        mailbox = _Mailbox()
+
+        def collect(_: Tensors, gradients: Tensors) -> Tensors:
+            mailbox.content = gradients
+            return gradients
+
+        def scalar(primals: Tensors) -> tuple[Tensor, Tensors]:
+            targets, results = function(_attach(primals, primals, [], collect))
+            [root] = _attach(targets, [np.float32(0)], [], lambda *_: mailbox.take())
+            return root, results
+
+        _, run, results = jax.vjp(scalar, primals, has_aux=True)
+        return results, Pullback(run, mailbox)
+
+    def attach(
+        self, inputs: Tensors, outputs: Tensors, saved: Tensors, backward: interface.Backward
+    ) -> Tensors:
+        return _attach(inputs, outputs, saved, backward)
+
+    def detach(self, value: Tensor) -> Tensor:
+        return jax.lax.stop_gradient(value)
+
+    def may_differentiate(self, training: bool) -> bool:
+        return tracing()

@@ -1,0 +1,177 @@
+"""Replicas under `MirroredStrategy` and `MultiWorkerMirroredStrategy`.
+
+Replicas cannot meet inside a conditional, and an update is full of both: skipped steps, loss
+scaling and gradient accumulation are conditionals, and optimizers meet to sum their gradients.
+So the replicas sum first, and the update then runs outside them, where an assignment reaches
+every copy of a variable.
+"""
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from keras_extgrad import private
+from keras_extgrad.values import state
+from keras_extgrad.values.types import Tensor, Tensors
+
+from .. import interface
+
+_Result = TypeVar("_Result")
+
+STRATEGIES = (tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy)
+
+
+def distributed() -> bool:
+    return isinstance(tf.distribute.get_strategy(), STRATEGIES)
+
+
+def count() -> int:
+    context = tf.distribute.get_replica_context()
+    return 1 if context is None else context.num_replicas_in_sync
+
+
+def all_sum(values: Tensors) -> Tensors:
+    if count() == 1:
+        return values
+    # The values of one reduction may be packed into one tensor.
+    kinds: dict[Any, dict[int, Tensor]] = collections.defaultdict(dict)
+    for index, value in enumerate(values):
+        kinds[value.dtype, isinstance(value, tf.IndexedSlices)][index] = _placed(value)
+    sums = {}
+    for kind in kinds.values():
+        sums.update(tf.distribute.get_replica_context().all_reduce("SUM", kind))
+    return [_shaped(sums[index], value) for index, value in enumerate(values)]
+
+
+@contextlib.contextmanager
+def taking_turns() -> Iterator[None]:
+    # Replicas are threads that run one at a time, each until its next `merge_call`.
+    context = tf.distribute.get_replica_context()
+    if count() == 1 or "merge_call" in vars(context):
+        yield
+        return
+    context.merge_call = private.unswapped()(context.merge_call)
+    try:
+        yield
+    finally:
+        del context.merge_call
+
+
+class Replicas(interface.Replicas):
+    def distributed(self) -> bool:
+        return distributed()
+
+    def in_none(self) -> bool:
+        return distributed() and tf.distribute.in_cross_replica_context()
+
+    def count(self) -> int:
+        return count()
+
+    def index(self) -> int | Tensor:
+        return 0 if count() == 1 else tf.distribute.get_replica_context().replica_id_in_sync_group
+
+    def all_sum(self, values: Tensors) -> Tensors:
+        return all_sum(values)
+
+    def all_gather(self, value: Tensor) -> Tensor:
+        if count() == 1:
+            return value
+        gathered = tf.distribute.get_replica_context().all_gather(_placed(value), 0)
+        gathered.set_shape([None, *value.shape[1:]])
+        return gathered
+
+    def taking_turns(self) -> AbstractContextManager[Any]:
+        return taking_turns()
+
+    def once(
+        self, function: Callable[[Callable[[], None]], _Result], updates: state.Updates
+    ) -> _Result:
+        if not distributed():
+            return super().once(function, updates)
+        if self.in_none():
+            with _without_merge_calls(tf.distribute.get_strategy()):
+                return super().once(function, updates)
+
+        def merged(strategy: Any, brought: Any) -> Callable[[], _Result]:
+            def commit() -> None:
+                for index, replica in enumerate(strategy.experimental_local_results(brought)):
+                    for variable, value in replica.updates.values():
+                        copies = strategy.experimental_local_results(private.stored_value(variable))
+                        for copy in copies[index : index + 1]:
+                            copy.assign(tf.cast(value, copy.dtype))
+
+            # Of the replicas' functions, TensorFlow keeps the first, with the first one's tensors.
+            with tf.device(strategy.extended.worker_devices[0]), _without_merge_calls(strategy):
+                result = function(commit)
+            return lambda: result
+
+        own = _Replica({key: (v, _aggregated(v, value)) for key, (v, value) in updates.items()})
+        return tf.distribute.get_replica_context().merge_call(merged, args=(own,))()
+
+    def scope_of(self, model: keras.Model) -> AbstractContextManager[Any]:
+        if tf.distribute.has_strategy() or not isinstance(model.distribute_strategy, STRATEGIES):
+            return contextlib.nullcontext()
+        return model.distribute_strategy.scope()
+
+    def check(self, model: keras.Model, variables: dict[str, list[keras.Variable]]) -> None:
+        strategy = model.distribute_strategy
+        expected = strategy if isinstance(strategy, STRATEGIES) else None
+        if expected is None and strategy.num_replicas_in_sync > 1:
+            raise ValueError(
+                f"Model '{model.name}' is under a {type(strategy).__name__}, which is not "
+                "supported. Use MirroredStrategy or MultiWorkerMirroredStrategy."
+            )
+        for owner, listed in variables.items():
+            for variable in listed:
+                found = getattr(private.stored_value(variable), "distribute_strategy", None)
+                if found is not expected:
+                    raise ValueError(
+                        f"{owner} has a variable, '{variable.path}', that was made "
+                        f"{_where(found)}, but model '{model.name}' runs {_where(expected)}. "
+                        "Create the network, its hooks, the ExtGradModel, the optimizer and the "
+                        "metrics inside `with strategy.scope():`, all with the same strategy."
+                    )
+
+
+@dataclasses.dataclass
+class _Replica:
+    """What one replica brings to `once`. TensorFlow would look into a list or a dict."""
+
+    updates: state.Updates
+
+
+def _placed(value: Tensor) -> Tensor:
+    """A reduction goes to the device of its value, and a variable's value is read on none."""
+    return tf.identity(value)
+
+
+def _shaped(total: Tensor, value: Tensor) -> Tensor:
+    if isinstance(total, tf.Tensor):
+        total.set_shape(value.shape)
+    return total
+
+
+def _aggregated(variable: keras.Variable, value: Tensor) -> Tensor:
+    """What assigning `value` in a replica would store, given the variable's `aggregation`."""
+    if variable.aggregation == "none" or variable.synchronization == "on_read":
+        return value
+    if variable.aggregation == "only_first_replica":
+        first = tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
+        value = tf.where(first, value, tf.zeros_like(value))
+    [total] = all_sum([value])
+    return total / count() if variable.aggregation == "mean" else total
+
+
+def _without_merge_calls(strategy: Any) -> AbstractContextManager[None]:
+    """Tells optimizers, as it does under XLA, that they need not leave a replica to update."""
+    return private.swapped(strategy.extended, _use_merge_call=lambda: False)
+
+
+def _where(strategy: Any) -> str:
+    return "without a strategy" if strategy is None else f"under a {type(strategy).__name__}"

@@ -1,0 +1,80 @@
+"""Scopes for a backend whose variables are objects that graphs and tapes know by identity."""
+
+from collections.abc import Iterable, Sequence
+
+import keras
+import tensorflow as tf
+from tensorflow.python.eager import record, tape
+
+from keras_extgrad import private
+from keras_extgrad.values import state
+from keras_extgrad.values.types import Tensor
+
+from .. import interface
+from . import graph
+
+
+class ForwardScope(interface.ForwardScope):
+    """Leaves the real variable to graphs that outlive the pass, or that a value cannot leave."""
+
+    def __init__(self, values: Iterable[tuple[keras.Variable, Tensor]] = ()) -> None:
+        # A variable that stands for itself may still read otherwise in an enclosing scope.
+        super().__init__(pair for pair in values if pair[1] is not private.stored_value(pair[0]))
+        self._graph = graph.current()
+
+    def get_current_value(self, variable: keras.Variable) -> Tensor:
+        if not graph.in_function(self._graph):
+            return super().get_current_value(variable)
+        if id(variable) in self.updates:
+            raise ValueError(
+                f"Variable '{variable.path}' is read inside a `tf.function`, in a pass that has "
+                "assigned it outside, and the function would see its old value. Pass the variable "
+                "to the function as a tensor, or leave out `tf.function`."
+            )
+        return private.stored_value(variable)
+
+    def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
+        variable, value = update
+        stored = private.stored_value(variable)
+        if graph.current() is self._graph or stored is None:
+            return super().add_update(update)
+        if self.get_current_value(variable) is not stored and not private.symbolic():
+            raise ValueError(
+                f"Variable '{variable.path}' is assigned inside graph control flow, in a pass that "
+                "also assigns it outside or recomputes it. Assign it outside the control flow, "
+                "with `keras.ops.where` to choose the value."
+            )
+        stored.assign(value)
+
+
+class Rewound(state.Rewound):
+    """Gives the held value of a `direct` variable, but its gradient to the variable itself.
+
+    `tf.custom_gradient` and `keras.remat` see the variables that a function reads from its closure,
+    and would miss a tensor in the place of one.
+    """
+
+    def __init__(self, held: state.Values, direct: Sequence[keras.Variable]) -> None:
+        super().__init__(held)
+        self.direct, self._graph = set(map(id, direct)), graph.current()
+
+    def get_current_value(self, variable: keras.Variable) -> Tensor:
+        value = super().get_current_value(variable)
+        if id(variable) not in self.direct or id(variable) not in self.state_mapping:
+            return value
+        stored = private.stored_value(variable)
+        with graph.entering(self._graph):
+            tape.variable_accessed(stored)
+            with record.stop_recording():
+                value = tf.identity(value)
+            record.record_operation("Rewound", [value], [stored.handle], lambda g: [g])
+        return value
+
+
+def source(variable: keras.Variable) -> Tensor:
+    scope = private.stateless_scope()
+    while isinstance(scope, state.Scope) and not scope.decides(variable):
+        scope = scope.parent
+    if isinstance(scope, Rewound) and id(variable) in scope.direct:
+        return private.stored_value(variable)
+    return state.current(variable)

@@ -1,0 +1,155 @@
+"""Repeats what PyTorch's global generators gave, as Keras's unseeded Dropout draws from them."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from keras_extgrad.values.types import Tensor
+
+
+def random_state() -> Callable[[], AbstractContextManager[Any]]:
+    generators = [torch.default_generator, *torch.cuda.default_generators]
+    states = [generator.get_state() for generator in generators]
+
+    @contextlib.contextmanager
+    def rewound() -> Iterator[None]:
+        later = [generator.get_state() for generator in generators]
+        try:
+            list(map(torch.Generator.set_state, generators, states))
+            yield
+        finally:
+            list(map(torch.Generator.set_state, generators, later))
+
+    return rewound
+
+
+class Draws:
+    """The random operations of one pass, each by the state of the generator that it started from.
+
+    Other threads draw from the global generator too, so rewinding that would not repeat the pass.
+    Each operation gets a generator of its own instead, which starts as a copy of the global one.
+    """
+
+    def __init__(self, subject: str) -> None:
+        self._subject, self._draws = subject, list[_Draw]()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        # Inside another pass, these draws are a run of that pass's.
+        mode = _thread.mode or _Mode([], repeats=False)
+        start = mode.position
+        with contextlib.nullcontext() if mode is _thread.mode else mode.running():
+            yield
+        self._draws = mode.draws[start : mode.position]
+
+    @contextlib.contextmanager
+    def repeating(self) -> Iterator[None]:
+        with (mode := _Mode(self._draws, repeats=True)).running():
+            yield
+        if mode.position != len(self._draws):
+            raise ValueError(
+                f"{self._subject} drew random numbers {len(self._draws)} times, and "
+                f"{mode.position} times when it was recomputed, which would give wrong gradients. "
+                "Make it do the same in every call, or leave out `recompute`."
+            )
+
+    @property
+    def can_repeat(self) -> bool:
+        """A `torch.utils.checkpoint` repeats its own draws, from the global generator."""
+        return not any(draw.in_checkpoint for draw in self._draws)
+
+    def undo(self) -> None:
+        if _thread.mode is not None:
+            _thread.mode.step_back(len(self._draws))
+        for draw in reversed(self._draws) if not getattr(_thread.mode, "repeats", False) else ():
+            _set_state(draw.device, draw.state)
+
+
+class _Draw:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.state = device, _get_state(device)
+        self.in_checkpoint = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+class _Mode(TorchDispatchMode):
+    def __init__(self, draws: list[_Draw], *, repeats: bool) -> None:
+        super().__init__()
+        self.draws, self.repeats, self.position = draws, repeats, 0
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        outer, _thread.mode = _thread.mode, self
+        try:
+            with self if self.draws or not self.repeats else contextlib.nullcontext():
+                yield
+        finally:
+            _thread.mode = outer
+
+    def step_back(self, count: int) -> None:
+        self.position -= count
+        if not self.repeats:
+            del self.draws[self.position :]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in op.tags:
+            return op(*args, **kwargs)
+        given = [*args, *kwargs.values()]
+        devices = (value.device for value in given if isinstance(value, torch.Tensor))
+        device = kwargs.get("device") or next(devices, torch.get_default_device())
+        if device.type == "meta" or any(isinstance(value, torch.Generator) for value in given):
+            return op(*args, **kwargs)
+        if not self.repeats:
+            self.draws.append(_Draw(device))
+        state = self.draws[min(self.position, len(self.draws) - 1)].state
+        self.position += 1
+        result, state = _from_state(op, args, kwargs, device, state)
+        if not self.repeats:
+            _set_state(device, state)
+        return result
+
+
+def _from_state(op: Any, args: Any, kwargs: Any, device: torch.device, state: Tensor) -> Any:
+    """The result of a random operation, and the state that it leaves."""
+    if _takes_generator(op.overloadpacket):
+        generator = torch.Generator(device).set_state(state)
+        result = op.overloadpacket(*args, **{**kwargs, "generator": generator})
+        return result, generator.get_state()
+    # Fused kernels know only the global generator.
+    with _lock:
+        before = _get_state(device)
+        _set_state(device, state)
+        try:
+            return op(*args, **kwargs), _get_state(device)
+        finally:
+            _set_state(device, before)
+
+
+@functools.cache
+def _takes_generator(packet: Any) -> bool:
+    return any("Generator" in str(getattr(packet, name)._schema) for name in packet.overloads())
+
+
+def _get_state(device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_state(device: torch.device, state: Tensor) -> None:
+    if device.type == "cpu":
+        return torch.set_rng_state(state)
+    return torch.get_device_module(device).set_rng_state(state, device)
+
+
+class _Thread(threading.local):
+    mode: _Mode | None = None
+
+
+_thread, _lock = _Thread(), threading.RLock()

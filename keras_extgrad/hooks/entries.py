@@ -1,0 +1,28 @@
+"""The real numbers in a gradient, whether it is dense, ragged, sparse or complex."""
+
+from collections.abc import Callable
+
+from keras import ops
+
+from keras_extgrad import backend
+from keras_extgrad.values import tensors
+from keras_extgrad.values.structure import map_present
+from keras_extgrad.values.types import Nested, Tensor
+
+
+def map_entries(function: Callable[[Tensor], Tensor], gradient: Nested) -> Nested:
+    """Applies an elementwise function of dense tensors to each tensor of `gradient`."""
+    return map_present(lambda leaf: backend.values.map_entries(function, leaf), gradient)
+
+
+def magnitudes(tensor: Tensor) -> Tensor:
+    """A dense, real tensor that has the norm and the zeros of `tensor`."""
+    entries = backend.values.entries(tensor)
+    return ops.abs(entries) if tensors.is_complex(entries) else entries
+
+
+def by_row(tensor: Tensor) -> Tensor:
+    """The same, with the rows of `tensor`."""
+    if backend.values.entries(tensor) is not tensor:
+        tensor = ops.convert_to_tensor(tensor, sparse=False, ragged=False)
+    return magnitudes(tensor)

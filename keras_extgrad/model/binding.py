@@ -1,0 +1,146 @@
+"""What a model knows of its data and its hooks, from which its plan is made."""
+
+import functools
+from typing import Any
+
+import keras
+
+from keras_extgrad import backend, private
+from keras_extgrad.protocol import sites
+from keras_extgrad.protocol.hook import GradientHook, ModelSpec
+from keras_extgrad.protocol.sites import MODEL_OUTPUT
+from keras_extgrad.step import plan as plans
+from keras_extgrad.step import probe
+from keras_extgrad.step.logs import HookLogs
+from keras_extgrad.step.plan import Network, Plan
+from keras_extgrad.values import structure, tensors
+from keras_extgrad.values.types import Nested
+
+
+class Binding:
+    """Keeps a model's plan up to date with its hooks and layers, and builds the hooks.
+
+    Keras neither tracks nor saves what this holds.
+
+    Attributes:
+        inputs: The specification of the model's inputs, once it is known.
+        labels: That of its labels.
+        plan: The plan, once the inputs have been surveyed.
+        logs: The running means of what the hooks log.
+        prepared: The phases whose steps have all that they need.
+        phase: What the loop that is starting is going to do: "train" or "test".
+        is_fitting: Whether `fit` is running.
+    """
+
+    phase, is_fitting = "test", False
+
+    def __init__(self, network: Network) -> None:
+        self.network, self.model = network, network.model
+        self.hooks: tuple[GradientHook, ...] = ()
+        self.inputs: Nested = None
+        self.labels: Nested = None
+        self.plan: Plan | None = None
+        self.logs = HookLogs()
+        self.prepared: set[str] = set()
+        self._survey: probe.Survey | None = None
+
+    def set_hooks(self, hooks: tuple[GradientHook, ...], declared: Nested) -> None:
+        """Changes the hooks, or raises and changes nothing.
+
+        Args:
+            hooks: The new ones.
+            declared: The model's symbolic inputs, if any. With those a wrong site shows at once.
+        """
+        new = Binding(self.network)
+        new.hooks, new.labels = hooks, self.labels
+        if self.plan is not None:
+            new.inputs = self.inputs
+            new.bind(self.inputs)
+        elif declared is not None:
+            new.inputs = tensors.spec_of(declared)
+            if not hooks or new._can_survey():
+                new.bind(declared)
+        vars(self).update(vars(new))
+
+    def bind(self, x: Nested, y: Nested = None) -> Plan:
+        """The plan for these data. It builds the model, and the hooks that have all they need."""
+        if self.labels is None and y is not None:
+            self.labels = tensors.spec_of(y)
+        if self.plan is not None and not self._has_layers_of(self.plan):
+            self.plan = self._survey = None
+        if self.plan is None:
+            if self._survey is None:
+                self.inputs = tensors.spec_of(x)
+            layers = [self.model, *private.sublayers(self.model, recursive=True)]
+            is_needed = self.hooks or not all(layer.built for layer in layers)
+            self.plan = Plan(self.network, self.hooks, self.survey(x) if is_needed else None)
+        for hook in self.hooks:
+            if not hook.built and (self.labels is not None or not hook.needs_labels):
+                self._build(hook, self.plan)
+        return self.plan
+
+    @functools.cached_property
+    def plan_without_data(self) -> Plan:
+        """All that `apply_gradients` needs if there are no hooks."""
+        return Plan(self.network, (), None)
+
+    def survey(self, x: Nested = None) -> probe.Survey:
+        """The model's sites. If its inputs leave too much open, they are found for `x`."""
+        if self._survey is None:
+            with backend.replicas.scope_of(self.model):
+                try:
+                    self._survey = probe.survey(self.model, self.network.call, self.inputs)
+                except Exception:
+                    if x is None or _shapes(x) == _shapes(self.inputs):
+                        raise
+                    self.inputs = tensors.spec_of(x)
+                    self._survey = probe.survey(self.model, self.network.call, self.inputs)
+        return self._survey
+
+    def site_names(self) -> list[str]:
+        if self.inputs is not None:
+            return list(self.survey().names())
+        catalog = sites.Catalog(self.model)
+        inputs = {id(e[2]) for e in catalog.entries if isinstance(e[2], keras.layers.InputLayer)}
+        return [path for key, path in catalog.paths().items() if key not in inputs]
+
+    def watched(self, at: Any, x: Nested) -> plans.Watched:
+        if at is None or (isinstance(at, list | tuple) and not at):
+            return {}
+        return plans.watched(sites.parse(at), self.survey(x))
+
+    def has_masks(self, x: Nested) -> bool:
+        """Whether the model's output has any."""
+        output = self.survey(x).activations[MODEL_OUTPUT]
+        return any(private.get_mask(leaf) is not None for leaf in structure.present(output))
+
+    def _can_survey(self) -> bool:
+        try:
+            self.survey()
+        except Exception:
+            self.inputs = None  # Some layers cannot run with open dimensions. A batch will do.
+        return self.inputs is not None
+
+    def _has_layers_of(self, plan: Plan) -> bool:
+        return plan.layers == private.sublayers(self.model, recursive=True)
+
+    def _build(self, hook: GradientHook, plan: Plan) -> None:
+        survey, places = self.survey(), plan.places[id(hook)]
+        specs = {place.name: survey.activations.get(key) for key, place in places.items()}
+        specs = {name: spec for name, spec in specs.items() if spec is not None}
+        first = structure.flatten(self.inputs)[0][0]
+        rows = first.shape[0] if first.shape else 1
+
+        def shape(spec: Any) -> tuple[int | None, ...] | None:
+            found = tuple(spec.shape) if isinstance(spec, keras.KerasTensor) else None
+            return (None, *found[1:]) if found and found[0] == rows else found
+
+        hook.spec = ModelSpec(self.inputs, self.labels, survey.activations[MODEL_OUTPUT], specs)
+        hook.spec.output_sites = {p.name for key, p in places.items() if key in survey.at_output}
+        scope = backend.replicas.scope_of(self.model)
+        with backend.compiler.outside_trace(), private.isolated(), scope:
+            hook.build({name: keras.tree.map_structure(shape, s) for name, s in specs.items()})
+
+
+def _shapes(value: Nested) -> list[tuple[int | None, ...]]:
+    return [spec.shape for spec in structure.present(tensors.spec_of(value))]

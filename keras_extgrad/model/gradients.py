@@ -1,0 +1,157 @@
+"""The result of a backward pass, as users get it."""
+
+import dataclasses
+from typing import Any
+
+import keras
+
+from keras_extgrad import backend
+from keras_extgrad.protocol import copies, sites
+from keras_extgrad.step.backward import Result
+from keras_extgrad.step.pending import Pending, scaled
+from keras_extgrad.values import tensors
+from keras_extgrad.values.types import Nested, Tensor, Tensors
+
+
+class _BySite(dict[str, Nested]):
+    """Also answers to the layer or the `input_of` that named a site."""
+
+    def __missing__(self, key: Any) -> Nested:
+        name = sites.parse(key)[0].name
+        matches = [known for known in self if known == name or known.endswith(f"/{name}")]
+        if len(matches) != 1:
+            raise KeyError(f"No one gradient is at {name!r}. `at` asked for {list(self)}.")
+        return self[matches[0]]
+
+
+class Gradients:
+    """Gradients of the whole batch's loss, at least float32 and free of any loss scale.
+
+    They can be added, and multiplied or divided by a number: `(a + b) / 2`, `sum(many)`. A sum
+    keeps the weight gradients, the loss and what the hooks accumulated.
+
+    Attributes:
+        weights: Aligned with `model.trainable_weights`, with `None` where no gradient arrives.
+        inputs: The gradient of the inputs, in their structure, with `None` for integers.
+        loss: The loss, with the penalties and what hooks reported, or `None` if there is none.
+        output: The model's output.
+    """
+
+    inputs: Nested = None
+    loss: Tensor = None
+    output: Nested = None
+
+    # Makes `numpy_scalar * gradients` come here, instead of building an array.
+    __array_ufunc__ = None
+
+    def __init__(
+        self,
+        weights: Tensors | None,
+        inputs: Nested = None,
+        at: dict[str, Nested] | None = None,
+        loss: Tensor = None,
+        output: Nested = None,
+    ) -> None:
+        self.weights, self.inputs, self.loss, self.output = weights, inputs, loss, output
+        self._at = at or {}
+        # The rest of the step, the model that it is of, and whether only `fit` ever sees it.
+        self._rest, self._model, self._is_private = Pending(None), None, False
+
+    @property
+    def at(self) -> dict[str, Nested]:
+        """The gradient that leaves each requested site. A site called twice has a tuple."""
+        return _BySite(self._at)
+
+    @backend.compiler.plain
+    def replace(self, *, weights: Tensors) -> "Gradients":
+        """A copy with other weight gradients. It keeps what the hooks accumulated."""
+        pending = dataclasses.replace(
+            self._pending(), weights=list(weights), by_loss={}, from_outside=True
+        )
+        return wrap(Result(pending, self.inputs, self._at), self.output, self._model)
+
+    def _pending(self) -> Pending:
+        return dataclasses.replace(self._rest, weights=self.weights, loss=self.loss)
+
+    def __add__(self, other: Any) -> "Gradients":
+        if isinstance(other, int) and other == 0:
+            return self
+        if not isinstance(other, Gradients):
+            return NotImplemented
+        total = self._pending() + other._pending()
+        if self._model is not None:
+            _check_places(other._rest.variables, self._rest.variables, self._model)
+        model = other._model if self._model is None else self._model
+        return wrap(Result(total, None, {}), None, model)
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: Any) -> "Gradients":
+        if isinstance(factor, Gradients) or tuple(getattr(factor, "shape", ())):
+            return NotImplemented
+        result = Result(self._pending() * factor, *scaled((self.inputs, self._at), factor))
+        return wrap(result, self.output, self._model)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> "Gradients":
+        if keras.ops.is_tensor(divisor):
+            precise = [g for g in (divisor, *(self.weights or ())) if g is not None]
+            divisor = tensors.cast(divisor, tensors.floatx_for(precise))
+        return self * (1 / divisor)
+
+    def __repr__(self) -> str:
+        count = "no" if self.weights is None else len(self.weights)
+        return f"<Gradients of {count} weights, at={list(self._at)}, loss={self.loss}>"
+
+
+def wrap(result: Result, output: Nested, model: Any, *, private: bool = False) -> Gradients:
+    """`private` promises that the gradients are applied once, and seen by no one after."""
+    pending = result.pending
+    gradients = Gradients(pending.weights, result.inputs, result.at, pending.loss, output)
+    gradients._rest = dataclasses.replace(pending, weights=None, loss=None)
+    gradients._model, gradients._is_private = model, private
+    return gradients
+
+
+def unwrap(given: Any, model: keras.Model) -> Pending:
+    """What `apply_gradients` was given, checked, as a step for the weights of `model`."""
+    if not isinstance(given, Gradients):
+        pending = Pending(given, from_outside=True)
+    elif given.weights is None:
+        raise ValueError("These gradients were computed with `weights=False`. Leave that out.")
+    else:
+        pending = given._pending()
+        if not given._is_private:
+            pending = dataclasses.replace(pending, ledger=copies.own(pending.ledger))
+    weights = tuple(model.trainable_weights)
+    if not isinstance(pending.weights, list | tuple) or len(pending.weights) != len(weights):
+        raise ValueError(
+            f"`apply_gradients` got {tensors.describe(pending.weights)}, but needs a list of "
+            f"{len(weights)}: one gradient, or None, for each of `model.trainable_weights`."
+        )
+    _check_places(pending.variables, weights, model)
+    gradients = list(map(_converted, pending.weights, weights))
+    return dataclasses.replace(pending, weights=gradients, variables=weights)
+
+
+def _converted(gradient: Any, weight: keras.Variable) -> Tensor:
+    if gradient is None or (keras.ops.is_tensor(gradient) and gradient.shape == weight.shape):
+        return gradient
+    matched = tensors.match(gradient, weight, f"The gradient of '{weight.path}'")
+    return tensors.as_gradient(matched, weight)
+
+
+def _check_places(
+    given: tuple[keras.Variable, ...], needed: tuple[keras.Variable, ...], model: keras.Model
+) -> None:
+    """Refuses one weight's gradient in the place of another's. Those of a twin model may pass."""
+    misplaced = [pair for pair in zip(given, needed, strict=False) if pair[0] is not pair[1]]
+    own = set(map(id, model.weights)) if misplaced else set()
+    for found, expected in misplaced:
+        if id(found) in own:
+            raise ValueError(
+                f"The gradient of '{found.path}' stands where that of '{expected.path}' belongs: "
+                f"the trainable weights of model '{model.name}' have changed since it was "
+                "computed. Change `trainable` only between steps, or compute the gradients again."
+            )

@@ -1,0 +1,228 @@
+"""The backward pass of a step, which runs the hooks at each node that it reaches."""
+
+import dataclasses
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+from keras import ops
+
+from keras_extgrad import backend
+from keras_extgrad.backend.interface import Pullback
+from keras_extgrad.protocol import checks, copies
+from keras_extgrad.protocol.context import Context, Phase
+from keras_extgrad.protocol.hook import GradientHook, only_reads_grad
+from keras_extgrad.protocol.sites import MODEL_OUTPUT
+from keras_extgrad.step import loss_scale, parts, recorder
+from keras_extgrad.step.forward import Forward
+from keras_extgrad.step.node import Node, Shown
+from keras_extgrad.step.objective import Objective
+from keras_extgrad.step.pending import Pending, with_reported
+from keras_extgrad.values import structure, tensors
+from keras_extgrad.values.types import Nested, Tensor, Tensors
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """What a backward pass gives: what the update needs, and what a caller asked to see."""
+
+    pending: Pending
+    inputs: Nested
+    at: dict[str, Nested]
+
+
+def run(
+    pullback: Pullback,
+    forward: Forward,
+    output_gradient: Nested = None,
+    keep: bool = False,
+    weights: bool = True,
+    regularize: bool = True,
+) -> Result:
+    """Goes back through the hooks, from `output_gradient` or else from the loss."""
+    plan, found = forward.route.plan, forward.objective
+    from_loss = output_gradient is None
+    if from_loss and forward.no_loss is not None:
+        raise forward.no_loss
+    singles, by_loss = {}, {}
+    if plan.combiners:
+        _check_several_losses(list(found.terms) if from_loss else [], plan.combiners[0])
+        on_weights = weights and any(not hook.at for hook in plan.combiners)
+        for name, term in found.terms.items():
+            singles[name] = single = Backward(forward, single=True)
+            result = single.pull(pullback, Objective(terms={name: term}), weights=on_weights)
+            by_loss.update({name: result.pending.weights} if on_weights else {})
+
+    if from_loss and found.loss is not None:
+        start = Objective(loss=found.loss)
+    else:
+        start = Objective(penalty=found.penalty if regularize else None)
+    backward = Backward(forward, from_loss=from_loss, regularize=regularize, singles=singles)
+    result = backward.pull(pullback, start, output_gradient, keep=keep, weights=weights)
+
+    loss = found.total
+    if not regularize and found.penalty is not None:
+        loss = None if found.loss is None else found.loss - found.penalty
+    ledger = forward.ledger + result.pending.ledger
+    pending = dataclasses.replace(
+        result.pending,
+        loss=with_reported(parts.values_of(forward.part, loss), ledger),
+        ledger=ledger.without("loss"),
+        by_loss=by_loss,
+    )
+    return Result(pending, result.inputs, result.at)
+
+
+def run_per_loss(pullback: Pullback, forward: Forward) -> dict[str, Result]:
+    """One backward pass through the hooks for each output's loss. Penalties are in none."""
+    if not forward.objective.terms:
+        raise ValueError("`per_loss=True` needs `y` and a compiled loss, but there is no loss.")
+    results = {}
+    for name, term in forward.objective.terms.items():
+        found = Backward(forward, single=True).pull(pullback, Objective(terms={name: term}))
+        pending = dataclasses.replace(found.pending, loss=parts.values_of(forward.part, term))
+        results[name] = Result(pending, found.inputs, found.at)
+    return results
+
+
+class Backward(Phase):
+    """One pull on a forward pass's nodes.
+
+    Args:
+        forward: That pass.
+        from_loss: Whether it starts at the loss, and not at a given output gradient.
+        regularize: Whether the model's penalties count.
+        single: Whether it is that of one loss among several. Hooks that it misses are left out.
+        singles: The passes of the single losses, by name, if a hook combines them.
+    """
+
+    def __init__(
+        self,
+        forward: Forward,
+        *,
+        from_loss: bool = True,
+        regularize: bool = True,
+        single: bool = False,
+        singles: dict[str, "Backward"] | None = None,
+    ) -> None:
+        route = forward.route
+        options = {"training": route.training, **loss_scale.of(route.plan.model)}
+        super().__init__(forward.part, route.plan.network.step, **options)
+        self._forward, self._single, self._singles = forward, single, singles or {}
+        self.from_loss, self.regularize = from_loss, regularize
+        self._to_combine: dict[Hashable, Tensors] = {}
+        self._seen: dict[str, dict[int, Nested]] = {}
+
+    def pull(
+        self,
+        pullback: Pullback,
+        start: Objective,
+        output_gradient: Nested = None,
+        *,
+        keep: bool = True,
+        weights: bool = True,
+    ) -> Result:
+        """Seeds what `start` holds with ones, and the output with `output_gradient`."""
+        forward, part, scale = self._forward, self.part, self.loss_scale
+        route = forward.route
+        assert forward.layout is not None
+        seeds = (
+            None if output_gradient is None else self._as_seed(output_gradient),
+            structure.map_tensors(
+                lambda value: loss_scale.rescale(backend.values.ones_like(value), scale, value),
+                start,
+            ),
+            recorder.seeds(forward.tokens),
+        )
+        wanted = None if weights else (None, part.x if route.by_hand else None, True)
+        with route.pulled_by(self):
+            of_weights, of_x, _ = forward.layout.pull(pullback, seeds, keep=keep, wanted=wanted)
+
+        # What overwrites a weight is its next value, which no loss scale is in.
+        of_weights = [
+            loss_scale.unscale(gradient, None if weight.overwrite_with_gradient else scale)
+            for gradient, weight in zip(of_weights, forward.weights, strict=True)
+        ]
+        pending = Pending(
+            parts.values_of(part, of_weights) if weights else None,
+            forward.weights,
+            rows=backend.values.scalar(tensors.rows(part.x)),
+            ledger=parts.ledger_of(part, self.ledger),
+        )
+        inputs = structure.map_present(self._of_input, part.x, of_x) if route.by_hand else None
+        names = [name for names in route.watched.values() for name in names if name in self._seen]
+        calls = {name: [g for _, g in sorted(self._seen[name].items())] for name in names}
+        return Result(
+            pending, inputs, {n: g[0] if len(g) == 1 else (*g,) for n, g in calls.items()}
+        )
+
+    def through_hooks(self, node: Node, shown: Shown) -> Tensors:
+        route, flat = self._forward.route, shown.gradients
+        if self.skips_overflow:
+            self.check_finite(flat, "")
+        for hook, name in route.plan.backward.get(node.key, ()):
+            if node.key == MODEL_OUTPUT:
+                self.output_gradient = node.nest(flat)
+            views = {"output": shown.output, "pull_back": shown.pull_back}
+            ctx = self.context(hook, name, shown.activation, node.index, **views)
+            ctx.arrived = shown.reached or flat is not shown.gradients
+            if hook in route.plan.combiners and hook.at:
+                flat = self._combine_losses(hook, node, flat, ctx)
+            if shown.reached or not self._single:
+                call: Any = operator.call if only_reads_grad(hook) else copies.lend
+                flat = _replace(node, flat, call(hook.on_gradient, node.nest(flat), ctx), ctx)
+        if node.key == MODEL_OUTPUT:
+            self.output_gradient = node.nest(flat)
+        for name in route.watched.get(node.key, ()):
+            self._seen.setdefault(name, {})[node.index] = node.nest(flat)
+        return flat
+
+    def _combine_losses(
+        self, hook: GradientHook, node: Node, flat: Tensors, ctx: Context
+    ) -> Tensors:
+        place = id(hook), node.key, node.index
+        if self._single:
+            self._to_combine[place] = flat
+            return flat
+        by_loss = {name: single._to_combine[place] for name, single in self._singles.items()}
+        nested = {name: node.nest(gradients) for name, gradients in by_loss.items()}
+        combined = copies.lend(hook.on_loss_gradients, nested, ctx)
+        if combined is None:
+            return flat
+        total = structure.map_present(lambda *values: sum(values), *by_loss.values())
+        combined = _replace(node, total, combined, ctx)
+        return structure.map_present(lambda g, t, c: c + (g - t), flat, total, combined)
+
+    def _as_seed(self, gradient: Nested) -> Nested:
+        output, what = self._forward.output, "The output gradient"
+        like = structure.map_present(tensors.widen, tensors.floats_of(output))
+        gradient = checks.conform(gradient, like, what, self.ledger)
+        self.check_finite(gradient, what)
+        return structure.map_like(
+            lambda g, leaf: loss_scale.rescale(g, self.loss_scale, leaf), gradient, output
+        )
+
+    def _of_input(self, x: Tensor, gradient: Tensor) -> Tensor:
+        values = backend.values
+        if not values.is_differentiable(x) or values.is_sparse(x):
+            return None
+        gradient = ops.zeros_like(values.entries(x)) if gradient is None else gradient
+        return values.with_entries(x, loss_scale.unscale(values.dense(gradient), self.loss_scale))
+
+
+def _replace(node: Node, flat: Tensors, result: Nested, ctx: Context) -> Tensors:
+    """`flat` with the tensors that a hook returned, or `flat` itself if it returned no new one."""
+    if result is None:
+        return flat
+    new = node.unnest(ctx.conform(result, node.nest(flat), "The gradient"))
+    new = [old if leaf is None else leaf for leaf, old in zip(new, flat, strict=True)]
+    return flat if all(map(operator.is_, new, flat)) else new
+
+
+def _check_several_losses(names: list[str], hook: GradientHook) -> None:
+    if len(names) < 2:
+        raise ValueError(
+            f"Hook '{hook.name}' combines losses, so it needs two or more, but this backward pass "
+            f"starts from {len(names)}: {names}. Compile the model with a loss for each of several "
+            "outputs."
+        )

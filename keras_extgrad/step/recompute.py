@@ -1,0 +1,122 @@
+"""Runs a function twice: first keeping nothing, and again, alike, for its backward pass."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+import keras
+
+from keras_extgrad import autodiff, backend, private
+from keras_extgrad.backend.interface import FirstPass
+from keras_extgrad.values import state, structure, tensors
+from keras_extgrad.values.types import Nested, Tensor
+
+
+class Recomputation:
+    """One call of a function that is going to be repeated. It holds no tensor of that call.
+
+    Args:
+        subject: Names the function in errors.
+        layer: The layer or model that the function runs.
+
+    Attributes:
+        is_possible: After `first`, whether the repeat can give every gradient. If not, the first
+            pass has been undone, and the caller has to run the function in the ordinary way.
+    """
+
+    def __init__(self, subject: str, layer: keras.Layer) -> None:
+        self._weights, self._pass = layer.weights, backend.autodiff.first_pass(subject, layer)
+        self._same_call = private.same_call_context()
+        self._direct: list[keras.Variable] = []
+        self.is_possible = True
+
+    def first(
+        self,
+        function: Callable[[Nested], tuple[Nested, state.Updates]],
+        inputs: Nested,
+        *,
+        copy: bool = False,
+    ) -> tuple[Nested, state.Updates, state.Values]:
+        """Runs `function(inputs)`, which returns results and held-back assignments.
+
+        Args:
+            function: It may read any variable.
+            inputs: Nested tensors.
+            copy: Whether the repeat may follow an update on a backend that writes in place.
+
+        Returns:
+            Those two, without their history, and the value of each variable that was used.
+        """
+        with _Holding(self._pass) as scope, self._pass.watching():
+            # A layer around a module of the backend's own reads these past every scope.
+            for weight in filter(_trains, self._weights):
+                scope.hold(weight)
+            leaves, skeleton = structure.flatten(inputs)
+            floats = autodiff.Floats(leaves)
+            leaves = floats.put(list(map(self._pass.cut, floats.pick(leaves))), leaves)
+            results, updates = function(structure.unflatten(skeleton, leaves))
+            for variable, _ in updates.values():
+                scope.hold(variable)
+        held = [
+            (variable, backend.values.hold(value, copy=copy or key in updates))
+            for key, (variable, value) in scope.held.items()
+        ]
+        self._direct = [v for v, _ in held if _trains(v) and backend.autodiff.is_direct(v)]
+        leaves = structure.flatten(results)[0]
+        floats = autodiff.Floats(leaves)
+        self.is_possible = self._pass.is_closed(floats.pick(leaves), [value for _, value in held])
+        if not self.is_possible:
+            self._pass.undo()
+            warnings.warn(
+                f"{self._pass.subject} keeps its activations after all. It reads a tensor or a "
+                "weight that a second run could not be given, as through an attribute, a "
+                "`tf.function` or a closure. To save the memory, pass that as an argument.",
+                stacklevel=2,
+            )
+        return autodiff.detach(results), updates, held
+
+    def rewound(self, held: state.Values) -> state.Scope:
+        """The scope of the repeat and of its backward pass, given what `first` returned."""
+        return backend.autodiff.rewound(held, self._direct)
+
+    @contextlib.contextmanager
+    def repeating(self) -> Iterator[None]:
+        """The context of the repeat, with the random numbers and the mode of the first pass."""
+        with self._pass.repeating(), self._same_call():
+            yield
+
+
+def weights_in(held: state.Values) -> Sequence[keras.Variable]:
+    return [variable for variable, _ in held if _trains(variable)]
+
+
+def _trains(variable: keras.Variable) -> bool:
+    return variable.trainable and ("float" in variable.dtype or "complex" in variable.dtype)
+
+
+class _Holding(state.Scope):
+    """Reads each variable once, for both passes, and cuts the first pass off from the weights.
+
+    A reading that only the repeat used could be overtaken by the optimizer in stock `fit`.
+    """
+
+    def __init__(self, first: FirstPass) -> None:
+        super().__init__()
+        self.held: dict[int, tuple[keras.Variable, Tensor]] = {}
+        self._first, self._here = first, backend.compiler.this_trace()
+
+    def decides(self, variable: keras.Variable) -> bool:
+        return True
+
+    def hold(self, variable: keras.Variable) -> Tensor:
+        if id(variable) not in self.held:
+            with self._here():
+                value = super().get_current_value(variable)
+                if value is None:  # Keras has yet to give it a value.
+                    return None
+                self.held[id(variable)] = variable, backend.values.hold(value, copy=False)
+        return self.held[id(variable)][1]
+
+    def get_current_value(self, variable: keras.Variable) -> Tensor:
+        value = self.hold(variable)
+        return self._first.cut(value) if variable.trainable and tensors.is_float(value) else value
