@@ -5,8 +5,9 @@ from collections.abc import Callable
 from keras import ops
 
 from keras_extgrad import backend
+from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.values import tensors
-from keras_extgrad.values.structure import map_present
+from keras_extgrad.values.structure import map_present, present
 from keras_extgrad.values.types import Nested, Tensor
 
 
@@ -26,3 +27,15 @@ def by_row(tensor: Tensor) -> Tensor:
     if backend.values.entries(tensor) is not tensor:
         tensor = ops.convert_to_tensor(tensor, sparse=False, ragged=False)
     return magnitudes(tensor)
+
+
+def check_dense_and_real(hook: GradientHook) -> None:
+    """Raises unless the hook's sites carry only such floats."""
+    assert hook.spec is not None
+    for name, specs in hook.spec.sites.items():
+        for spec in present(tensors.floats_of(specs)):
+            if kinds := [*tensors.layout_of(spec), *["complex"] * tensors.is_complex(spec)]:
+                raise ValueError(
+                    f"Hook '{hook.name}' needs dense real tensors, but '{name}' carries a "
+                    f"{kinds[0]} one. Use a site before or after it."
+                )

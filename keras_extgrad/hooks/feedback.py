@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad.hooks import axes
+from keras_extgrad.hooks import axes, entries
 from keras_extgrad.hooks.seeds import checked_seed
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
@@ -48,6 +48,7 @@ class DirectFeedback(GradientHook):
             raise ValueError(
                 f"Hook '{self.name}' needs `at`: the hidden layers that get the output's error."
             )
+        entries.check_dense_and_real(self)
         random = np.random.default_rng(self.seed)
         for site, activation in self.spec.sites.items():
             self._first_matrix[site] = len(self.matrices)

@@ -69,19 +69,16 @@ class Supply(GradientHook):
             supplied = self._from_host(grad, ctx)
         else:
             supplied = self.fn(ctx.output, ctx)
-        tensors.match(supplied, grad, self._subject(ctx))  # `conform` would let a `None` through.
-        supplied = ctx.conform(supplied, grad, "The gradient")
+        supplied = ctx.conform(supplied, grad, "The gradient", optional=False)
         ctx.check_finite(supplied, "The gradient")
         if self.per_example:
             supplied = _average(supplied, ctx)
         supplied = ctx.pull_back(supplied)
         return supplied if self.mode == "replace" else map_present(ops.add, grad, supplied)
 
-    def _subject(self, ctx: Any) -> str:
-        return f"The gradient of '{self.name}' at '{ctx.name}'"
-
     def _from_host(self, grad: Any, ctx: Context) -> Any:
-        subject, present = self._subject(ctx), map_present(lambda _: True, grad)
+        subject = f"The gradient of '{self.name}' at '{ctx.name}'"
+        present = map_present(lambda _: True, grad)
 
         def call(activation: Any, seen: dict[str, Any]) -> tuple[Any, float]:
             assert self.fn is not None

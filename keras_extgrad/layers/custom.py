@@ -8,7 +8,8 @@ import keras
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.layers import derivative, weights
-from keras_extgrad.protocol import checks, copies
+from keras_extgrad.protocol import copies
+from keras_extgrad.protocol.context import conform
 from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.step import recorder
 from keras_extgrad.values import state, structure, tensors
@@ -114,7 +115,7 @@ class CustomGradientLayer(keras.Layer):
             # The update of a step waits for a check that only the running graph can make.
             ledger = Ledger() if (pull := coming_pull()) is None else pull.ledger
             what = f"The gradient from {derivative.who(self)}"
-            gradients = checks.conform(gradients, tensors.floats_of(like), what, ledger)
+            gradients = conform(gradients, tensors.floats_of(like), what, ledger)
             return structure.map_tensors(autodiff.ascent, gradients)
 
         saved = derivative.first_order_only((inputs, values), saved, self)

@@ -92,7 +92,7 @@ class HostLayer(Participant, keras.Layer):
             gradients = trip.backward(self._backward, receipt, grad, floats)
             if (pull := coming_pull()) is not None:
                 pull.context(self).check_finite(gradients, "The gradient")
-            return gradients
+            return structure.map_tensors(autodiff.ascent, gradients)
 
         receipt = derivative.first_order_only(sources, receipt, self)
         return autodiff.attach(sources, output, receipt, backward)

@@ -53,14 +53,15 @@ class Binding:
         """
         new = Binding(self.network)
         new.hooks, new.labels = hooks, self.labels
-        if self.plan is not None:
-            new.inputs = self.inputs
-            new.bind(self.inputs)
-        elif declared is not None:
-            new.inputs = tensors.spec_of(declared)
-            if not hooks or new._can_survey():
-                new.bind(declared)
+        new.inputs = tensors.spec_of(declared) if self.plan is None else self.inputs
+        if new.inputs is not None and (not hooks or new._can_survey()):
+            new.bind(new.inputs)
         vars(self).update(vars(new))
+
+    def forget_shapes(self) -> None:
+        """Makes the next step look at the model anew, as it may have been changed."""
+        self._survey = None
+        self.prepared.clear()
 
     def bind(self, x: Nested, y: Nested = None) -> Plan:
         """The plan for these data. It builds the model, and the hooks that have all they need."""

@@ -100,6 +100,14 @@ class Gradients:
             divisor = tensors.cast(divisor, tensors.floatx_for(precise))
         return self * (1 / divisor)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle leaves the model behind."""
+        return {
+            **vars(self),
+            "_model": None,
+            "_rest": dataclasses.replace(self._rest, variables=()),
+        }
+
     def __repr__(self) -> str:
         count = "no" if self.weights is None else len(self.weights)
         return f"<Gradients of {count} weights, at={list(self._at)}, loss={self.loss}>"

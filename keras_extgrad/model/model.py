@@ -141,7 +141,7 @@ class ExtGradModel(Wrapper):
 
     def _train_on(self, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
         logs = self.fit_step(x, y, sample_weight)
-        if isinstance(logs, dict) and "loss" in logs:
+        if redefines(self, "fit_step", ExtGradModel) and isinstance(logs, dict) and "loss" in logs:
             is_applied = any(logs["loss"] is loss for loss in self._applied or ())
             self._binding.logs.__dict__["has_own_loss"] = not is_applied
         return logs
@@ -154,8 +154,9 @@ class ExtGradModel(Wrapper):
 
     def _at_epoch_end(self, logs: Any, from_metrics: Any) -> Any:
         # Keras prefers its own running mean, which knows only the losses that were applied.
-        hook_logs = self._binding.logs
-        is_own = hook_logs.phase == "train" and hook_logs.has_own_loss and "loss" in logs
+        if from_metrics is logs or self._binding.phase != "train" or "loss" not in logs:
+            return from_metrics
+        is_own = self._binding.logs.has_own_loss or from_metrics["loss"] == 0
         return {**from_metrics, "loss": logs["loss"]} if is_own else from_metrics
 
     # The same, by hand
@@ -311,7 +312,7 @@ class ExtGradModel(Wrapper):
         with backend.replicas.scope_of(self):
             super().compile(**options)
         self._jit_request = jit_request
-        self._binding.prepared.clear()
+        self._binding.forget_shapes()
         self._traces.clear()
 
     @functools.wraps(keras.Model.fit)

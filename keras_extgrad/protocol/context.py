@@ -1,5 +1,6 @@
 """What a hook can see of a step, and add to it."""
 
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable
@@ -9,11 +10,40 @@ import keras
 from keras import ops
 
 from keras_extgrad import backend, private
-from keras_extgrad.protocol import checks, copies
+from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.ledger import Ledger
-from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """A whole batch, or the rows of one replica or micro-batch.
+
+    Attributes:
+        size: The number of rows in the whole batch, over all micro-batches and replicas.
+        rows: The number of these rows, or `None` if they are all of it.
+        index: Which of the micro-batches they are.
+        replica: Which of the replicas has them.
+        replicas: How many replicas there are.
+    """
+
+    x: Nested = None
+    y: Nested = None
+    sample_weight: Nested = None
+    size: Any = None
+    rows: Any = None
+    index: int = 0
+    replica: Any = 0
+    replicas: int = 1
+
+    @property
+    def is_whole(self) -> bool:
+        return self.rows is None
+
+    def share(self, dtype: str = "float32") -> Tensor:
+        """The fraction of the whole batch that these rows are, unless they are all of it."""
+        return ops.divide_no_nan(tensors.cast(self.rows, dtype), tensors.cast(self.size, dtype))
 
 
 class Phase:
@@ -182,9 +212,12 @@ class Context:
         """Turns a gradient with respect to `output` into one with respect to `activation`."""
         return gradient if self._pull_back is None else self._pull_back(gradient)
 
-    def conform(self, value: Any, like: Nested, what: str) -> Nested:
-        """Converts `value` to the structure and dtypes of `like`. Raises if a shape differs."""
-        return checks.conform(value, like, f"{what} {self._where}", self._phase.ledger)
+    def conform(self, value: Any, like: Nested, what: str, *, optional: bool = True) -> Nested:
+        """Converts `value` to the structure and dtypes of `like`. Raises if a shape differs.
+
+        Unless `optional` is false, `value` may have `None` in the place of a tensor.
+        """
+        return conform(value, like, f"{what} {self._where}", self._phase.ledger, optional)
 
     def log(
         self,
@@ -250,6 +283,29 @@ class Context:
     @property
     def _where(self) -> str:
         return f"of '{self._owner.name}'" + (f" at '{self.name}'" if self.name else "")
+
+
+def conform(value: Any, like: Nested, what: str, ledger: Ledger, optional: bool = True) -> Nested:
+    """`value` as tensors with the structure, shapes and dtypes of `like`, or an error.
+
+    A size that only the running graph knows is checked there, and `ledger` gets the fault.
+    """
+    if tensors.alike(value, like):
+        return value
+
+    def convert(leaf: Any, part: Tensor) -> Tensor:
+        if leaf is None or leaf is part:
+            return leaf
+        values, needed = backend.values, backend.values.entries(part)
+        leaf = tensors.cast(values.entries(values.dense(leaf)), tensors.dtype_of(part))
+        leaf = leaf if needed is part else tensors.match(leaf, needed, f"{what}, in its entries,")
+        message = f"{what} does not have the shape that it needs."
+        leaf, fault = backend.compiler.match_shape(leaf, needed, message)
+        if fault is not None:
+            ledger.add("fault", message, fault)
+        return values.with_entries(part, leaf)
+
+    return structure.map_like(convert, tensors.match(value, like, what, optional=optional), like)
 
 
 class _Seeds(keras.random.SeedGenerator):

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from keras_extgrad import backend, private
-from keras_extgrad.step import segments
+from keras_extgrad.step import probe, segments
 from keras_extgrad.values import foreign, structure, tensors
 
 # Marks a variable that a stage has placed. Another stage may share it, and leaves it there.
@@ -118,9 +118,10 @@ class Stage(keras.Layer):
             specs, options = structure.unflatten(skeleton, map(tensors.spec_of, leaves))
             options.update(options.pop("layer_options", {}))
             with self._building():
-                self.layer(*specs, **options)
+                with contextlib.suppress(Exception):  # Not every layer runs on symbolic tensors.
+                    self.layer(*specs, **options)
                 if not _is_built(self.layer):
-                    private.compute_output_spec(self.layer, *specs, **options)
+                    probe.output_spec(lambda a: self.layer(*a[0], **a[1]), (specs, options))
         self.__dict__["_has_run"] = True
         # Keras refuses a `**kwargs` that mixes tensors with other values.
         plain = [k for k, v in kwargs.items() if not structure.flatten(v)[0] and k not in _OWN]

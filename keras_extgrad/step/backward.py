@@ -9,8 +9,8 @@ from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.backend.interface import Pullback
-from keras_extgrad.protocol import checks, copies
-from keras_extgrad.protocol.context import Context, Phase
+from keras_extgrad.protocol import copies
+from keras_extgrad.protocol.context import Context, Phase, conform
 from keras_extgrad.protocol.hook import GradientHook, only_reads_grad
 from keras_extgrad.protocol.sites import MODEL_OUTPUT
 from keras_extgrad.step import loss_scale, parts, recorder
@@ -196,7 +196,7 @@ class Backward(Phase):
     def _as_seed(self, gradient: Nested) -> Nested:
         output, what = self._forward.output, "The output gradient"
         like = structure.map_present(tensors.widen, tensors.floats_of(output))
-        gradient = checks.conform(gradient, like, what, self.ledger)
+        gradient = conform(gradient, like, what, self.ledger)
         self.check_finite(gradient, what)
         return structure.map_like(
             lambda g, leaf: loss_scale.rescale(g, self.loss_scale, leaf), gradient, output

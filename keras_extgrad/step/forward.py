@@ -8,8 +8,8 @@ import keras
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.backend.interface import Pullback
+from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.ledger import Ledger
-from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import interception, objective, parts
 from keras_extgrad.step.objective import Objective
 from keras_extgrad.step.recorder import Recorder, Route

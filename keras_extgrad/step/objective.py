@@ -13,7 +13,7 @@ import keras
 from keras import ops
 
 from keras_extgrad import backend, private
-from keras_extgrad.protocol.part import Part
+from keras_extgrad.protocol.context import Part
 from keras_extgrad.step import logits
 from keras_extgrad.step.plan import Network
 from keras_extgrad.values import state, structure, tensors

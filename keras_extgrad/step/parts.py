@@ -9,8 +9,8 @@ import keras
 from keras import ops
 
 from keras_extgrad import autodiff, backend, private
+from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.ledger import Ledger
-from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import objective
 from keras_extgrad.step.pending import Pending, is_overwritten
 from keras_extgrad.values import state, structure, tensors

@@ -8,7 +8,7 @@ import keras
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.backend.interface import FirstPass
-from keras_extgrad.values import state, structure, tensors
+from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor
 
 
@@ -119,4 +119,7 @@ class _Holding(state.Scope):
 
     def get_current_value(self, variable: keras.Variable) -> Tensor:
         value = self.hold(variable)
-        return self._first.cut(value) if variable.trainable and tensors.is_float(value) else value
+        if value is None or not _trains(variable):
+            return value
+        with self._here():  # A loop that was given the uncut value would count as reading it.
+            return self._first.cut(value)

@@ -15,10 +15,9 @@ from typing import Protocol
 import keras
 
 from keras_extgrad import autodiff, backend, private
-from keras_extgrad.protocol.context import Context, Phase
+from keras_extgrad.protocol.context import Context, Part, Phase
 from keras_extgrad.protocol.hook import Participant, on_activation
 from keras_extgrad.protocol.ledger import Ledger
-from keras_extgrad.protocol.part import Part
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import interception
 from keras_extgrad.step.node import Listener, Node

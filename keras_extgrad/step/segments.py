@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_extgrad import autodiff, backend, private
-from keras_extgrad.protocol.part import Part
+from keras_extgrad.protocol.context import Part
 from keras_extgrad.step import interception, logits, recompute, recorder
 from keras_extgrad.step.recorder import Recorder
 from keras_extgrad.values import state, structure

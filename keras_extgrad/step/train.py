@@ -6,7 +6,7 @@ import functools
 from keras import ops
 
 from keras_extgrad import autodiff, backend, private
-from keras_extgrad.protocol.part import Part
+from keras_extgrad.protocol.context import Part
 from keras_extgrad.step import backward, forward, objective, parts, segments
 from keras_extgrad.step.pending import Pending, with_reported
 from keras_extgrad.step.plan import Plan
@@ -49,8 +49,7 @@ def split_step(plan: Plan, whole: Part, count: int, *, masked: bool) -> tuple[Pe
         return in_parts(functools.partial(step, plan, divisors=parts.divisors(whole, blank)))
 
     # Each part's loss is divided by what the masks leave of all parts, so those are found first.
-    first = backend.autodiff.random_state()
-    with first():
+    with backend.autodiff.random_state()():
         _, preview = in_parts(functools.partial(_preview, plan))
     divisors = parts.divisors(whole, lambda _: preview)
     pending, output = in_parts(functools.partial(step, plan, divisors=divisors))
@@ -59,8 +58,9 @@ def split_step(plan: Plan, whole: Part, count: int, *, masked: bool) -> tuple[Pe
         f"`micro_batches={count}` needs them ahead to weigh each part's loss. Draw what decides a "
         "mask from a `keras.random.SeedGenerator`, or leave out `micro_batches`."
     )
-    for a, b in zip(_masks(preview), _masks(output), strict=True):
-        pending.ledger.add("fault", message, ops.cast(_count(a) != _count(b), "float32"))
+    if not backend.compiler.is_pure() or any(part.uses_host for part in plan.participants):
+        for a, b in zip(_masks(preview), _masks(output), strict=True):
+            pending.ledger.add("fault", message, ops.cast(_count(a) != _count(b), "float32"))
     return pending, output
 
 

@@ -11,10 +11,9 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol import copies
-from keras_extgrad.protocol.context import Phase
+from keras_extgrad.protocol.context import Part, Phase
 from keras_extgrad.protocol.hook import Participant, optimizers_of, overrides
 from keras_extgrad.protocol.ledger import Ledger
-from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import loss_scale, parts
 from keras_extgrad.step.logs import SKIPPED, HookLogs
 from keras_extgrad.step.pending import Pending, scaled

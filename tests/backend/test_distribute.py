@@ -519,3 +519,18 @@ def test_a_saved_model_resumes_with_and_without_replicas(strategy, tmp_path):
     model.fit(X, Y, **FIT)
     assert_same_state(strategy, model, single)
     assert array(mirrored.optimizer.iterations) == 6
+
+
+@pytest.mark.slow
+def test_float8_statistics_and_a_rewritten_weight_are_those_of_one_device(strategy):
+    def make():
+        (body := mlp(4, 4)).quantize("float8")
+        head = layers.SpectralNormalization(layers.Dense(2))
+        model = kx.ExtGradModel(keras.Sequential([keras.Input((3,)), body, head]))
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+        return model
+
+    models = twins(strategy, make)
+    for model in models:
+        model.fit(X, Y, **FIT)
+    assert_close(*(model.get_weights() for model in models), 1e-2)

@@ -238,7 +238,7 @@ class Case:
         if kind in ("batch norm", "centring", "dropout", "noise"):
             return self.parts == 1
         if kind in ("attention", "distributed", "gru", "lstm"):
-            return self.sequence
+            return self.sequence and not (kind == "distributed" and self.open_length)
         if kind in ("shrinking", "spectral"):  # On JAX, stock `fit` loses the assignment.
             return BACKEND != "jax" and is_plain
         if kind in ("force", "native force"):
@@ -247,6 +247,11 @@ class Case:
             return supports("ragged") and not self.sequence and self.mode != "xla"
         if kind in ("lora", "tied", "unfrozen"):  # Keras does not load them as they were.
             return self.way != "resume"
+        # On TensorFlow, Keras cannot add a penalty to a loss of another dtype.
+        if kind in ("activity", "nested", "penalty") and BACKEND == "tensorflow":
+            return is_plain
+        if kind == "dense" and BACKEND == "tensorflow":
+            return self.policy != "float64"
         if kind == "float8":
             return is_plain and self.way != "resume"
         return is_plain or kind not in ("function", "remat")

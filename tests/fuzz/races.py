@@ -6,22 +6,26 @@ READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd"}
 WRITES = ("AssignAddVariable", "AssignSubVariable", "AssignVariable", "ResourceScatter")
 
 
-def races(step):
-    """Each such pair, in the rewritten graphs that `step` runs for the first time."""
+def functions_run_by(step):
+    """The graphs, as TensorFlow has rewritten them, that `step` runs for the first time."""
     from tensorflow.python.eager import context
 
     context.enable_run_metadata()
     try:
         context.export_run_metadata()  # Drops what earlier steps have left.
         step()
-        functions = context.export_run_metadata().function_graphs
+        return context.export_run_metadata().function_graphs
     finally:
         context.disable_run_metadata()
+
+
+def races(step):
+    """The names of each such pair."""
     graphs = [
         found.partition_graphs[0]
         if len(found.partition_graphs) == 1
         else found.post_optimization_graph
-        for found in functions
+        for found in functions_run_by(step)
     ]
     graphs = [_Graph(graph) for graph in graphs]
     assert any(graph.writes for graph in graphs), "No graph that writes a variable has run."
@@ -40,8 +44,7 @@ class _Graph:
         self.consumed = set()
         for node in graph.node:
             for edge in node.input:
-                source = self.nodes.get(_source(edge))
-                if source is not None and source.op != "NextIteration":
+                if (source := self.nodes.get(_source(edge))) is not None:
                     self.children[source.name].add(node.name)
                     self.parents[node.name].add(source.name)
                     self.consumed.update([] if edge.startswith("^") else [source.name])

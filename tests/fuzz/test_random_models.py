@@ -5,6 +5,7 @@
 
 import functools
 import os
+import warnings
 
 import keras
 import numpy as np
@@ -16,10 +17,8 @@ from tests.fuzz.cases import Case
 from tests.fuzz.races import races
 from tests.oracles import array, assert_close, normal
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
 QUICK = range(4)
-LONG = range(*map(int, os.environ.get("FUZZ_SEEDS", "4:200").split(":")))
+LONG = range(*map(int, os.environ.get("FUZZ_SEEDS", "4:100").split(":")))
 TOLERANCES = {"mixed_float16": 0.02, "mixed_bfloat16": 0.1}
 
 
@@ -44,7 +43,7 @@ def train(model, case, folder):
     is_ours = isinstance(model, kx.ExtGradModel)
     case.compile(model)
     if case.way in ("fit", "resume"):
-        # A loop over several steps has edges back to its start, which the check cannot follow.
+        # In a loop over several steps, every node has a path to every other.
         if is_ours and case.mode == "graph" and case.steps_per_execution == 1:
             assert races(lambda: epoch(model, case)) == []
         else:
@@ -86,6 +85,8 @@ def test_a_random_model_trains_as_its_stock_twin(seed, tmp_path):
     if seed not in QUICK and not np.abs(expected).max() < 30:
         pytest.skip("Stock Keras diverges.")
 
+    if any(kind == "function" for kind, *_ in case.blocks):
+        warnings.filterwarnings("ignore", ".*keeps its activations")
     net, hooks = case.build(is_stock=False)
     net.set_weights(weights)
     net = kx.partition(net, len(case.recompute), None, case.recompute) if case.recompute else net

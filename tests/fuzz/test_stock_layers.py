@@ -17,8 +17,6 @@ import keras_extgrad as kx
 from tests.conftest import BACKEND
 from tests.oracles import after_steps, assert_close, normal
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
 LEFT_OUT = {
     "takes integers, strings or boxes": (
         "CategoryEncoding Embedding HashedCrossing Hashing IntegerLookup MaxNumBoundingBoxes "
@@ -35,7 +33,7 @@ NAMES = [
     if name not in " ".join(LEFT_OUT.values()).split()
 ]
 
-# A value for each argument that has no default, by the argument's name.
+# A value for each argument that has no default, or one that would not suit, by the argument's name.
 ARGUMENTS = {
     **dict.fromkeys(["filters", "units", "key_dim", "head_dim", "num_query_heads", "n"], 2),
     **dict.fromkeys(["kernel_size", "pool_size", "output_size", "num_heads"], 2),
@@ -47,6 +45,7 @@ ARGUMENTS = {
     "function": ops.sin,
     "num_key_value_heads": 1,
     "target_shape": (-1,),
+    "value_range": (0, 1),
 }
 SPECIAL = {
     "Bidirectional": lambda: layers.Bidirectional(layers.GRU(2)),
@@ -80,6 +79,7 @@ def make(name):
     else:
         listed = inspect.signature(kind).parameters.values()
         needed = [p.name for p in listed if p.default is p.empty and p.kind != p.VAR_KEYWORD]
+        needed += [p.name for p in listed if p.name == "value_range"]
         layer = kind(**{argument: ARGUMENTS[argument] for argument in needed})
     return layers.RNN(layer) if "Cell" in name else layer
 
@@ -111,7 +111,7 @@ class Between(keras.Model):
         x = ops.reshape(x, (ops.shape(x)[0], -1))
         # Some layers change their size with the mode, and some pass no gradient down.
         summary = [x[:, :2], ops.mean(ops.sin(x), axis=1, keepdims=True), hidden[:, :2]]
-        return self.last(ops.concatenate(summary, axis=1))
+        return self.last(ops.tanh(ops.concatenate(summary, axis=1)))
 
 
 @pytest.mark.once

@@ -113,6 +113,18 @@ def test_the_loss_that_a_custom_step_returns_reaches_history(loss):
     assert model.fit(X, Y, batch_size=4, epochs=2, verbose=0).history == {"loss": [7, 7]}
 
 
+@pytest.mark.needs("train-step")
+def test_so_does_that_of_a_train_step():
+    class Own(kx.ExtGradModel):
+        def train_step(self, data):
+            self.apply_gradients(self.record(data[0]).backward(data[1]))
+            return {"loss": ops.convert_to_tensor(7.0)}
+
+    model = Own(mlp(2))
+    model.compile("sgd", run_eagerly=True)
+    assert model.fit(X, Y, verbose=0).history == {"loss": [7]}
+
+
 def test_the_loss_that_a_custom_step_applied_is_a_mean_over_the_epoch():
     class Own(kx.ExtGradModel):
         def fit_step(self, x, y, sample_weight):

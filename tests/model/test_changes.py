@@ -1,6 +1,7 @@
 """A model that changes while a compiled call or an open run still refers to it."""
 
 import gc
+import pickle
 import weakref
 
 import keras
@@ -45,7 +46,8 @@ def test_gradients_of_one_weight_are_never_applied_or_added_to_another():
 
 def test_a_twin_model_may_apply_the_gradients():
     worker, central = compiled(mlp(3)), compiled(mlp(3))
-    central.apply_gradients(worker.gradients(X, Y))
+    central.apply_gradients(worker.gradients(X, Y) / 2)
+    central.apply_gradients(pickle.loads(pickle.dumps(worker.gradients(X, Y) / 2)))
     worker.train_on_batch(X, Y)
     assert_close(central.get_weights(), worker.get_weights())
 

@@ -33,3 +33,8 @@ def test_a_hook_can_supply_the_gradient_of_a_loss_that_it_differentiates_itself(
     net, y = mlp(4, 2), normal(4, 2, seed=1)
     model = kx.ExtGradModel(net, hooks=kx.Supply(of_own_loss))
     assert_close(stock_gradients(model, X, y, loss=None), stock_gradients(net, X, y), 1e-4)
+
+
+def test_a_function_that_ignores_its_input_gives_it_no_gradient():
+    run = kx.vjp(lambda x: ops.stop_gradient(x) + 1, X)
+    assert run.backward(X) == ((None,), [])

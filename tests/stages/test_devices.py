@@ -11,6 +11,7 @@ import pytest
 from keras import layers
 
 import keras_extgrad as kx
+from tests.fuzz.races import functions_run_by
 from tests.oracles import assert_close, mlp, normal, stock_gradients
 
 pytestmark = pytest.mark.needs("stage-devices")
@@ -29,15 +30,7 @@ def staged(**options):
 
 def executed(step):
     """The nodes of the optimised graphs that `step` runs, each on its final device."""
-    from tensorflow.python.eager import context
-
-    context.enable_run_metadata()
-    try:
-        context.export_run_metadata()  # Drops what earlier steps have left.
-        step()
-        functions = context.export_run_metadata().function_graphs
-    finally:
-        context.disable_run_metadata()
+    functions = functions_run_by(step)
     return [node for found in functions for graph in found.partition_graphs for node in graph.node]
 
 

@@ -144,12 +144,24 @@ def test_the_built_in_hooks_measure_and_clip_a_complex_or_ragged_gradient(pair):
     noise = entries(at_cut(kx.Noise(1.0, seed=0, at="cut"))[1]) - values
     assert noise.real.std() > 0.5 and (noise.imag.std() > 0.5) == np.iscomplexobj(values)
     assert not entries(at_cut(kx.Stop(at="cut"))[1]).any()
+    for kind in (kx.DirectFeedback, kx.SyntheticGradient):
+        with pytest.raises(ValueError, match=r"dense real tensors, but 'cut' carries a (com|rag)"):
+            at_cut(kind(at="cut"))
+
+
+class Padding(keras.Layer):
+    """Keras cannot infer its output's shape."""
+
+    def build(self, shape):
+        self.width = 3
+
+    call = unusual.FromRagged.call
 
 
 class OfRaggedInput(keras.Model):
-    def __init__(self):
+    def __init__(self, wrap=lambda layer: layer):
         super().__init__()
-        self.pad, self.dense = unusual.FromRagged(3, name="pad"), layers.Dense(2, name="dense")
+        self.pad, self.dense = wrap(Padding(name="pad")), layers.Dense(2, name="dense")
 
     def call(self, x):
         return self.dense(self.pad(x))
@@ -166,14 +178,15 @@ def test_ragged_inputs_are_surveyed_split_differentiated_and_saved(tmp_path):
         model.fit(x, Y, batch_size=5, shuffle=False, verbose=0)
         return model.get_weights()
 
-    model = kx.ExtGradModel(seeded(OfRaggedInput), hooks=kx.Scale(1, at="pad"), micro_batches=4)
+    net = seeded(OfRaggedInput, lambda layer: kx.Stage(layer, recompute=True))
+    model = kx.ExtGradModel(net, hooks=kx.Scale(1, at="pad"), micro_batches=4)
     assert_close(fitted(model), fitted(seeded(OfRaggedInput)))
     assert model.sites() == ["pad", "dense"]
     found = model.gradients(x, Y, at="pad")
     expected = tf.ragged.boolean_mask(found.at["pad"][:, :3], tf.sequence_mask(x.row_lengths(), 3))
     assert_close(found.inputs.flat_values, expected.flat_values * (1 + 2 * x.flat_values))
     model.save_weights(tmp_path / "model.weights.h5")
-    loaded = kx.ExtGradModel(OfRaggedInput(), hooks=kx.Scale(1, at="pad"))
+    loaded = kx.ExtGradModel(OfRaggedInput(kx.Stage), hooks=kx.Scale(1, at="pad"))
     loaded.built = True
     loaded.load_weights(tmp_path / "model.weights.h5")
     assert_close(loaded(x), model(x))

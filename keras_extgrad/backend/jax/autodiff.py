@@ -75,12 +75,8 @@ def _attach(
 class _Mailbox:
     """Passes seeds and gradients around `jax.vjp`, which would turn each `None` into zeros."""
 
-    def __init__(self) -> None:
-        self.content: Tensors = []
-
-    def take(self) -> Tensors:
-        content, self.content = self.content, []
-        return content
+    seeds: Tensors | None = None
+    gradients: Tensors | None = None
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["run"], meta_fields=["mailbox"])
@@ -90,9 +86,10 @@ class Pullback:
     mailbox: _Mailbox
 
     def __call__(self, seeds: Tensors, wanted: Sequence[int], keep: bool) -> Tensors:
-        self.mailbox.content = seeds
+        mailbox = self.mailbox
+        mailbox.seeds, mailbox.gradients = seeds, None
         self.run(np.float32(1))
-        gradients = self.mailbox.take()
+        gradients, mailbox.seeds, mailbox.gradients = mailbox.gradients, None, None
         return [gradients[index] if gradients else None for index in wanted]
 
 
@@ -138,12 +135,12 @@ class Autodiff(interface.Autodiff):
         mailbox = _Mailbox()
 
         def collect(_: Tensors, gradients: Tensors) -> Tensors:
-            mailbox.content = gradients
+            mailbox.gradients = gradients
             return gradients
 
         def scalar(primals: Tensors) -> tuple[Tensor, Tensors]:
             targets, results = function(_attach(primals, primals, [], collect))
-            [root] = _attach(targets, [np.float32(0)], [], lambda *_: mailbox.take())
+            [root] = _attach(targets, [np.float32(0)], [], lambda *_: mailbox.seeds or [])
             return root, results
 
         _, run, results = jax.vjp(scalar, primals, has_aux=True)

@@ -1,6 +1,5 @@
 """Compilation with `jax.jit`."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -29,55 +28,62 @@ def variables_used(function: Callable[..., Any], *args: Any) -> list[keras.Varia
     return list(scope.used.values())
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["pullback", "leaves"], meta_fields=["skeleton"]
-)
-@dataclasses.dataclass
-class _Packed:
-    """A nested value as a pytree that keeps masks, the order of dicts, and Python objects."""
+# All of a nested value but its arrays: the structure of its pullback, if any, and of the rest.
+# Unlike a pytree's, this keeps masks, the order of dicts, and Python objects.
+_Layout = tuple[Any, structure.Skeleton]
 
-    pullback: Pullback | None
-    leaves: Tensors
-    skeleton: structure.Skeleton
 
-    @classmethod
-    def of(cls, value: Nested) -> "_Packed":
-        if isinstance(value, tuple) and value and isinstance(value[0], Pullback):
-            return cls(value[0], *structure.flatten(value[1:]))
-        return cls(None, *structure.flatten(value))
+def _pack(value: Nested) -> tuple[tuple[Tensors, Tensors], _Layout]:
+    has_pullback = isinstance(value, tuple) and value and isinstance(value[0], Pullback)
+    residuals, pullback = jax.tree.flatten(value[0]) if has_pullback else ([], None)
+    leaves, skeleton = structure.flatten(value[1:] if has_pullback else value)
+    return (residuals, leaves), (pullback, skeleton)
 
-    def open(self) -> Nested:
-        value = structure.unflatten(self.skeleton, self.leaves)
-        return value if self.pullback is None else (self.pullback, *value)
+
+def _unpack(arrays: tuple[Tensors, Tensors], layout: _Layout) -> Nested:
+    value = structure.unflatten(layout[1], arrays[1])
+    return value if layout[0] is None else (layout[0].unflatten(arrays[0]), *value)
 
 
 class Compiler(interface.Compiler):
     compiles = True
 
     def compile(self, function: Callable[..., Nested]) -> Callable[..., Nested]:
-        variables: dict[Hashable, list[keras.Variable]] = {}
+        # JAX gets only a number for each layout. Its caches would keep one's objects alive.
+        numbers: dict[Hashable, int] = {}
+        inputs: list[tuple[_Layout, list[keras.Variable]]] = []
+        outputs: list[tuple[_Layout, _Layout]] = []
 
         @functools.partial(jax.jit, static_argnums=0)
-        def pure(key: Hashable, values: Tensors, arguments: _Packed) -> tuple[_Packed, _Packed]:
-            with state.Scope(zip(variables[key], values, strict=True)) as scope:
-                result = function(*arguments.open())
-            return _Packed.of(result), _Packed.of(scope.updates)
+        def pure(number: int, values: Tensors, arrays: Any) -> dict[int, Any]:
+            layout, variables = inputs[number]
+            with state.Scope(zip(variables, values, strict=True)) as scope:
+                result = _pack(function(*_unpack(arrays, layout)))
+            updates = _pack(scope.updates)
+            outputs.append((result[1], updates[1]))
+            return {len(outputs) - 1: (result[0], updates[0])}
 
         def compiled(*args: Any) -> Nested:
-            arguments = _Packed.of(args)
-            mailbox = arguments.pullback and arguments.pullback.mailbox
-            key = (arguments.skeleton, structure.signature(arguments.leaves), mailbox)
-            if key not in variables:
-                variables[key] = variables_used(lambda packed: function(*packed.open()), arguments)
+            arrays, layout = _pack(args)
+            key = layout, structure.signature(arrays[1])
+            if key not in numbers:
+                used = variables_used(lambda arrays: function(*_unpack(arrays, layout)), arrays)
+                numbers[key] = len(inputs)
+                inputs.append((layout, used))
+            number = numbers[key]
             with errors.as_raised(), explaining_leaks():
-                values = [state.current(variable) for variable in variables[key]]
-                result, updates = jax.block_until_ready(pure(key, values, arguments))
-            state.commit(updates.open())
-            return result.open()
+                values = [state.current(variable) for variable in inputs[number][1]]
+                [(number, found)] = jax.block_until_ready(pure(number, values, arrays)).items()
+            result, updates = map(_unpack, found, outputs[number])
+            state.commit(updates)
+            return result
 
         return compiled
 
     def tracing(self) -> bool:
+        return tracing()
+
+    def is_pure(self) -> bool:
         return tracing()
 
     def trace_identity(self) -> Any:

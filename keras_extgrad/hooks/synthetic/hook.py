@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad.hooks import axes
+from keras_extgrad.hooks import axes, entries
 from keras_extgrad.hooks.synthetic import labels
 from keras_extgrad.hooks.synthetic.interface import Interface
 from keras_extgrad.model.standalone import StandaloneHook
@@ -84,6 +84,7 @@ class SyntheticGradient(StandaloneHook):
                 f"The optimizer of hook '{self.name}' already trains other weights. Give the hook "
                 "an optimizer of its own."
             )
+        entries.check_dense_and_real(self)
         y = classes = None
         if self.conditional:
             # At the model's output, the layers that predict the labels may be in another model.

@@ -92,7 +92,7 @@ class Remote(links.Linked, GradientHook):
         self.__dict__.update(_found_shapes={}, _sent_ahead=None)
 
     def on_activation(self, activation: Any, ctx: Context) -> Any:
-        if ctx.recording:
+        if ctx.recording or (ctx.training and ctx.y is not None):  # Part of a training step.
             return None
         if ctx.y is not None:
             return self._evaluate(activation, ctx)

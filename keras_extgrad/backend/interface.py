@@ -1,0 +1,464 @@
+"""What the package asks of a backend, as one base class for each subject.
+
+A method that has a body does what suits a backend with one device that never compiles.
+"""
+
+import abc
+import contextlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn, Protocol, TypeVar
+
+import keras
+from keras import ops
+
+from keras_extgrad import private
+from keras_extgrad.values import state, tensors
+from keras_extgrad.values.types import Nested, Tensor, Tensors
+
+Backward = Callable[[Tensors, Tensors], Tensors]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
+
+
+class Values:
+    """What `keras.ops` cannot do with a backend's tensors."""
+
+    # Whether `x *= 2` changes the tensor that `x` names.
+    writes_in_place = False
+
+    def is_differentiable(self, value: Any) -> bool:
+        """Whether `value` is a floating-point or complex tensor."""
+        return ops.is_tensor(value) and tensors.is_float(value)
+
+    def scalar(self, value: Any) -> Tensor:
+        """A number, or a tensor that holds one, as a float32 tensor."""
+        return ops.cast(value, "float32")
+
+    def ones_like(self, tensor: Tensor) -> Tensor:
+        return ops.ones_like(tensor)
+
+    def all_finite(self, gradients: Tensors) -> Tensor:
+        finite = [ops.all(ops.isfinite(self.entries(gradient))) for gradient in gradients]
+        return ops.all(ops.stack(finite)) if finite else ops.convert_to_tensor(True)
+
+    # Ragged and sparse tensors
+
+    def is_sparse(self, tensor: Tensor) -> bool:
+        return False
+
+    def entries(self, tensor: Tensor) -> Tensor:
+        """The dense tensor of the numbers that a ragged or sparse tensor holds, or `tensor`."""
+        return tensor
+
+    def with_entries(self, like: Tensor, entries: Tensor) -> Tensor:
+        """The reverse of `entries`: these numbers in the layout of `like`."""
+        return entries
+
+    def map_entries(self, function: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
+        """Applies an elementwise linear function to a gradient, which stays sparse if it is."""
+        return self.with_entries(gradient, function(self.entries(gradient)))
+
+    def from_dense(self, tensor: Tensor, spec: keras.KerasTensor) -> Tensor:
+        """`tensor` as a ragged or sparse one, if `spec` is and it is not."""
+        return tensor
+
+    def dense(self, gradient: Tensor) -> Tensor:
+        """A gradient that lists only some rows, as an Embedding's may, with all its rows."""
+        return gradient
+
+    def shaped_like(self, gradient: Tensor, weight: keras.Variable) -> Tensor:
+        """`gradient`, with the sizes of `weight` for those that a trace has left open."""
+        return gradient
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        """The sum of two gradients, which is sparse if both are."""
+        return a + b
+
+    def take_rows(self, tensor: Tensor, start: Any, stop: Any) -> Tensor:
+        return tensor[start:stop]
+
+    def join_rows(self, parts: Sequence[Tensor]) -> Tensor:
+        return ops.concatenate(parts)
+
+    # Writes in place
+
+    def hold(self, value: Tensor, *, copy: bool) -> Tensor:
+        """A variable's value as of now. Without `copy`, it lasts only until `version` changes."""
+        return value
+
+    def copy(self, value: Any) -> Any:
+        """A tensor with the value and history of `value`, to which a write changes nothing else."""
+        return value
+
+    def version(self, value: Any) -> int:
+        """How often `value` has been written to, or -1 if no one counts."""
+        return 0
+
+
+class Pullback(Protocol):
+    def __call__(self, seeds: Tensors, wanted: Sequence[int], keep: bool) -> Tensors:
+        """The gradients of the `wanted` primals. `None` is no seed, or no gradient."""
+
+
+class ForwardScope(state.Scope):
+    """Holds back a forward pass's assignments, and gives them the derivative of real ones.
+
+    No gradient goes through an assignment to the value that was assigned. Later readings of a
+    trainable variable give their gradient to the variable, as earlier ones do.
+    """
+
+    def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
+        variable, value = update[0], self.stored(update[1])
+        trains = variable.trainable and tensors.is_float(value)
+        before = self.get_current_value(variable) if trains else None
+        super().add_update((variable, value))
+        if before is not None:
+            self.state_mapping[id(variable)] = value + (before - ops.stop_gradient(before))
+
+    def stored(self, value: Tensor) -> Tensor:
+        """What a variable keeps of a value that it is assigned."""
+        return ops.stop_gradient(value)
+
+
+class FirstPass(abc.ABC):
+    """Watches a pass that keeps nothing, since the backward pass is going to repeat it.
+
+    Args:
+        subject: Names the pass in an error.
+        layer: The layer that the pass runs.
+    """
+
+    def __init__(self, subject: str, layer: keras.Layer) -> None:
+        self.subject = subject
+
+    def watching(self) -> AbstractContextManager[Any]:
+        """The context of the pass. It raises if the pass does what cannot be repeated."""
+        return contextlib.nullcontext()
+
+    @abc.abstractmethod
+    def cut(self, value: Tensor) -> Tensor:
+        """An input or a weight for the pass. A gradient that comes back to it calls `refuse`."""
+
+    def is_closed(self, results: Tensors, weights: Tensors) -> bool:
+        """Whether a gradient of `results` could reach nothing but `weights` and what was `cut`."""
+        return True
+
+    def undo(self) -> None:  # noqa: B027
+        """Puts back the state that the pass changed outside Keras's variables."""
+
+    def repeating(self) -> AbstractContextManager[Any]:
+        """A context in which that state is as the pass found it."""
+        return contextlib.nullcontext()
+
+    def refuse(self, *_: Any) -> NoReturn:
+        raise ValueError(
+            f"{self.subject} is recomputed, but the loss uses a tensor that left it by another way "
+            "than its output, such as an attribute, and that would get no gradient. Return the "
+            "tensor, pass a penalty to `add_loss`, or leave out `recompute`."
+        )
+
+
+class Autodiff(abc.ABC):
+    """Differentiation of functions of flat lists of dense tensors."""
+
+    # Whether what a pullback returns can be differentiated in its turn.
+    pullbacks_nest = True
+
+    # Whether the gradient of a complex tensor is the conjugate of the direction of ascent.
+    conjugates = False
+
+    scope: type[ForwardScope] = ForwardScope
+    first_pass: Callable[[str, keras.Layer], FirstPass]
+
+    @abc.abstractmethod
+    def vjp(
+        self, function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
+    ) -> tuple[Tensors, Pullback]:
+        """Runs `function`, which returns what to differentiate, and the results to hand back."""
+
+    @abc.abstractmethod
+    def attach(
+        self, inputs: Tensors, outputs: Tensors, saved: Tensors, backward: Backward
+    ) -> Tensors:
+        """Returns `outputs` with `backward(saved, output_gradients)` as their only derivative.
+
+        `backward` is ordinary Python, run by the pullback: the tensors that it makes are valid for
+        the pullback's caller. An output that no gradient reaches gives it `None`.
+        """
+
+    @abc.abstractmethod
+    def detach(self, value: Tensor) -> Tensor:
+        """`value` without its history."""
+
+    def unrecorded(self) -> AbstractContextManager[Any]:
+        """A context for work that no backward pass follows. It may take derivatives of its own."""
+        return contextlib.nullcontext()
+
+    @abc.abstractmethod
+    def may_differentiate(self, training: bool) -> bool:
+        """Whether code outside this package may go on to differentiate a call in this mode."""
+
+    def source(self, variable: keras.Variable) -> Tensor:
+        """What to differentiate with respect to, for the gradient of `variable`."""
+        return state.current(variable)
+
+    def rewound(self, held: state.Values, direct: Sequence[keras.Variable]) -> state.Scope:
+        """A scope in which variables have their `held` values again.
+
+        Args:
+            held: Variables, and values that they had earlier.
+            direct: Those whose `source` was the backend's own variable at that time.
+        """
+        return state.Rewound(held)
+
+    def find_sources(self, function: Callable[[], Tensors]) -> Tensors:
+        """Runs `function`, and lists what it takes from a closure that may need a gradient.
+
+        Those are the backend's own variables, and tensors that are being differentiated.
+        """
+        function()
+        return []
+
+    def as_variable(self, value: Any) -> keras.Variable | None:
+        """A Keras variable that shares the value of one of the backend's own, if that is one."""
+        return None
+
+    def logits_read_by_loss(self, tensor: Tensor) -> Tensor:
+        """The tensor that Keras's cross-entropy would read in place of `tensor`, if any."""
+        return None
+
+    def random_state(self) -> Callable[[], AbstractContextManager[Any]]:
+        """Makes contexts in which the backend's generator draws as from now, and is put back."""
+        return contextlib.nullcontext
+
+    def is_direct(self, variable: keras.Variable) -> bool:
+        """Whether no scope stands between `variable` and its gradient."""
+        return self.source(variable) is private.stored_value(variable)
+
+
+class Compiler:
+    """Compilation, and the control flow, checks and host calls that have to survive it."""
+
+    # Whether `compile` does anything.
+    compiles = False
+
+    # Whether a step compiled with `jit_compile=True` can call back into Python.
+    jit_calls_host = True
+
+    def compile(self, function: Callable[..., Nested]) -> Callable[..., Nested]:
+        """Compiles a function of nested tensors, which may read and assign Keras variables.
+
+        A pullback may be the first of its results, and be passed once or more as the first
+        argument of another compiled function.
+        """
+        return function
+
+    def plain(self, function: _Function) -> _Function:
+        """Protects `function`, and what it calls, from having its source rewritten by a tracer."""
+        return function
+
+    def tracing(self) -> bool:
+        """Whether operations are being recorded for later, instead of run."""
+        return False
+
+    def is_pure(self) -> bool:
+        """Whether what is being traced depends on nothing but tensors, variables and host calls."""
+        return False
+
+    def trace_identity(self) -> Any:
+        """A value that compares unequal inside compiled control flow and outside it."""
+        return None
+
+    def this_trace(self) -> Callable[[], AbstractContextManager[Any]]:
+        """Makes contexts that lead back from compiled control flow to the code running now."""
+        return contextlib.nullcontext
+
+    def outside_trace(self) -> AbstractContextManager[Any]:
+        """A context in which variables can be made while a step is being traced."""
+        return contextlib.nullcontext()
+
+    def after(self, values: Tensors, earlier: Tensors) -> Tensors:
+        """Returns `values` such that nothing is computed from them before `earlier` is ready."""
+        return values
+
+    def when(self, condition: Tensor, function: Callable[[], None]) -> None:
+        """Runs `function`, with its assignments and host calls, only if `condition` holds."""
+        if condition:
+            function()
+
+    def or_zeros(self, condition: Tensor, function: Callable[[], Nested]) -> Nested:
+        """The result of `function`, or zeros like it. Only shapes that a trace leaves open ask."""
+        raise NotImplementedError
+
+    def can_raise(self) -> bool:
+        """Whether the code being run or traced can stop with an error."""
+        return not self.tracing()
+
+    def asserting(self, faults: dict[str, Tensor]) -> AbstractContextManager[Any]:
+        """Raises the message of the first fault that is not zero, ahead of all that it encloses."""
+        for message, fault in faults.items():
+            if fault:
+                raise ValueError(message)
+        return contextlib.nullcontext()
+
+    def match_shape(self, value: Tensor, like: Tensor, message: str) -> tuple[Tensor, Tensor]:
+        """Checks the sizes that a trace leaves open. Returns `value`, and a fault or `None`."""
+        return value, None
+
+    def host_call(
+        self,
+        function: Callable[[Tensors], Tensors],
+        arguments: Tensors,
+        specs: list[keras.KerasTensor],
+    ) -> Tensors:
+        """Calls `function` on NumPy arrays each time that the surrounding code runs.
+
+        A replica that has no rows gets zeros instead.
+        """
+        results = function([keras.ops.convert_to_numpy(argument) for argument in arguments])
+        pairs = zip(results, specs, strict=True)
+        return [keras.ops.convert_to_tensor(result, spec.dtype) for result, spec in pairs]
+
+
+class Devices:
+    """A device for each stage, on a backend that can place them."""
+
+    def find(self, name: str) -> str:
+        """The backend's own name for a device that a stage can have. Raises if there is none."""
+        raise ValueError(
+            f"A stage cannot have a device ({name!r}) on the {keras.config.backend()} backend. "
+            "Leave out the device, or use the TensorFlow backend. `recompute` works on every "
+            "backend."
+        )
+
+    def check_placeable(self, subject: str) -> None:
+        """Raises if the code being run or traced could not keep to a device."""
+
+    def of(self, variable: keras.Variable) -> str | None:
+        """Its device as `find` would name it, or `None` if the variable has no value yet."""
+        raise NotImplementedError
+
+    def move(self, variable: keras.Variable, device: str | None) -> None:
+        """Makes `variable` anew on `device`. Nothing may have been traced with it."""
+        raise NotImplementedError
+
+    def on(self, name: str | None) -> AbstractContextManager[Any]:
+        """A context in which operations run on this device, unless it is `None`."""
+        return contextlib.nullcontext() if name is None else keras.device(name)
+
+
+class Replicas:
+    """Replicas that each run the step on their own part of a batch."""
+
+    def distributed(self) -> bool:
+        """Whether the running code is under a strategy that keeps copies of the variables."""
+        return False
+
+    def in_none(self) -> bool:
+        """Whether it is under such a strategy, but in none of its replicas."""
+        return False
+
+    def count(self) -> int:
+        return 1
+
+    def index(self) -> int | Tensor:
+        return 0
+
+    def all_sum(self, values: Tensors) -> Tensors:
+        return values
+
+    def all_gather(self, value: Tensor) -> Tensor:
+        return value
+
+    def taking_turns(self) -> AbstractContextManager[Any]:
+        """A context in which a replica's `private.swapped` attributes are hidden from others."""
+        return contextlib.nullcontext()
+
+    def once(
+        self, function: Callable[[Callable[[], None]], _Result], updates: state.Updates
+    ) -> _Result:
+        """Runs `function(commit)` once in each process, for all its replicas.
+
+        The replicas must agree on the tensors that it reads. Its assignments reach them all, while
+        `commit()` applies each replica's own `updates`.
+        """
+        return function(lambda: state.commit(updates))
+
+    def scope_of(self, model: keras.Model) -> AbstractContextManager[Any]:
+        """The context in which the variables of `model` are made."""
+        return contextlib.nullcontext()
+
+    def check(self, model: keras.Model, variables: dict[str, list[keras.Variable]]) -> None:
+        """Raises if the replicas of `model` cannot use these variables, listed by their owner."""
+
+
+class Training:
+    """Keras's optimizers and metrics."""
+
+    def optimize(
+        self,
+        optimizer: keras.Optimizer,
+        gradients: Tensors,
+        weights: list[keras.Variable],
+        *,
+        gaps: bool,
+    ) -> None:
+        """Applies gradients as stock `fit` does. With `gaps`, a `None` is no surprise."""
+        with private.skipping_gaps(optimizer) if gaps else contextlib.nullcontext():
+            optimizer.apply(gradients, weights)
+
+    def updating(
+        self, optimizer: keras.Optimizer, weights: list[keras.Variable]
+    ) -> AbstractContextManager[Any]:
+        """A context in which `optimizer` updates each weight after its readings, on its device."""
+        return contextlib.nullcontext()
+
+    def watches(self, layer: keras.Layer) -> bool:
+        """Whether the backend's own hooks would run around a call of `layer`."""
+        return False
+
+    def count(self, variable: keras.Variable) -> None:
+        """Adds one."""
+        variable.assign_add(1)
+
+    def add_to_mean(self, mean: keras.metrics.Mean, value: Tensor, weight: Any) -> None:
+        mean.update_state(value, sample_weight=weight)
+
+
+class Trainer(private.Model):
+    """Leads the backend's `train_step` and `test_step` to two steps that suit every backend."""
+
+    def _train_on(self, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def _test_on(self, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def _first_batch(self, iterator: Any) -> Nested:
+        """A batch, or its specification, taken from an epoch iterator as stock Keras takes it."""
+        return next(iter(iterator))[-1][0]
+
+    def _build_steps(
+        self, batch: Nested, build: Callable[[Nested], None], *, training: bool
+    ) -> None:
+        """Makes what has to exist before the first step. `build` is Keras's part of that."""
+        build(batch)
+
+    def _guard(self, function: Callable[..., Any], *, uses_host: bool) -> Callable[..., Any]:
+        """Wraps a step function, so that an error reaches the user and leaves the model whole."""
+        return function
+
+    def _borrowed_variables(self) -> list[keras.Variable]:
+        """Variables from outside the model that Keras has to carry from step to step."""
+        return []
+
+
+class StatefulTrainer(Trainer):
+    """For a backend whose steps take only the data."""
+
+    def train_step(self, data: Nested) -> dict[str, Tensor]:
+        return self._train_on(*keras.utils.unpack_x_y_sample_weight(data))
+
+    def test_step(self, data: Nested) -> dict[str, Tensor]:
+        return self._test_on(*keras.utils.unpack_x_y_sample_weight(data))
