@@ -40,8 +40,9 @@ activations = getattr(_backend, "ops", _backend).nn
 
 # Attributes that Keras changes as it runs, and on which no result depends.
 BOOKKEEPING = frozenset(
-    {"_called", "_initial_epoch", "_jax_state_synced", "_value", "stop_training"}
-    | {"stop_evaluating", "stop_predicting", "train_function", "test_function", "predict_function"}
+    {"_called", "_initial_epoch", "_jax_state_synced", "_value", "training"}
+    | {"stop_training", "stop_evaluating", "stop_predicting"}
+    | {"train_function", "test_function", "predict_function"}
 )
 
 

@@ -212,13 +212,12 @@ class Autodiff(abc.ABC):
         """
         return state.Rewound(held)
 
-    def find_sources(self, function: Callable[[], Tensors]) -> Tensors:
-        """Runs `function`, and lists what it takes from a closure that may need a gradient.
+    def find_sources(self, function: Callable[[], Nested]) -> tuple[Nested, Tensors]:
+        """The result of `function`, and what it takes from a closure that may need a gradient.
 
         Those are the backend's own variables, and tensors that are being differentiated.
         """
-        function()
-        return []
+        return function(), []
 
     def as_variable(self, value: Any) -> keras.Variable | None:
         """A Keras variable that shares the value of one of the backend's own, if that is one."""

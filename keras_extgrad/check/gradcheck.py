@@ -64,6 +64,8 @@ def gradcheck(
                 "Integers have no gradient, so write 1.0 for 1."
             )
         findings = examine(subject, rtol, np.random.default_rng(seed))
+    note = "only dense real inputs are checked; make it from such tensors inside the target"
+    findings += [Finding(*item, "inconclusive", note=note) for item in subject.unchecked.items()]
     return GradcheckReport(name, tuple(findings), tuple(subject.output_names))
 
 

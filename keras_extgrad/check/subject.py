@@ -14,7 +14,7 @@ from keras_extgrad import autodiff, backend, private
 from keras_extgrad.check.probe import Changes
 from keras_extgrad.layers import weights as weight_names
 from keras_extgrad.values import state, tensors
-from keras_extgrad.values.types import Tensors
+from keras_extgrad.values.types import Tensor, Tensors
 
 
 class Subject:
@@ -26,6 +26,7 @@ class Subject:
     Attributes:
         names: A name for each input and weight.
         values: Their values.
+        unchecked: The shapes of the inputs that have a gradient and cannot be moved, by name.
         output_names: A name for each floating-point output.
         eps: The rounding step of the coarsest dtype involved.
     """
@@ -48,7 +49,9 @@ class Subject:
         if not layers or not all(layer.built for layer in layers):
             autodiff.constant(self._call, [])
 
-        inputs = _named_floats("input", self._args[0] if len(args) == 1 else self._args)
+        given = _named("input", self._args[0] if len(args) == 1 else self._args)
+        inputs = {name: leaf for name, leaf in given.items() if _is_checked(leaf)}
+        self.unchecked = {name: tuple(x.shape) for name, x in given.items() if name not in inputs}
         self._inputs = [backend.values.hold(tensor, copy=True) for tensor in inputs.values()]
         weights = self._find_weights(layers) if weights is None else weights
         self._weights = [weight for weight in weights if 0 not in weight.shape]
@@ -77,7 +80,7 @@ class Subject:
     def _find_weights(self, layers: list[keras.Layer]) -> list[keras.Variable]:
         """The trainable weights, and whatever else the target reads that is there to be trained."""
         with state.Tracking() as scope:
-            read = backend.autodiff.find_sources(lambda: self._call([]))
+            _, read = backend.autodiff.find_sources(lambda: self._call([]))
         variables = {
             id(v): v for v in (*(layers[0].weights if layers else ()), *scope.used.values())
         }
@@ -111,9 +114,9 @@ class Subject:
         args = tree.pack_sequence_as(self._args, leaves)
         weights = zip(self._weights, values, strict=True) if values else ()
         with backend.autodiff.scope(weights), self._same_draws():
-            outputs = _named_floats("output", self._target(*args, **self._options))
+            outputs = _named("output", self._target(*args, **self._options))
         self.output_names = list(outputs)
-        return list(outputs.values())
+        return list(map(_dense_and_real, outputs.values()))
 
     def _run_forward(self, inputs: Tensors) -> Tensors:
         return autodiff.constant(self._call, inputs)
@@ -149,12 +152,17 @@ def _as_tensors(value: Any, dtype: str) -> Any:
     return value
 
 
-def _named_floats(stem: str, value: Any) -> dict[str, Any]:
+def _named(stem: str, value: Any) -> dict[str, Any]:
     return {
         stem + "".join(f"[{key!r}]" for key in path): leaf
         for path, leaf in tree.flatten_with_path(value)
-        if _is_checked(leaf)
+        if backend.values.is_differentiable(leaf) and 0 not in tuple(leaf.shape)
     }
+
+
+def _dense_and_real(output: Tensor) -> Tensor:
+    output = backend.values.entries(output)
+    return ops.stack([ops.real(output), ops.imag(output)]) if tensors.is_complex(output) else output
 
 
 def _with_mask(tensor: Any, original: Any) -> Any:

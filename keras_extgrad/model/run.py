@@ -41,7 +41,8 @@ class Request:
                 "replica, where Keras would still divide the loss by the number of replicas. Make "
                 "the call inside `strategy.run`, or after leaving the scope."
             )
-        floatx = "float64" if model.compute_dtype == "float64" else None
+        is_double = model.compute_dtype == "float64"
+        floatx = "float64" if is_double else tensors.floatx_for(model.trainable_weights)
         pairs = zip(data, (binding.inputs, None, None), strict=True)
         x, y, sample_weight = (tensors.as_batch(*pair, floatx=floatx) for pair in pairs)
         return cls(binding.bind(x, y), (x, y, sample_weight), training, binding.watched(at, x))
@@ -212,7 +213,7 @@ def _parts_of(plan: Plan) -> list[Any]:
     given = keras.tree.flatten(getattr(model, "loss", None))
     losses = [loss for loss in given if isinstance(loss, keras.Loss)]
     settings = [hook._settings for hook in plan.hooks]
-    return [*layers, *weights, *losses, *settings, private.compiled_loss(model)]
+    return [*layers, *weights, *losses, *settings]
 
 
 def _checked(result: Result, output: Nested, plan: Plan) -> Gradients:

@@ -26,7 +26,14 @@ _CAPACITY = 8
 
 _PLAIN = (numbers.Number, str, np.generic)
 _SETTINGS = (
-    *(types.FunctionType, functools.partial, keras.Variable, keras.Layer, keras.Loss),
+    *(
+        types.FunctionType,
+        types.MethodType,
+        functools.partial,
+        keras.Variable,
+        keras.Layer,
+        keras.Loss,
+    ),
     *(keras.Regularizer, keras.constraints.Constraint, keras.DTypePolicy, keras.Optimizer),
     keras.optimizers.schedules.LearningRateSchedule,
 )
@@ -76,7 +83,7 @@ class Traces:
     def change(self, then: Snapshot, now: Snapshot) -> str | None:
         """Names something that differs between two snapshots, if anything does."""
         if then.keys() != now.keys():
-            return "a layer, a weight, a hook or the compiled loss"
+            return "the set of layers, weights, hooks and losses"
         for owner, name in _changes(then, now):
             if (id(owner), name) not in self._volatile:
                 return f"`{name.lstrip('_')}` of '{getattr(owner, 'name', owner)}'"
@@ -109,7 +116,7 @@ def _changes(then: Snapshot, now: Snapshot) -> Iterator[tuple[Any, str]]:
         new = now[key][1]
         if len(old) == len(new) and all(map(operator.is_, old.values(), new.values())):
             continue
-        for name in old.keys() | new.keys():
+        for name in sorted(old.keys() | new.keys()):
             a, b = old.get(name), new.get(name)
             if a is not b and not (isinstance(a, _PLAIN) and type(a) is type(b) and a == b):
                 yield owner, name

@@ -64,9 +64,10 @@ class Wrapper(backend.Trainer):
 
     @property
     def _is_transparent(self) -> bool:
-        return (
-            self._only_wraps and private.adds_nothing(self) and not backend.training.watches(self)
-        )
+        # A frozen model lists no regularizer, not even that of a layer which has been unfrozen.
+        if not self._only_wraps or not self.wrapped.trainable:
+            return False
+        return private.adds_nothing(self) and not backend.training.watches(self)
 
     @property
     def _declared_inputs(self) -> Nested:

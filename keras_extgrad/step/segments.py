@@ -116,19 +116,16 @@ class _Segment:
         weights = [weight for weight in self.owner.weights if weight.trainable]
         sources = inputs, list(map(backend.autodiff.source, weights))
         anchor = None if outer is None or outer.anchor is None else backend.values.scalar(0.0)
-        made: list[Any] = []
 
-        def forward(primals: Nested) -> tuple[Nested, state.Updates]:
-            made[:] = [outer and Recorder(outer.route, outer.phase.part, primals[2], outer.calls)]
-            return self._forward(primals[0], zip(weights, primals[1], strict=True), made[0])
+        def forward(primals: Nested) -> tuple[Nested, Nested]:
+            inputs, values, anchor = primals
+            inner = outer and Recorder(outer.route, outer.phase.part, anchor, outer.calls)
+            targets, updates = self._forward(inputs, zip(weights, values, strict=True), inner)
+            return targets, (updates, inner)
 
-        def start() -> Tensors:
-            made.extend(autodiff.vjp(forward, (*sources, anchor)))
-            return []
-
-        known = structure.flatten((sources, outer and outer.phase.part))[0]
-        known += map(private.stored_value, self.owner.variables)
-        if not set(map(id, backend.autodiff.find_sources(start))) <= set(map(id, known)):
+        ran, read = backend.autodiff.find_sources(lambda: autodiff.vjp(forward, (*sources, anchor)))
+        known = structure.flatten(sources)[0] + list(map(private.stored_value, self.owner.weights))
+        if not set(map(id, read)) <= set(map(id, known)):
             warnings.warn(
                 f"Stage '{self.owner.name}' reads a tensor or a weight from outside, as through an "
                 "attribute or a closure, so its backward pass runs on the default device. To keep "
@@ -136,7 +133,7 @@ class _Segment:
                 stacklevel=2,
             )
             return None
-        inner, (results, tokens), updates, pullback = made
+        (results, tokens), (updates, inner), pullback = ran
         count = len(tokens)
         if outer is not None:
             outer.absorb(inner)

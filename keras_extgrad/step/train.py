@@ -68,7 +68,7 @@ def _preview(plan: Plan, part: Part) -> tuple[Pending, Nested]:
     """The output that a part is going to have. A compiler drops all of it but the masks."""
     recorder = Recorder(Route(plan, training=True, recording=False), part)
     with backend.autodiff.scope() as scope, recorder.observing():
-        output = autodiff.constant(plan.network.call, part.x, True)
+        output = autodiff.detach(plan.network.call(part.x, True))
     return Pending(None, updates=scope.updates), output
 
 

@@ -157,7 +157,7 @@ def as_batch(value: Any, spec: Nested = None, *, floatx: str | None = None) -> N
     dtype = dtype_of(value)
     wanted = getattr(spec, "dtype", None)
     if dtype == "float64" and wanted != "float64":
-        dtype = floatx or keras.config.floatx()
+        dtype = floatx if floatx and wanted is None else keras.config.floatx()
     if wanted in WIDE and not keras.backend.is_float_dtype(dtype):
         dtype = wanted
     if ops.is_tensor(value) or dtype != dtype_of(value) or is_float(value):

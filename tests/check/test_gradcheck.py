@@ -196,3 +196,14 @@ def test_a_keras_variable_in_a_closure_is_found_unless_it_is_frozen():
     frozen.trainable = False
     report = kx.gradcheck(lambda x: x * frozen * keras.ops.stop_gradient(gain), np.ones((2, 2)))
     assert (report.wrong, len(report.findings)) == (["gain"], 2)
+
+
+def test_a_complex_output_is_checked_and_a_complex_input_is_not_passed():
+    def slipping(x):
+        parts = [x, keras.ops.stop_gradient(x)]
+        return x, keras.ops.view_as_complex(keras.ops.stack(parts, axis=-1))
+
+    x = np.arange(1.0, 5.0).reshape(2, 2)
+    assert kx.gradcheck(slipping, x).wrong == ["input"]
+    z = keras.ops.convert_to_tensor(x.astype("complex64"))
+    assert kx.gradcheck(lambda x, z: x * keras.ops.real(z), x, z).inconclusive == ["input[1]"]

@@ -210,6 +210,8 @@ class Case:
         self.policy = draw.choice(["float32"] * 5 + ["float64", "mixed_float16", "mixed_bfloat16"])
         modes = {"tensorflow": ["graph"] * 4 + ["xla", "eager"], "jax": ["xla"], "torch": ["eager"]}
         self.mode = draw.choice(modes[BACKEND])
+        if self.way in by_hand and BACKEND == "tensorflow" and self.mode == "xla":
+            self.mode = "graph"  # As `record` runs. XLA draws other random numbers.
         kinds = [kind for kind in BLOCKS if self._allows(kind)]
         factors, sides = [None, None, 1.0, 0.5, -1.0, 0.0], ["output", "input"]
         self.blocks = [

@@ -68,7 +68,7 @@ SPECIAL = {
 }
 TAKE_A_LIST = "Add|Average|Concatenate|Dot|Maximum|Minimum|Multiply|Subtract|(Additive)?Attention"
 # Both are documented to give another result in micro-batches.
-MIXES_ROWS = "BatchNormalization|CutMix|MixUp|Mosaic"
+MIXES_ROWS = "BatchNormalization|CutMix|Equalization|MixUp|Mosaic"
 IS_RANDOM = ".*Dropout.*|GaussianNoise|Random.*|RandAugment|AugMix|Solarization"
 
 
@@ -100,7 +100,7 @@ class Between(keras.Model):
         self.kind, self.shape = name, shape_for(name)
         self.first = layers.Dense(math.prod(self.shape), "sigmoid")
         self.middle, self.last = wrap(make(name)), layers.Dense(2)
-        self(X)
+        self(X, training=False)
 
     def call(self, x, training=None):
         hidden = self.first(x)

@@ -5,11 +5,11 @@ import warnings
 import keras
 import numpy as np
 import pytest
-from keras import ops
+from keras import layers, ops
 
 import keras_extgrad as kx
 from tests.conftest import BACKEND
-from tests.oracles import after_steps, array, assert_close, mlp, normal
+from tests.oracles import after_steps, array, assert_close, mlp, normal, seeded
 
 X, Y = normal(8, 3), normal(8, 2, seed=1)
 EAGER = {"run_eagerly": True}
@@ -166,3 +166,14 @@ def test_a_model_of_another_library_is_named_with_the_way_out(taker):
     ]:
         with pytest.raises(TypeError, match=message):
             taker(model)
+
+
+def test_a_layer_that_is_unfrozen_in_a_frozen_network_keeps_its_regularizer():
+    def make():
+        dense = layers.Dense(2, kernel_regularizer=keras.regularizers.L2(1.0))
+        net = keras.Sequential([keras.Input((3,)), layers.Dense(3), dense])
+        net.trainable, dense.trainable = False, True
+        return net
+
+    models = kx.ExtGradModel(seeded(make)), keras.Sequential([keras.Input((3,)), seeded(make)])
+    assert_close(*(after_steps(model, X, Y, **EAGER) for model in models))

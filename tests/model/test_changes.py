@@ -56,7 +56,7 @@ def test_a_twin_model_may_apply_the_gradients():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda model: model.compile("sgd", "mae"), "the compiled loss"),
+        (lambda model: model.compile("sgd", "mae"), "`compile_loss` of"),
         (lambda model: setattr(model.get_layer("norm"), "trainable", False), "`trainable` of"),
         (lambda model: setattr(model.get_layer("drop"), "rate", 0.1), "`rate` of 'drop'"),
     ],
@@ -71,6 +71,13 @@ def test_a_run_that_would_be_recomputed_by_a_changed_model_is_refused(change, me
     change(model)
     with pytest.raises(RuntimeError, match=rf"{message}.* has changed since the run was recorded"):
         run.backward()
+
+
+def test_predicting_and_evaluating_leave_a_recomputed_run_open():
+    model = compiled(mlp(3))
+    run = model.record(X, recompute=True)
+    model.predict(X, verbose=0), model.evaluate(X, Y, verbose=0)
+    assert_close(run.backward(Y).weights[0], X.T @ Y)
 
 
 def test_a_kept_run_has_the_loss_that_it_was_recorded_with():

@@ -11,7 +11,7 @@ from tensorflow.python.eager import record
 
 from keras_extgrad import private
 from keras_extgrad.values import state
-from keras_extgrad.values.types import Tensor, Tensors
+from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import interface
 from . import graph, operations, scopes
@@ -99,7 +99,7 @@ class Autodiff(interface.Autodiff):
     def rewound(self, held: state.Values, direct: Sequence[keras.Variable]) -> state.Scope:
         return scopes.Rewound(held, direct)
 
-    def find_sources(self, function: Callable[[], Tensors]) -> Tensors:
+    def find_sources(self, function: Callable[[], Nested]) -> tuple[Nested, Tensors]:
         return operations.find_sources(function)
 
     def as_variable(self, value: Any) -> keras.Variable | None:

@@ -11,7 +11,7 @@ from tensorflow.python.eager import context, record
 from tensorflow.python.framework import op_callbacks
 
 from keras_extgrad import private
-from keras_extgrad.values.types import Tensor, Tensors
+from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import interface
 from . import graph
@@ -96,7 +96,7 @@ def _graph_of(tensor: Tensor) -> tf.Graph | None:
     return tensor.graph if tf.is_symbolic_tensor(tensor) else None
 
 
-def find_sources(function: Callable[[], Tensors]) -> Tensors:
+def find_sources(function: Callable[[], Nested]) -> tuple[Nested, Tensors]:
     made: set[Any] = set()
     found: dict[Any, Tensor] = {}
 
@@ -105,12 +105,9 @@ def find_sources(function: Callable[[], Tensors]) -> Tensors:
         made.update(value.ref() for value in outputs)
 
     with record.VariableWatcher() as watcher, _each_operation(note):
-        function()
-    tensors = [v for v in found.values() if isinstance(v, tf.Tensor)]
-    return [
-        *watcher.watched_variables(),
-        *(v for v in tensors if record.should_record_backprop([v])),
-    ]
+        result = function()
+    tensors = [value for value in found.values() if record.should_record_backprop([value])]
+    return result, [*watcher.watched_variables(), *tensors]
 
 
 @contextlib.contextmanager

@@ -9,8 +9,8 @@ import keras
 import torch
 
 from keras_extgrad import private
-from keras_extgrad.values import state
-from keras_extgrad.values.types import Tensor, Tensors
+from keras_extgrad.values import state, structure
+from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import interface
 from . import randomness
@@ -179,9 +179,10 @@ class Autodiff(interface.Autodiff):
             (v, torch.nn.Parameter(x) if v.trainable and _is_plain_float(x) else x) for v, x in held
         )
 
-    def find_sources(self, function: Callable[[], Tensors]) -> Tensors:
+    def find_sources(self, function: Callable[[], Nested]) -> tuple[Nested, Tensors]:
         with torch.enable_grad():
-            return _leaves(function())
+            result = function()
+        return result, _leaves(structure.flatten(result)[0])
 
     def as_variable(self, value: Any) -> keras.Variable | None:
         is_variable = isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad
