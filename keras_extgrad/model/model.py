@@ -74,7 +74,7 @@ class ExtGradModel(Wrapper):
         super().__init__(inputs, outputs, **kwargs)
         with private.isolated():
             options = {"trainable": False, "aggregation": "only_first_replica"}
-            step = keras.Variable("zeros", (), "int32", name="extgrad_step", **options)
+            step = keras.Variable("zeros", (), "int", name="extgrad_step", **options)
         has_own_loss = redefines(self, "compute_loss", Wrapper) or self._borrows_loss
         binding = Binding(Network(self, self._forward, step, has_own_loss))
         # Keras saves what it finds in `vars`, but counts as weights only what it sees assigned.

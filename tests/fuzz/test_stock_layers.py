@@ -81,6 +81,8 @@ def make(name):
         needed = [p.name for p in listed if p.default is p.empty and p.kind != p.VAR_KEYWORD]
         needed += [p.name for p in listed if p.name == "value_range"]
         layer = kind(**{argument: ARGUMENTS[argument] for argument in needed})
+    if name == "Normalization":  # It keeps tensors, which must not be those of a trace.
+        layer.build((None, *shape_for(name)))
     return layers.RNN(layer) if "Cell" in name else layer
 
 
