@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
+import keras
 from keras import ops
 
 from keras_extgrad import autodiff, backend, private
@@ -40,10 +42,15 @@ def split_step(plan: Plan, whole: Part, count: int, *, masked: bool) -> tuple[Pe
                 f"Layer '{layer.name}' has `synchronized=True`, but with `micro_batches={count}` "
                 "the replicas need not run as many micro-batches each. Leave out one of the two."
             )
-    overlap = len(segments.devices(plan.layers)) > 1
-    in_parts = functools.partial(
-        parts.over_micro_batches, whole=whole, count=count, layers=plan.layers, overlap=overlap
-    )
+    overlap, tables = len(segments.devices(plan.layers)) > 1, _tables(plan)
+
+    def in_parts(compute: Callable[[Part], tuple[Pending, Nested]]) -> tuple[Pending, Nested]:
+        def with_tables(part: Part) -> tuple[Pending, Nested]:
+            with backend.autodiff.rewound(tables, [table for table, _ in tables]):
+                return compute(part)
+
+        return parts.over_micro_batches(with_tables, whole, count, plan.layers, overlap=overlap)
+
     if not masked or private.compiled_loss(plan.model) is None:
         blank = functools.partial(_blank, rows=tensors.rows(whole.x))
         return in_parts(functools.partial(step, plan, divisors=parts.divisors(whole, blank)))
@@ -62,6 +69,14 @@ def split_step(plan: Plan, whole: Part, count: int, *, masked: bool) -> tuple[Pe
         for a, b in zip(_masks(preview), _masks(output), strict=True):
             pending.ledger.add("fault", message, ops.cast(_count(a) != _count(b), "float32"))
     return pending, output
+
+
+def _tables(plan: Plan) -> state.Values:
+    """Reads each embedding once for all parts. A graph copies a whole table at each reading."""
+    layers = [layer for layer in plan.layers if isinstance(layer, keras.layers.Embedding)]
+    tables = [table for layer in layers for table in layer.trainable_weights]
+    direct = filter(backend.autodiff.is_direct, tables if backend.compiler.tracing() else ())
+    return [(table, backend.values.hold(state.current(table), copy=False)) for table in direct]
 
 
 def _preview(plan: Plan, part: Part) -> tuple[Pending, Nested]:
