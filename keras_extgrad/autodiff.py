@@ -71,7 +71,7 @@ class Layout:
 
 
 def linearize(
-    function: Callable[[Nested], tuple[Nested, Nested]], primals: Nested
+    function: Callable[[Nested], tuple[Nested, Nested]], primals: Nested, *, nestable: bool = False
 ) -> tuple[Nested, Nested, interface.Pullback, Layout]:
     """`vjp` with its pullback in two parts, of which the first can leave a compiled function."""
     leaves, skeleton = structure.flatten(primals)
@@ -84,17 +84,21 @@ def linearize(
         shapes[:] = Floats(*targets), others[1]
         return shapes[0].pick(targets[0]), targets[0] + others[0]
 
-    values, pullback = backend.autodiff.vjp(flat, sources.pick(leaves))
+    differentiate = backend.autodiff.nestable_vjp if nestable else backend.autodiff.vjp
+    values, pullback = differentiate(flat, sources.pick(leaves))
     remaining, results = iter(values), shapes[0]
     targets = structure.unflatten(results.skeleton, remaining)
     return targets, structure.unflatten(shapes[1], remaining), pullback, Layout(sources, results)
 
 
 def vjp(
-    function: Callable[[Nested], tuple[Nested, Nested]], primals: Nested
+    function: Callable[[Nested], tuple[Nested, Nested]], primals: Nested, *, nestable: bool = False
 ) -> tuple[Nested, Nested, Pullback]:
-    """Runs `function(primals)`, which returns targets and other results. Adds their pullback."""
-    targets, others, pullback, layout = linearize(function, primals)
+    """Runs `function(primals)`, which returns targets and other results. Adds their pullback.
+
+    With `nestable`, all three can be differentiated again on every backend.
+    """
+    targets, others, pullback, layout = linearize(function, primals, nestable=nestable)
     return targets, others, lambda seeds, keep=False: layout.pull(pullback, seeds, keep=keep)
 
 

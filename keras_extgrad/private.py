@@ -6,6 +6,8 @@
 import contextlib
 import contextvars
 import copy
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +15,8 @@ import keras
 from keras.src import backend as _backend
 from keras.src.backend.common import global_state, symbolic_scope, tensor_attributes
 from keras.src.backend.common.stateless_scope import get_stateless_scope
+from keras.src.losses import loss as _loss
+from keras.src.losses import losses as _losses
 from keras.src.models import functional as _functional_models
 from keras.src.saving import serialization_lib
 from keras.src.trainers import data_adapters
@@ -28,14 +32,17 @@ set_attribute = tensor_attributes.set_tensor_attr
 compute_output_spec = _backend.compute_output_spec
 data_adapter = data_adapters.get_data_adapter
 default_method = python_utils.default  # Keras then builds a layer by calling it.
+LossFunctionWrapper = _losses.LossFunctionWrapper
+reduce_loss = _loss.reduce_weighted_values
 seed_dtype = getattr(_backend.random, "seed_dtype", None) or _backend.random_seed_dtype
 sharing_objects = serialization_lib.ObjectSharingScope
 stateless_scope = get_stateless_scope
 symbolic = symbolic_scope.get_symbolic_scope
 SymbolicScope = symbolic_scope.SymbolicScope
 
-# The module whose `softmax` and `sigmoid` every Keras activation ends in. Keras 3.16 moved it.
+# The modules that every softmax, sigmoid and `keras.remat` ends in. Keras 3.16 moved them.
 activations = getattr(_backend, "ops", _backend).nn
+rematerializer = _backend.ops if hasattr(_backend, "ops") else _backend.core
 
 
 # Attributes that Keras changes as it runs, and on which no result depends.
@@ -92,6 +99,47 @@ def nodes(graph: keras.Function) -> list[Any]:
     """A functional model's calls of layers and operations, in the order in which it makes them."""
     levels = sorted(graph._nodes_by_depth.items(), key=lambda level: -level[0])
     return [node for _, level in levels for node in level if not node.is_input]
+
+
+def written_order(calls: list[Any]) -> list[int]:
+    """For some nodes of one operation, the place of each among them as they were written."""
+    written = sorted(calls, key=calls[0].operation._inbound_nodes.index)
+    return [written.index(call) for call in calls]
+
+
+ATTENTION = (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)
+
+
+def softmax_of(attention: keras.Layer) -> keras.Layer | None:
+    """The sublayer that gives the probabilities, once `attention` is built."""
+    return getattr(attention, "_softmax", None)
+
+
+def uses_flash(attention: keras.Layer) -> bool:
+    return bool(attention._flash_attention)
+
+
+def unfuse_attention(is_due: Callable[[keras.Layer], bool]) -> None:
+    """Makes attention layers compute their probabilities whenever `is_due(layer)`."""
+
+    def wrap(compute: Callable[..., Any]) -> Callable[..., Any]:
+        signature = inspect.signature(compute)
+
+        @functools.wraps(compute)
+        def wrapper(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+            bound = signature.bind(layer, *args, **kwargs)
+            is_asked = getattr(layer, "_return_attention_scores", False)
+            if bound.arguments.get("return_attention_scores", is_asked) or not is_due(layer):
+                return compute(layer, *args, **kwargs)
+            if "return_attention_scores" in signature.parameters:
+                bound.arguments["return_attention_scores"] = True
+            with swapped(layer, _return_attention_scores=True):
+                return compute(*bound.args, **bound.kwargs)
+
+        return wrapper
+
+    for kind in ATTENTION:
+        kind._compute_attention = wrap(kind._compute_attention)
 
 
 def standardize_inputs(graph: keras.Function, inputs: Any) -> list[Any]:
@@ -155,6 +203,12 @@ def forget_losses(layer: keras.Layer, losses: list[Any]) -> None:
         part._loss_ids.difference_update(map(id, losses))
 
 
+def call_in_progress() -> tuple[keras.Layer | None, bool]:
+    """The outermost layer that is being called, and whether it runs in training mode."""
+    context = global_state.get_global_attribute("current_call_ctx")
+    return getattr(context, "entry_layer", None), getattr(context, "training", None) is True
+
+
 def take_losses(layer: keras.Layer) -> list[Any]:
     """Takes away what `layer` and its sublayers have given to `add_loss`."""
     losses = [loss for part in layer._flatten_layers() for loss in part._get_own_losses()]
@@ -199,6 +253,11 @@ def portable(config: Any) -> Any:
 
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return optimizer._trainable_variables
+
+
+def step_counter(optimizer: keras.Optimizer) -> keras.Variable:
+    """The number of batches that `optimizer` has applied or accumulated."""
+    return getattr(optimizer, "inner_optimizer", optimizer)._iterations
 
 
 def has_unbuilt_parts(model: Any) -> bool:

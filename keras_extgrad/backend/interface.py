@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_extgrad import private
@@ -168,6 +169,15 @@ class Autodiff(abc.ABC):
     # Whether the gradient of a complex tensor is the conjugate of the direction of ascent.
     conjugates = False
 
+    # Whether tensors enter a loop's backward pass, and leave a derivative, only as its arguments
+    # and results.
+    seals = False
+
+    # The backend's functions, as "file:name", that take their derivative from somewhere else than
+    # the call which they enclose, and those that keep that derivative but repeat the call.
+    replacers: tuple[str, ...] = ()
+    repeaters: tuple[str, ...] = ()
+
     scope: type[ForwardScope] = ForwardScope
     first_pass: Callable[[str, keras.Layer], FirstPass]
 
@@ -176,6 +186,21 @@ class Autodiff(abc.ABC):
         self, function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
     ) -> tuple[Tensors, Pullback]:
         """Runs `function`, which returns what to differentiate, and the results to hand back."""
+
+    def nestable_vjp(
+        self, function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
+    ) -> tuple[Tensors, Pullback]:
+        """`vjp`, whose results and gradients can be differentiated unless they are `unrecorded`."""
+        return self.vjp(function, primals)
+
+    @abc.abstractmethod
+    def grad(
+        self, function: Callable[[Tensors], tuple[Tensor, Tensors]], primals: Tensors
+    ) -> tuple[Tensors, Tensors]:
+        """The gradients of the scalar that `function` returns, and its other results.
+
+        They are dense and never `None`, and can be differentiated in forward mode too.
+        """
 
     @abc.abstractmethod
     def attach(
@@ -188,8 +213,26 @@ class Autodiff(abc.ABC):
         """
 
     @abc.abstractmethod
+    def identity(
+        self,
+        values: Tensors,
+        extras: Tensors,
+        saved: Tensors,
+        backward: Backward,
+        on_tangent: Callable[[], None],
+    ) -> Tensors:
+        """`attach` with `values` as the outputs, and `values` and `extras` as the inputs.
+
+        Forward mode goes through it unchanged, and calls `on_tangent` in place of `backward`.
+        """
+
+    @abc.abstractmethod
     def detach(self, value: Tensor) -> Tensor:
         """`value` without its history."""
+
+    def release(self, value: Tensor) -> Tensor:
+        """A result of `nestable_vjp` as `vjp` would have given it."""
+        return value
 
     def unrecorded(self) -> AbstractContextManager[Any]:
         """A context for work that no backward pass follows. It may take derivatives of its own."""
@@ -198,6 +241,17 @@ class Autodiff(abc.ABC):
     @abc.abstractmethod
     def may_differentiate(self, training: bool) -> bool:
         """Whether code outside this package may go on to differentiate a call in this mode."""
+
+    def is_taped(self) -> bool:
+        """Whether a tape is recording, from which compiled code would hide its derivative."""
+        return False
+
+    def hooked_loop(self) -> AbstractContextManager[Any]:
+        """The context of a compiled loop whose derivative is to be traced when it is pulled."""
+        return contextlib.nullcontext()
+
+    def pull_hooked_loop(self, outputs: Tensors, subject: str) -> None:  # noqa: B027
+        """Runs ahead of each backward pass through such a loop."""
 
     def source(self, variable: keras.Variable) -> Tensor:
         """What to differentiate with respect to, for the gradient of `variable`."""
@@ -242,6 +296,12 @@ class Compiler:
     # Whether `compile` does anything.
     compiles = False
 
+    # Whether a trace takes a variable for a constant, unless a stateless scope gives its value.
+    freezes_variables = False
+
+    # Whether a recurrent layer calls its cell once ahead of its loop, to learn the shapes.
+    tries_cells = True
+
     # Whether a step compiled with `jit_compile=True` can call back into Python.
     jit_calls_host = True
 
@@ -266,8 +326,23 @@ class Compiler:
         return False
 
     def trace_identity(self) -> Any:
-        """A value that compares unequal inside compiled control flow and outside it."""
+        """A value that compares unequal inside and outside a place that no tensor can leave.
+
+        Those are compiled functions and control flow, and some backends' derivatives.
+        """
         return None
+
+    def graphs(self) -> list[Any]:
+        """The compiled functions and control flow that are being traced, the innermost first."""
+        return []
+
+    def traces_loops(self) -> bool:
+        """Whether the body of a loop that starts now is traced once, instead of run each time."""
+        return self.tracing()
+
+    def rehearsing(self) -> AbstractContextManager[Any]:
+        """The context of a trace that is thrown away, and that no later one may reuse."""
+        return contextlib.nullcontext()
 
     def this_trace(self) -> Callable[[], AbstractContextManager[Any]]:
         """Makes contexts that lead back from compiled control flow to the code running now."""
@@ -305,6 +380,11 @@ class Compiler:
         """Checks the sizes that a trace leaves open. Returns `value`, and a fault or `None`."""
         return value, None
 
+    def running_sum(self, shape: tuple[int, ...]) -> "RunningSum":
+        """Zeros, to which any code can add, whichever variables its caller carries."""
+        with self.outside_trace(), private.isolated():
+            return RunningSum(shape)
+
     def host_call(
         self,
         function: Callable[[Tensors], Tensors],
@@ -318,6 +398,23 @@ class Compiler:
         results = function([keras.ops.convert_to_numpy(argument) for argument in arguments])
         pairs = zip(results, specs, strict=True)
         return [keras.ops.convert_to_tensor(result, spec.dtype) for result, spec in pairs]
+
+
+class RunningSum:
+    """A float32 sum that is no part of any model's state."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._sum = keras.Variable("zeros", shape, "float32", trainable=False, autocast=False)
+
+    def add(self, value: Tensor) -> None:
+        with private.in_scope(None):
+            self._sum.assign_add(value)
+
+    def read(self) -> np.ndarray:
+        return ops.convert_to_numpy(self._sum)
+
+    def reset(self) -> None:
+        self._sum.assign(ops.zeros(self._sum.shape, "float32"))
 
 
 class Devices:
@@ -413,6 +510,16 @@ class Training:
         """A context in which `optimizer` updates each weight after its readings, on its device."""
         return contextlib.nullcontext()
 
+    def carried(self, model: keras.Model, phase: str, arguments: tuple[Any, ...]) -> state.Values:
+        """The values of variables among the arguments of a model's step of that phase."""
+        return []
+
+    def guard(
+        self, model: keras.Model, function: Callable[..., Any], *, uses_host: bool
+    ) -> Callable[..., Any]:
+        """Wraps a step function, so that an error reaches the user and leaves the model whole."""
+        return function
+
     def watches(self, layer: keras.Layer) -> bool:
         """Whether the backend's own hooks would run around a call of `layer`."""
         return False
@@ -445,7 +552,7 @@ class Trainer(private.Model):
         build(batch)
 
     def _guard(self, function: Callable[..., Any], *, uses_host: bool) -> Callable[..., Any]:
-        """Wraps a step function, so that an error reaches the user and leaves the model whole."""
+        """`Training.guard`, and what else the model's own step functions need."""
         return function
 
     def _borrowed_variables(self) -> list[keras.Variable]:

@@ -215,5 +215,6 @@ class _Stop(keras.callbacks.Callback):
                 raise ValueError(message)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.on_train_batch_end(0, logs)  # A step of the user's own may leave the keys out.
         for key in self.messages:
             logs.pop(key, None)

@@ -1,6 +1,7 @@
 """Starts backprop from a gradient that was computed elsewhere."""
 
 import collections
+import contextlib
 import types
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ from keras_extgrad.values import tensors
 from keras_extgrad.values.structure import map_present
 
 _SEEN_BY_HOST = (
-    *("name", "call_index", "training", "step", "batch_size"),
+    *("name", "call_index", "training", "batch_size"),
     *("x", "y", "sample_weight", "mask", "output_gradient"),
 )
 
@@ -99,6 +100,8 @@ class Supply(GradientHook):
             lambda leaf, flag: tensors.widen(leaf) if flag else leaf, ctx.output, present
         )
         seen = {name: getattr(ctx, name) for name in _SEEN_BY_HOST}
+        with contextlib.suppress(ValueError):  # Under `attach`, no one need be counting.
+            seen["step"] = ctx.step
         like = grad, keras.KerasTensor((), "float32")
         supplied, loss = hosts.call(call, (activation, seen), like, what=subject)
         ctx.report_loss(loss)

@@ -6,13 +6,15 @@ from typing import Any
 import keras
 
 from keras_extgrad import backend, private
+from keras_extgrad.attached.attachment import Attachment, live
 from keras_extgrad.protocol import sites
-from keras_extgrad.protocol.hook import GradientHook, ModelSpec
+from keras_extgrad.protocol.catalog import Catalog
+from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.protocol.sites import MODEL_OUTPUT
 from keras_extgrad.step import plan as plans
-from keras_extgrad.step import probe
+from keras_extgrad.step import survey as surveys
 from keras_extgrad.step.logs import HookLogs
-from keras_extgrad.step.plan import Network, Plan
+from keras_extgrad.step.plan import Plan, SteppedNetwork
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested
 
@@ -27,6 +29,8 @@ class Binding:
         labels: That of its labels.
         plan: The plan, once the inputs have been surveyed.
         logs: The running means of what the hooks log.
+        attachment: What runs the hooks under `kx.attach(model)`, once that has been called.
+        paused: For each phase, whether its function was made under `kx.paused`.
         prepared: The phases whose steps have all that they need.
         phase: What the loop that is starting is going to do: "train" or "test".
         is_fitting: Whether `fit` is running.
@@ -34,15 +38,17 @@ class Binding:
 
     phase, is_fitting = "test", False
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: SteppedNetwork) -> None:
         self.network, self.model = network, network.model
         self.hooks: tuple[GradientHook, ...] = ()
         self.inputs: Nested = None
         self.labels: Nested = None
         self.plan: Plan | None = None
         self.logs = HookLogs()
+        self.attachment: Attachment | None = None
+        self.paused: dict[str, bool] = {}
         self.prepared: set[str] = set()
-        self._survey: probe.Survey | None = None
+        self._survey: surveys.Survey | None = None
 
     def set_hooks(self, hooks: tuple[GradientHook, ...], declared: Nested) -> None:
         """Changes the hooks, or raises and changes nothing.
@@ -56,7 +62,27 @@ class Binding:
         new.inputs = tensors.spec_of(declared) if self.plan is None else self.inputs
         if new.inputs is not None and (not hooks or new._can_survey()):
             new.bind(new.inputs)
+        if self.attachment is not None:
+            self.attachment.stop()
+            live.discard(self.attachment)
         vars(self).update(vars(new))
+
+    def attach(self) -> Attachment:
+        if self.attachment is None:
+            self.attachment = Attachment(self.model, self.hooks, is_own=True)
+            self.attachment.logs.quiet = self.logs.quiet
+        return self.attachment
+
+    def epoch_logs(self) -> dict[str, Any]:
+        """What the hooks have logged in training, by whichever way they were run."""
+        attached = {} if self.attachment is None else self.attachment.logs.read()
+        with private.swapped(self.logs, phase="train"):
+            return attached | self.logs.result()
+
+    def reset_logs(self) -> None:
+        self.logs.reset_state()
+        if self.attachment is not None:
+            self.attachment.logs.reset()
 
     def forget_shapes(self) -> None:
         """Makes the next step look at the model anew, as it may have been changed."""
@@ -77,31 +103,39 @@ class Binding:
             self.plan = Plan(self.network, self.hooks, self.survey(x) if is_needed else None)
         for hook in self.hooks:
             if not hook.built and (self.labels is not None or not hook.needs_labels):
-                self._build(hook, self.plan)
+                self.plan.describe(hook, self.survey(), self.inputs, self.labels)
+                self.plan.build(hook)
         return self.plan
 
     @functools.cached_property
     def plan_without_data(self) -> Plan:
-        """All that `apply_gradients` needs if there are no hooks."""
+        """All that `apply_gradients` needs if there are no hooks, or they are attached."""
         return Plan(self.network, (), None)
 
-    def survey(self, x: Nested = None) -> probe.Survey:
+    def survey(self, x: Nested = None) -> surveys.Survey:
         """The model's sites. If its inputs leave too much open, they are found for `x`."""
         if self._survey is None:
+            call = functools.partial(self.network.call, training=True)
             with backend.replicas.scope_of(self.model):
                 try:
-                    self._survey = probe.survey(self.model, self.network.call, self.inputs)
+                    self._survey = surveys.run(self.model, call, self.inputs)
                 except Exception:
                     if x is None or _shapes(x) == _shapes(self.inputs):
                         raise
                     self.inputs = tensors.spec_of(x)
-                    self._survey = probe.survey(self.model, self.network.call, self.inputs)
+                    self._survey = surveys.run(self.model, call, self.inputs)
+            self.network.outline = self._survey.outline
         return self._survey
+
+    def catalog(self) -> Catalog:
+        """What is known of the model's sites, as far as its hooks need that."""
+        has_choice = any(map(Catalog(self.model).is_choice, (s for h in self.hooks for s in h.at)))
+        return self.survey().catalog() if has_choice and self.plan else Catalog(self.model)
 
     def site_names(self) -> list[str]:
         if self.inputs is not None:
             return list(self.survey().names())
-        catalog = sites.Catalog(self.model)
+        catalog = Catalog(self.model)
         inputs = {id(e[2]) for e in catalog.entries if isinstance(e[2], keras.layers.InputLayer)}
         return [path for key, path in catalog.paths().items() if key not in inputs]
 
@@ -124,23 +158,6 @@ class Binding:
 
     def _has_layers_of(self, plan: Plan) -> bool:
         return plan.layers == private.sublayers(self.model, recursive=True)
-
-    def _build(self, hook: GradientHook, plan: Plan) -> None:
-        survey, places = self.survey(), plan.places[id(hook)]
-        specs = {place.name: survey.activations.get(key) for key, place in places.items()}
-        specs = {name: spec for name, spec in specs.items() if spec is not None}
-        first = structure.flatten(self.inputs)[0][0]
-        rows = first.shape[0] if first.shape else 1
-
-        def shape(spec: Any) -> tuple[int | None, ...] | None:
-            found = tuple(spec.shape) if isinstance(spec, keras.KerasTensor) else None
-            return (None, *found[1:]) if found and found[0] == rows else found
-
-        hook.spec = ModelSpec(self.inputs, self.labels, survey.activations[MODEL_OUTPUT], specs)
-        hook.spec.output_sites = {p.name for key, p in places.items() if key in survey.at_output}
-        scope = backend.replicas.scope_of(self.model)
-        with backend.compiler.outside_trace(), private.isolated(), scope:
-            hook.build({name: keras.tree.map_structure(shape, s) for name, s in specs.items()})
 
 
 def _shapes(value: Nested) -> list[tuple[int | None, ...]]:

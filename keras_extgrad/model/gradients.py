@@ -8,6 +8,7 @@ import keras
 from keras_extgrad import backend
 from keras_extgrad.protocol import copies, sites
 from keras_extgrad.step.backward import Result
+from keras_extgrad.step.loops import Stacked
 from keras_extgrad.step.pending import Pending, scaled
 from keras_extgrad.values import tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
@@ -59,8 +60,11 @@ class Gradients:
 
     @property
     def at(self) -> dict[str, Nested]:
-        """The gradient that leaves each requested site. A site called twice has a tuple."""
-        return _BySite(self._at)
+        """The gradient that leaves each requested site.
+
+        A site that is called several times has a tuple, and so has a cell: one for each time step.
+        """
+        return _BySite({name: _unstacked(value) for name, value in self._at.items()})
 
     @backend.compiler.plain
     def replace(self, *, weights: Tensors) -> "Gradients":
@@ -111,6 +115,15 @@ class Gradients:
     def __repr__(self) -> str:
         count = "no" if self.weights is None else len(self.weights)
         return f"<Gradients of {count} weights, at={list(self._at)}, loss={self.loss}>"
+
+
+def _unstacked(calls: Nested) -> Nested:
+    """Only here is it sure to be known how many steps a compiled loop has taken."""
+    if not isinstance(calls, tuple) or not any(isinstance(call, Stacked) for call in calls):
+        return calls
+    return tuple(
+        g for call in calls for g in (call.unstack() if isinstance(call, Stacked) else [call])
+    )
 
 
 def wrap(result: Result, output: Nested, model: Any, *, private: bool = False) -> Gradients:

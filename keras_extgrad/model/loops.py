@@ -8,7 +8,6 @@ import keras
 from keras_extgrad import backend, private
 from keras_extgrad.protocol.hook import GradientHook, Participant
 from keras_extgrad.step import segments
-from keras_extgrad.step.logs import QuietProgbar
 
 
 def as_hooks(value: Any) -> tuple[GradientHook, ...]:
@@ -52,16 +51,3 @@ def may_jit(model: keras.Model, hooks: Sequence[GradientHook], *, demanded: bool
             "`False`, or leave out the devices."
         )
     return not hosts and not placed
-
-
-def callbacks(parts: Sequence[Participant], given: Any, verbose: Any, quiet: set[str]) -> Any:
-    """The callbacks for `fit`: those of `parts`, the `given` ones, and a bar without `quiet`."""
-    own = [callback for part in parts for callback in part.callbacks()]
-    if isinstance(given, keras.callbacks.CallbackList):
-        if not own:
-            return given
-        given = given.callbacks
-    given = keras.tree.flatten(given) if given else []
-    has_bar = any(isinstance(callback, keras.callbacks.ProgbarLogger) for callback in given)
-    bar = [] if verbose == 0 or has_bar else [QuietProgbar(quiet)]
-    return sorted([*own, *given, *bar], key=lambda c: getattr(c, "runs_last", False))

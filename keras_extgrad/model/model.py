@@ -10,7 +10,8 @@ from typing import Any
 import keras
 
 from keras_extgrad import backend, private
-from keras_extgrad.model import gradients, loops, run, saving
+from keras_extgrad.attached import bypass, fitting, steps
+from keras_extgrad.model import gradients, loops, run, saving, submodels
 from keras_extgrad.model.binding import Binding
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.traces import Traces
@@ -19,7 +20,9 @@ from keras_extgrad.protocol import config as configs
 from keras_extgrad.protocol.hook import GradientHook, overrides
 from keras_extgrad.step import interception, parts, recorder, train, update
 from keras_extgrad.step.backward import Result
-from keras_extgrad.step.plan import Network
+from keras_extgrad.step.logs import with_callbacks
+from keras_extgrad.step.plan import SteppedNetwork
+from keras_extgrad.step.pull import Route
 from keras_extgrad.values import tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -76,7 +79,7 @@ class ExtGradModel(Wrapper):
             options = {"trainable": False, "aggregation": "only_first_replica"}
             step = keras.Variable("zeros", (), "int", name="extgrad_step", **options)
         has_own_loss = redefines(self, "compute_loss", Wrapper) or self._borrows_loss
-        binding = Binding(Network(self, self._forward, step, has_own_loss))
+        binding = Binding(SteppedNetwork(self, self._forward, step, has_own_loss))
         # Keras saves what it finds in `vars`, but counts as weights only what it sees assigned.
         self.__dict__.update(_binding=binding, _traces=Traces(), extgrad=saving.Progress(binding))
         self.call = self._observed(self.call)  # type: ignore[method-assign]
@@ -131,6 +134,7 @@ class ExtGradModel(Wrapper):
     def fit_step(self, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
         """Trains on one batch and returns the logs. Override it for one step on every backend."""
         plan, part = self._binding.bind(x, y), parts.of_batch(x, y, sample_weight)
+        plan = plan.paused if interception.state().paused else plan
         if self.micro_batches == 1:
             pending, output = train.step(plan, part)
         else:
@@ -154,10 +158,26 @@ class ExtGradModel(Wrapper):
 
     def _at_epoch_end(self, logs: Any, from_metrics: Any) -> Any:
         # Keras prefers its own running mean, which knows only the losses that were applied.
-        if from_metrics is logs or self._binding.phase != "train" or "loss" not in logs:
+        if self._binding.phase != "train" or not self._has_own_step:
             return from_metrics
-        is_own = self._binding.logs.has_own_loss or from_metrics["loss"] == 0
-        return {**from_metrics, "loss": logs["loss"]} if is_own else from_metrics
+        if from_metrics is not logs and "loss" in logs:
+            is_own = self._binding.logs.has_own_loss or from_metrics["loss"] == 0
+            from_metrics = {**from_metrics, "loss": logs["loss"]} if is_own else from_metrics
+        return {**from_metrics, **submodels.epoch_logs(self)}
+
+    def reset_metrics(self) -> None:
+        super().reset_metrics()
+        for _, binding in submodels.bindings(self) if self._has_own_step else ():
+            binding.reset_logs()
+
+    @property
+    def _has_own_step(self) -> bool:
+        return any(redefines(self, name, ExtGradModel) for name in ("fit_step", "train_step"))
+
+    @property
+    def _is_callable(self) -> bool:
+        """A subclass with a step of its own need not be."""
+        return self.wrapped is not None or redefines(self, "call", Wrapper)
 
     # The same, by hand
 
@@ -172,6 +192,7 @@ class ExtGradModel(Wrapper):
         recompute: bool = False,
         *,
         snapshot: bool = False,
+        loss: Any = None,
     ) -> run.Run:
         """Runs the forward pass, and leaves the backward pass for later.
 
@@ -187,8 +208,9 @@ class ExtGradModel(Wrapper):
                 pass in `backward`.
             snapshot: Like `recompute`, and keeps a copy of the weights too, so that `backward`
                 may follow an update on every backend.
+            loss: As for `gradients`.
         """
-        request = self._request("record", (x, y, sample_weight), training, at)
+        request = self._request("record", (x, y, sample_weight), training, at, loss)
         return run.record(request, self._traces, recompute=recompute or snapshot, copy=snapshot)
 
     @backend.compiler.plain
@@ -201,6 +223,8 @@ class ExtGradModel(Wrapper):
         at: Any = (),
         training: bool = True,
         per_loss: bool = False,
+        loss: Any = None,
+        create_graph: bool = False,
     ) -> Any:
         """Runs both passes through the hooks, and changes no weight, statistic or hook state.
 
@@ -211,12 +235,16 @@ class ExtGradModel(Wrapper):
             at: The sites whose gradients to report.
             training: The mode of the layers.
             per_loss: Whether to run one backward pass for each output's loss.
+            loss: A loss for this call, in place of the compiled one: a function `loss(y, output)`,
+                whose values are averaged, a `keras.Loss` or the name of one. Penalties still count.
+                With any but a name, the call is compiled only inside a step.
+            create_graph: Whether the result can be differentiated in its turn.
 
         Returns:
             `Gradients`, or with `per_loss` a dict of them by the name of the output.
         """
-        request = self._request("gradients", (x, y, sample_weight), training, at)
-        return run.gradients(request, self._traces, per_loss=per_loss)
+        request = self._request("gradients", (x, y, sample_weight), training, at, loss)
+        return run.gradients(request, self._traces, per_loss=per_loss, create_graph=create_graph)
 
     @backend.compiler.plain
     def apply_gradients(self, grads: Gradients | Sequence[Any]) -> None:
@@ -231,14 +259,16 @@ class ExtGradModel(Wrapper):
         if self._applied is not None:
             self._applied.append(getattr(grads, "loss", None))
 
-    def _request(self, method: str, data: run.Data, training: bool, at: Any) -> run.Request:
+    def _request(
+        self, method: str, data: run.Data, training: bool, at: Any, loss: Any
+    ) -> run.Request:
         if self._applied is not None and self.micro_batches > 1:
             raise ValueError(
                 f"Model '{self.name}' has `micro_batches={self.micro_batches}`, but its own step "
                 f"calls `{method}`, which takes its rows whole. Leave out `micro_batches`, and "
                 "split the batch in the step and add up the `Gradients`."
             )
-        return run.Request.of(self._binding, data, training, at)
+        return run.Request.of(self._binding, data, training, at, loss)
 
     # The forward pass
 
@@ -260,13 +290,15 @@ class ExtGradModel(Wrapper):
             observer, binding = interception.current(), self._binding
             if observer is not None and observer.model is self:
                 return interception.at_output(call(*args, **kwargs))
-            if binding.hooks and (binding.plan is not None or not private.symbolic()):
+            is_attached = binding.attachment in interception.guests_of(self)
+            is_due = binding.plan is not None or not private.symbolic()
+            if binding.hooks and is_due and not is_attached:
                 training = bool(kwargs.get("training"))
                 self._check_direct_call(observer, training)
                 x = args[0] if args else next(iter(kwargs.values()))
                 is_surveyed = observer is not None and recorder.current() is None
                 if not is_surveyed and (plan := binding.bind(x)).forward:
-                    route = recorder.Route(plan, training=training, recording=False)
+                    route = Route(plan, training=training, recording=False)
                     with recorder.Recorder(route, parts.alone(x)).observing():
                         return observed(*args, **kwargs)
             return call(*args, **kwargs)
@@ -283,10 +315,12 @@ class ExtGradModel(Wrapper):
                 "`record` and `backward`."
             )
         skips_hooks = not all(overrides(hook, "on_activation") for hook in hooks)
-        if training and skips_hooks and not private.symbolic():
+        is_meant = interception.state().paused or bypass.is_guarding()
+        if training and skips_hooks and not is_meant and not private.symbolic():
             warnings.warn(
                 f"Model '{self.name}' is called with `training=True` outside its own step, where "
-                f"its hooks {names} see no gradient. To train through them, use `fit` or `record`.",
+                f"its hooks {names} see no gradient. To train through them, use `fit` or `record`, "
+                "or make the call under `with kx.attach(model):`.",
                 stacklevel=2,
             )
 
@@ -324,9 +358,12 @@ class ExtGradModel(Wrapper):
             )
         binding = self._binding
         options = inspect.signature(super().fit).bind(*args, **kwargs).arguments
-        if participants := [*binding.hooks, *loops.host_users(self, ())]:
-            given, verbose = options.get("callbacks"), options.get("verbose")
-            options["callbacks"] = loops.callbacks(participants, given, verbose, binding.logs.quiet)
+        found = submodels.bindings(self) if self._has_own_step else [("", binding)]
+        participants = [*binding.hooks, *loops.host_users(self, ())]
+        if participants or found[1:]:
+            own = [submodels.Callbacks(*pair) for pair in found[1:]]
+            own += [callback for part in participants for callback in part.callbacks()]
+            with_callbacks(options, own, functools.partial(submodels.is_quiet, found))
         try:
             with private.swapped(binding, is_fitting=True, phase="train"):
                 return super().fit(**options)
@@ -348,20 +385,23 @@ class ExtGradModel(Wrapper):
         if phase in binding.prepared:
             return
         backend.replicas.check(self, self._state_by_owner())
-        if not loops.may_jit(self, binding.hooks, demanded=self._jit_request is True):
+        if not loops.may_jit(self, self._all_hooks(), demanded=self._jit_request is True):
             self.jit_compile = False
         batch = self._first_batch(iterator) if batch is None else batch
         if batch is None:
             return
         x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
-        # A subclass with a step of its own need not be callable.
-        if binding.hooks or self.wrapped is not None or redefines(self, "call", Wrapper):
+        if self._is_callable:
             binding.bind(x, y)
-        if phase == "train":
+        if phase == "train" and (self._is_callable or all(layer.built for layer in self.layers)):
             update.build_optimizer(self)
-        with backend.replicas.scope_of(self):
+        build = build if self._is_callable else lambda _: None
+        with backend.replicas.scope_of(self), steps.running(self, phase):
             self._build_steps(batch, build, training=phase == "train")
         binding.prepared.add(phase)
+
+    def _all_hooks(self) -> list[GradientHook]:
+        return [hook for _, binding in submodels.bindings(self) for hook in binding.hooks]
 
     def make_train_function(self, force: bool = False) -> None:
         self._make("train", force)
@@ -374,15 +414,20 @@ class ExtGradModel(Wrapper):
 
     def _make(self, phase: str, force: bool) -> None:
         name, binding = f"{phase}_function", self._binding
-        if getattr(self, name) is not None and not force:
+        paused = interception.state().paused
+        is_stale = fitting.is_stale(self, phase) or binding.paused.get(phase) != paused
+        if getattr(self, name) is not None and not force and not is_stale:
             return
+        binding.paused[phase] = paused
         if force:
             binding.prepared.discard(phase)
         # JAX would find its old trace of a bound method, whatever has changed since.
-        step = functools.partial(getattr(self, f"{phase}_step"))
+        step: Any = functools.partial(getattr(self, f"{phase}_step"))
+        if phase == "train" and self._has_own_step:
+            step = steps.announced(self, phase, bypass.guarded(self, lambda: binding.plan, step))
         with private.swapped(self, **{f"{phase}_step": step}):
             getattr(super(), f"make_{name}")(force=True)
-        uses_host = bool(loops.host_users(self, binding.hooks))
+        uses_host = bool(loops.host_users(self, self._all_hooks()))
         function = self._guard(getattr(self, name), uses_host=uses_host)
 
         def in_phase(*args: Any) -> Any:
@@ -409,7 +454,7 @@ class ExtGradModel(Wrapper):
 
     @property
     def variables(self) -> list[keras.Variable]:
-        step = [self._binding.network.step] if "_binding" in vars(self) else []
+        step = [self._binding.network.counter] if "_binding" in vars(self) else []
         found = super().variables + self._hook_state("variables") + step
         return list({id(v): v for v in found + self._borrowed_variables()}.values())
 
@@ -444,7 +489,7 @@ class ExtGradModel(Wrapper):
         binding = self._binding
         return {
             **{f"Hook '{h.name}'": h.weights + private.seed_states(h) for h in binding.hooks},
-            "The model": [*self.weights, *private.seed_states(self), binding.network.step],
+            "The model": [*self.weights, *private.seed_states(self), binding.network.counter],
             "The optimizer": getattr(getattr(self, "optimizer", None), "variables", []),
             "A metric": [v for metric in super().metrics for v in metric.variables],
         }
@@ -468,7 +513,7 @@ class ExtGradModel(Wrapper):
         return super().export(filepath, *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        return saving.get_config(self, self._arguments)
+        return saving.get_config(self._binding, self._arguments)
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "ExtGradModel":

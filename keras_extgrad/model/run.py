@@ -1,22 +1,34 @@
 """Forward pass, backward pass and update, as separate calls."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import keras
+from keras import ops
 
 from keras_extgrad import autodiff, backend, private
+from keras_extgrad.attached import bypass
 from keras_extgrad.backend.interface import Pullback
 from keras_extgrad.model import gradients as results
 from keras_extgrad.model.binding import Binding
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.traces import Snapshot, Traces, runs_in_place, snapshot
-from keras_extgrad.step import backward, forward, loss_scale, parts, segments, update
+from keras_extgrad.step import (
+    backward,
+    forward,
+    interception,
+    loss_scale,
+    parts,
+    recorder,
+    segments,
+    update,
+)
 from keras_extgrad.step.backward import Result
 from keras_extgrad.step.plan import Plan, Watched
+from keras_extgrad.step.pull import Route
 from keras_extgrad.step.recompute import Recomputation
-from keras_extgrad.step.recorder import Route
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 
@@ -25,16 +37,30 @@ Data = tuple[Nested, Nested, Nested]
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """A forward pass that a user has asked for."""
+    """A forward pass that a user has asked for.
+
+    Attributes:
+        loss: What takes the place of the model's loss, if anything.
+        paused: Whether it was asked for under `kx.paused`.
+        create_graph: Whether its results may be differentiated.
+    """
 
     plan: Plan
     data: Data
     training: bool
     watched: Watched
+    loss: Any
+    paused: bool
+    create_graph: bool = False
 
     @classmethod
-    def of(cls, binding: Binding, data: Data, training: bool, at: Any) -> "Request":
+    def of(cls, binding: Binding, data: Data, training: bool, at: Any, loss: Any) -> "Request":
         model = binding.model
+        if not (loss is None or isinstance(loss, str) or callable(loss)) or isinstance(loss, type):
+            raise TypeError(
+                f"`loss` must be a function `loss(y, output)`, a `keras.Loss` or the name of one, "
+                f"but is {loss!r}. For several outputs, add up their losses in one function."
+            )
         if backend.replicas.in_none():
             raise ValueError(
                 f"Model '{model.name}' is asked for gradients inside `strategy.scope()` but in no "
@@ -45,10 +71,22 @@ class Request:
         floatx = "float64" if is_double else tensors.floatx_for(model.trainable_weights)
         pairs = zip(data, (binding.inputs, None, None), strict=True)
         x, y, sample_weight = (tensors.as_batch(*pair, floatx=floatx) for pair in pairs)
-        return cls(binding.bind(x, y), (x, y, sample_weight), training, binding.watched(at, x))
+        plan, paused = binding.bind(x, y), interception.state().paused
+        plan = plan.paused if paused else plan
+        return cls(plan, (x, y, sample_weight), training, binding.watched(at, x), loss, paused)
 
-    def route(self) -> Route:
-        return Route(self.plan, training=self.training, by_hand=True, watched=self.watched)
+    @property
+    def in_place(self) -> bool:
+        """Whether not to compile. A loss function may read anything, and be new in each call."""
+        return self.create_graph or callable(self.loss) or _in_place(self.plan)
+
+    def route(self, *, nestable: bool = False) -> Route:
+        options = {
+            "watched": self.watched,
+            "loss": self.loss,
+            "create_graph": nestable or self.create_graph,
+        }
+        return Route(self.plan, training=self.training, by_hand=True, **options)
 
 
 class Run:
@@ -67,7 +105,11 @@ class Run:
     _traces: Traces
     # The function that takes the backward pass, and its arguments before the output gradient.
     _finish: tuple[Callable[..., Result], tuple[Any, ...]] | None
+    _request: Request
     _is_compiled: bool
+    _was_taped: bool
+    # The output with its history.
+    _output: Nested
     # Tensors that must not be written to, each with its version.
     _versions: list[tuple[Tensor, int]]
     # The model as it was, if the backward pass is going to run some of it again.
@@ -81,6 +123,7 @@ class Run:
         keep: bool = False,
         weights: bool = True,
         regularize: bool = True,
+        create_graph: bool = False,
     ) -> Gradients:
         """Runs the backward pass through the hooks, and changes no state.
 
@@ -91,22 +134,52 @@ class Run:
             keep: Whether to allow another call.
             weights: Whether to compute the weight gradients.
             regularize: Whether the model's own penalties count.
+            create_graph: Whether the result can be differentiated in its turn. Record the run
+                under the same tape or transformation.
         """
         function, kept = self._check_open()
+        if create_graph:
+            self._check_differentiable(function)
+        create_graph = create_graph or (_is_differentiated() and function is not _replay)
         if output_gradient is not None:
-            like = tensors.floats_of(self.output)
-            given = tensors.match(output_gradient, like, "The output gradient", optional=True)
-            output_gradient = structure.map_present(tensors.as_gradient, given, like)
+            output_gradient = self._as_gradient(output_gradient, create_graph)
         # The pullback is kept until this call has succeeded, so that a refused one can be retried.
         arguments = *kept, output_gradient, True, weights, regularize
-        if self._is_compiled or function is _replay:
-            result = _call(self._plan, self._traces, function, *arguments)
+        if self._is_compiled or (function is _replay and not self._request.in_place):
+            result, output = _traced(self._plan, self._traces, function, *arguments), self.output
+            result = _sealed(result, self._request)
+        elif create_graph:
+            result, output = function(*arguments), self._output
         else:
-            result = function(*arguments)
-        gradients = _checked(result, self.output, self._plan)
+            with backend.autodiff.unrecorded():
+                result, output = _released(function(*arguments)), self.output
+        gradients = _checked(result, output, self._plan)
         if not keep:
             self._finish, self._versions, self._snapshot = None, [], None
+            self._request = dataclasses.replace(self._request, data=(None, None, None))
+            self._output = self.output
         return gradients
+
+    def _as_gradient(self, given: Any, with_history: bool) -> Nested:
+        def convert(gradient: Any, like: Tensor) -> Tensor:
+            is_kept = with_history and ops.is_tensor(gradient)
+            return gradient if is_kept else tensors.as_gradient(gradient, like)
+
+        like = tensors.floats_of(self.output)
+        given = tensors.match(given, like, "The output gradient", optional=True)
+        return structure.map_present(convert, given, like)
+
+    def _check_differentiable(self, function: Callable[..., Result]) -> None:
+        if function is _replay:
+            raise ValueError(
+                "`create_graph=True` needs the forward pass's own graph, but this run was recorded "
+                "with `recompute` or `snapshot`. Record it without."
+            )
+        if backend.autodiff.is_taped() and not self._was_taped:
+            raise ValueError(
+                "`create_graph=True` is asked under a tape that has not seen this run's forward "
+                "pass. Call `record` and `backward` under the same tape."
+            )
 
     def _check_open(self) -> tuple[Callable[..., Result], tuple[Any, ...]]:
         if self._finish is None:
@@ -137,6 +210,7 @@ class Run:
 def record(request: Request, traces: Traces, *, recompute: bool, copy: bool) -> Run:
     run, plan = Run(), request.plan
     run._model, run._plan, run._traces, run._snapshot = plan.model, plan, traces, None
+    run._request, run._was_taped = request, backend.autodiff.is_taped()
     if not (recompute or any(segments.is_stage(s) and s.recompute for s in plan.layers)):
         return _keep(run, request)
     with traces.running(_parts_of(plan)):
@@ -147,16 +221,24 @@ def record(request: Request, traces: Traces, *, recompute: bool, copy: bool) -> 
 
 
 def _keep(run: Run, request: Request) -> Run:
-    pullback, passed = _call(run._plan, run._traces, _record, request)
-    run.output, run.batch_size = passed.output, passed.part.size
+    run._is_compiled = not (request.in_place or run._was_taped)
+    if run._is_compiled:
+        pullback, passed = _traced(request.plan, run._traces, _record, request)
+    else:
+        pullback, passed = _record(request)
+    run._output, run.output, run.batch_size = (
+        passed.output,
+        _released(passed.output),
+        passed.part.size,
+    )
     run._finish = backward.run, (pullback, passed)
-    run._is_compiled = not runs_in_place(run._model)
     run._versions = _versions(list(map(state.current, passed.weights)))
     return run
 
 
 def _start_recomputing(run: Run, request: Request, copy: bool) -> bool:
-    twice, run.output, run.batch_size, held = _call(run._plan, run._traces, _first, request, copy)
+    twice, run.output, run.batch_size, held = _call(request, run._traces, _first, request, copy)
+    run._output = run.output
     run._finish, run._is_compiled = (_replay, (request, twice, held)), False
     run._versions = _versions(structure.flatten((request.data, held))[0])
     return twice.is_possible
@@ -168,10 +250,17 @@ def _versions(values: list[Tensor]) -> list[tuple[Tensor, int]]:
     return [(value, backend.values.version(value)) for value in values]
 
 
-def gradients(request: Request, traces: Traces, *, per_loss: bool) -> Any:
-    plan = request.plan
+def gradients(request: Request, traces: Traces, *, per_loss: bool, create_graph: bool) -> Any:
+    if per_loss and request.loss is not None:
+        raise ValueError("`per_loss=True` needs the compiled losses, so leave out `loss`.")
+    plan, request = (
+        request.plan,
+        dataclasses.replace(request, create_graph=create_graph or _is_differentiated()),
+    )
     with backend.autodiff.random_state()():
-        result, output = _call(plan, traces, _both_passes, request, per_loss)
+        result, output = _call(request, traces, _both_passes, request, per_loss)
+    if not request.in_place:
+        result, output = _sealed((result, output), request)
     if per_loss:
         return {name: _checked(found, output, plan) for name, found in result.items()}
     return _checked(result, output, plan)
@@ -184,21 +273,67 @@ def apply(binding: Binding, traces: Traces, given: Any) -> None:
             f"Model '{model.name}' has no optimizer. Call `compile(optimizer=...)` first."
         )
     pending = results.unwrap(given, model)
-    if binding.plan is None and binding.hooks:
+    attachment = binding.attachment
+    if binding.plan is None and binding.hooks and attachment is None:
         raise ValueError(
             f"The hooks of model '{model.name}' are not built yet, as it has seen no data. "
             "Call `record`, `gradients` or `fit` first."
         )
     update.build_optimizer(model)
     plan = binding.plan or binding.plan_without_data
-    faults = _call(plan, traces, update.apply, plan, binding.logs, pending)
+    with contextlib.ExitStack() as stack:
+        is_from_pass = getattr(given, "_model", None) is not None
+        stack.enter_context(bypass.applying(model, is_from_pass=is_from_pass))
+        if attachment is not None and binding.plan is not None:
+            stack.enter_context(private.swapped(attachment, is_resting=True))
+            pending = dataclasses.replace(
+                pending, ledger=pending.ledger + attachment.inbox.take()[0].ledger
+            )
+        arguments = plan, binding.logs, pending
+        is_compiled = not _in_place(plan) and (attachment is None or attachment.is_resting)
+        faults = (
+            _traced(plan, traces, update.apply, *arguments)
+            if is_compiled
+            else update.apply(*arguments)
+        )
     if not backend.compiler.tracing():
         backend.compiler.asserting(faults)
 
 
-def _call(plan: Plan, traces: Traces, function: Callable[..., Any], *args: Any) -> Any:
-    if runs_in_place(plan.model):
-        return function(*args)
+def _in_place(plan: Plan) -> bool:
+    """Whether not to compile. Attached hooks come and go, and are no part of a trace's key."""
+    return runs_in_place(plan.model) or any(map(interception.guests_of, plan.layers))
+
+
+def _is_differentiated() -> bool:
+    """Whether this code runs inside a step's forward pass, `kx.grad` or `kx.vjp`."""
+    return bool(interception.state().derivatives or getattr(recorder.current(), "recording", False))
+
+
+def _released(value: Nested) -> Nested:
+    return structure.map_tensors(backend.autodiff.release, value)
+
+
+def _sealed(value: Nested, request: Request) -> Nested:
+    """The result of a compiled call, for which a tape would otherwise find no gradient."""
+    if not backend.autodiff.is_taped():
+        return value
+
+    def refuse(*_: Any) -> None:
+        raise ValueError(
+            f"A tape asks for the derivative of gradients of model '{request.plan.model.name}', "
+            "which were computed as plain values. Pass `create_graph=True` to get that."
+        )
+
+    weights = list(map(backend.autodiff.source, request.plan.model.trainable_weights))
+    return autodiff.attach((weights, request.data), value, (), refuse)
+
+
+def _call(request: Request, traces: Traces, function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args) if request.in_place else _traced(request.plan, traces, function, *args)
+
+
+def _traced(plan: Plan, traces: Traces, function: Callable[..., Any], *args: Any) -> Any:
     optimizer: Any = getattr(plan.model, "optimizer", None)
     matters = function is update.apply or loss_scale.scales(optimizer)
     optimizers = [optimizer, *private.workers(optimizer)] if matters else []
@@ -231,9 +366,10 @@ def _checked(result: Result, output: Nested, plan: Plan) -> Gradients:
 
 
 def _record(request: Request) -> tuple[Pullback, forward.Forward]:
-    pullback, passed = forward.differentiate(request.route(), parts.of_batch(*request.data))
+    route = request.route(nestable=True)
+    pullback, passed = forward.differentiate(route, parts.of_batch(*request.data))
     state.commit(passed.updates)
-    return pullback, dataclasses.replace(passed, output=autodiff.detach(passed.output), updates={})
+    return pullback, dataclasses.replace(passed, updates={})
 
 
 def _both_passes(request: Request, per_loss: bool) -> tuple[Any, Nested]:
@@ -271,6 +407,6 @@ def _replay(
     if gradient is not None:
         part, held = autodiff.after((part, held), gradient)
     with twice.rewound(held):
-        with twice.repeating():
+        with twice.repeating(), interception.changed(paused=request.paused, repeating=True):
             pullback, passed = forward.differentiate(request.route(), part)
         return backward.run(pullback, passed, gradient, *options)

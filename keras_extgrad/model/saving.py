@@ -18,8 +18,9 @@ from keras_extgrad.values.types import Nested
 FORMAT = 1
 
 
-def get_config(model: Any, arguments: configs.Arguments) -> dict[str, Any]:
+def get_config(binding: Binding, arguments: configs.Arguments) -> dict[str, Any]:
     """The constructor's arguments, with the model that `inputs` and `outputs` made as `net`."""
+    model = binding.model
 
     def is_net(value: Any) -> bool:
         return tensors.is_symbolic(value) or (value is not None and value is model.wrapped)
@@ -35,7 +36,7 @@ def get_config(model: Any, arguments: configs.Arguments) -> dict[str, Any]:
         hooks=list(model.hooks),
         micro_batches=model.micro_batches,
     )
-    with sites.saved_with(model):
+    with sites.saved_with(binding.catalog().locate):
         return configs.serialize(named)
 
 
@@ -139,7 +140,7 @@ class Progress(keras.Layer):
             "optimizer_built": optimizer is not None and optimizer.built,
         }
         store["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
-        for key, variable in {"step": self.binding.network.step, **self._seeds()}.items():
+        for key, variable in {"step": self.binding.network.counter, **self._seeds()}.items():
             store[key] = np.asarray(variable.numpy(), np.int64)
 
     def load_own_variables(self, store: Any) -> None:
@@ -157,6 +158,6 @@ class Progress(keras.Layer):
             build_from_specs(self.binding, header["specs"])
         if header["optimizer_built"] and model.compiled:
             update.build_optimizer(model)
-        for key, variable in {"step": self.binding.network.step, **self._seeds()}.items():
+        for key, variable in {"step": self.binding.network.counter, **self._seeds()}.items():
             if key in keys:
                 variable.assign(np.asarray(store[key]).astype(variable.dtype))

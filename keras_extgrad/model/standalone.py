@@ -116,12 +116,16 @@ class StandaloneHook(GradientHook):
         super().load_own_variables(values)
 
 
+def _no_step() -> Tensor:
+    raise ValueError("A hook that runs by hand, outside any model's step, has no `ctx.step`.")
+
+
 def _step(
     hook: GradientHook, method: str, site: str, skips_overflow: bool, activation: Nested, *data: Any
 ) -> tuple[Nested, dict[str, Tensor], dict[str, Tensor]]:
     y, sample_weight, *args = data
     part = dataclasses.replace(parts.of_batch(activation, y, sample_weight), x=None)
-    new_phase = functools.partial(Phase, part, None, skips_overflow=skips_overflow)
+    new_phase = functools.partial(Phase, part, _no_step, skips_overflow=skips_overflow)
     phase = new_phase()
     ctx = phase.context(hook, site, activation, 0)
     ctx.arrived = True

@@ -52,8 +52,8 @@ class Wrapper(backend.Trainer):
         if lost := [name for name in _NOT_CARRIED_OVER if redefines(net, name)]:
             warnings.warn(
                 f"Model '{net.name}' has its own {', '.join(lost)}, which its wrapper does not "
-                "run. Its `call` and `compute_loss` are kept. To keep a custom step, subclass "
-                "ExtGradModel and move it to `fit_step`.",
+                "run. Its `call` and `compute_loss` are kept. To keep its own step, leave it "
+                "unwrapped and use `kx.attach(model, hooks)`, or move the step to `fit_step`.",
                 stacklevel=3,
             )
 

@@ -51,19 +51,23 @@ class Phase:
 
     Args:
         part: The rows.
-        step: The number of steps applied so far.
+        step: Gives the number of steps applied so far.
         training: The mode of the layers.
         recording: Whether a backward pass may follow.
         loss_scale: What the backend's gradients are multiplied by, or `None`.
         skips_overflow: Whether a gradient that is not finite only skips the step.
+
+    Attributes:
+        missed: What a hook has asked for and not got, to explain an error with.
     """
 
     output_gradient: Nested = None
+    missed: str | None = None
 
     def __init__(
         self,
         part: Part,
-        step: keras.Variable,
+        step: Callable[[], Tensor],
         *,
         training: bool = True,
         recording: bool = True,
@@ -79,7 +83,7 @@ class Phase:
         owner: Any,
         name: str | None = None,
         activation: Nested = None,
-        call_index: int | None = None,
+        call_index: int | Tensor = None,
         *,
         output: Nested = None,
         pull_back: Callable[[Nested], Nested] | None = None,
@@ -109,12 +113,13 @@ class Context:
 
     Attributes:
         name: The site's name, as the hook's `at` gave it. The model's output is `"output"`.
-        call_index: How many times the site was called before in this forward pass.
+        call_index: How many times the site was called before in this forward pass. For a
+            recurrent cell that is the time step, and in a compiled loop a tensor.
         arrived: Whether any gradient reached this hook. If not, `on_gradient` gets zeros.
     """
 
     name: str | None
-    call_index: int | None
+    call_index: int | Tensor
     arrived: bool
 
     _owner: Any
@@ -150,7 +155,7 @@ class Context:
     @property
     def y(self) -> Nested:
         """Their labels, or `None`."""
-        return copies.own(self._phase.part.y)
+        return self._given("y", self._phase.part.y)
 
     @property
     def sample_weight(self) -> Nested:
@@ -175,12 +180,12 @@ class Context:
     @property
     def step(self) -> Tensor:
         """The number of steps applied so far, as an integer tensor."""
-        return backend.values.hold(self._phase.step.value, copy=True)
+        return backend.values.hold(self._phase.step(), copy=True)
 
     @property
     def output_gradient(self) -> Nested:
         """The gradient at the model's output, after the hooks there. Backward passes only."""
-        return copies.own(self._phase.output_gradient)
+        return self._given("output_gradient", self._phase.output_gradient)
 
     @property
     def loss_scale(self) -> Tensor:
@@ -206,7 +211,9 @@ class Context:
         site = list(self._owner.spec.sites).index(self.name)
         part = self._phase.part
         step = ops.cast(self.step, "int32") * part.replicas + part.replica
-        return _Seeds(seed, step, (site, self.call_index, part.index))
+        if isinstance(self.call_index, int):
+            return _Seeds(seed, step, (site, self.call_index, part.index))
+        return _Seeds(seed, step, (site, None, part.index), self.call_index)
 
     def pull_back(self, gradient: Nested) -> Nested:
         """Turns a gradient with respect to `output` into one with respect to `activation`."""
@@ -280,6 +287,11 @@ class Context:
         """Checks a gradient from outside. Under loss scaling, a failure counts as an overflow."""
         self._phase.check_finite(value, f"{what} {self._where}")
 
+    def _given(self, name: str, value: Nested) -> Nested:
+        if value is None:
+            self._phase.missed = name
+        return copies.own(value)
+
     @property
     def _where(self) -> str:
         return f"of '{self._owner.name}'" + (f" at '{self.name}'" if self.name else "")
@@ -311,16 +323,16 @@ def conform(value: Any, like: Nested, what: str, ledger: Ledger, optional: bool 
 class _Seeds(keras.random.SeedGenerator):
     """Computes each seed, where its base class would keep a counter in a variable."""
 
-    def __init__(self, seed: Any, step: Any, place: tuple[Any, ...]) -> None:
-        self.parts = [ops.cast(ops.convert_to_tensor(part), "int32") for part in (seed, step)]
+    def __init__(self, seed: Any, step: Any, place: tuple[Any, ...], time: Tensor = 0) -> None:
+        self.parts = [ops.cast(ops.convert_to_tensor(part), "int32") for part in (seed, step, time)]
         self.place, self.draws = place, 0
 
     def next(self, ordered: bool = True) -> Any:
         self.draws += 1
         digest = hashlib.sha256(repr((self.place, self.draws)).encode()).digest()
         # PyTorch adds the two numbers, so neighbouring seeds must not stay neighbours.
-        seed, step = self.parts
-        stream = seed * 1_000_003 + (int.from_bytes(digest[:4], "big") >> 1)
+        seed, step, time = self.parts
+        stream = seed * 1_000_003 + time * 7_368_787 + (int.from_bytes(digest[:4], "big") >> 1)
         return ops.cast(ops.stack([stream, step]), private.seed_dtype())
 
 

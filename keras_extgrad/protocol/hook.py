@@ -2,7 +2,7 @@
 
 import contextvars
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import keras
@@ -87,8 +87,9 @@ class GradientHook(Participant, keras.Layer):
     ```
 
     Args:
-        at: A layer, its name or path, a `tap` name, `input_of(layer)`, or a list of these.
-            The default is the model's output.
+        at: A layer, its name or path, a `tap` name, a glob, a layer class, a predicate on a
+            layer, `input_of` or `attention_of`, or a list of these. The default is the model's
+            output.
         name: The prefix of the hook's entries in the logs.
 
     Attributes:
@@ -198,7 +199,7 @@ class GradientHook(Participant, keras.Layer):
         settings = dict(self._settings.values)
         arguments.update({name: settings.pop(name) for name in arguments if name in settings})
         config = configs.serialize({**arguments, "settings": settings} if settings else arguments)
-        return {**config, "at": [site.get_config() for site in self.at]} if takes_at else config
+        return {**config, "at": sites.configs(self.at)} if takes_at else config
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "GradientHook":
@@ -230,8 +231,13 @@ def on_activation(hook: GradientHook, activation: Nested, ctx: Context) -> tuple
 
 def optimizers_of(layer: keras.Layer) -> list[keras.Optimizer]:
     """The Keras optimizers that a hook or a layer holds, itself or in a sublayer."""
+    return optimizers_in([layer, *private.sublayers(layer, recursive=True)])
+
+
+def optimizers_in(holders: Iterable[keras.Layer]) -> list[keras.Optimizer]:
+    """The Keras optimizers among the attributes of `holders`."""
     found = {}
-    for holder in (layer, *private.sublayers(layer, recursive=True)):
+    for holder in holders:
         for value in vars(holder).values():
             items = list(value.values()) if isinstance(value, dict) else value
             for item in items if isinstance(items, list | tuple) else [items]:

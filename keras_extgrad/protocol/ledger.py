@@ -13,7 +13,8 @@ from keras_extgrad.values.types import Nested, Tensor
 # log: the weighted sum and the weight of a logged value.    total: an accumulated value.
 # list: collected values.    loss: a reported loss.    fault: not zero if a check has failed.
 # overflow: not zero if a gradient was not finite under dynamic loss scaling.
-Kind = Literal["log", "total", "list", "loss", "fault", "overflow"]
+# seen: a gradient that a caller asked for.
+Kind = Literal["log", "total", "list", "loss", "fault", "overflow", "seen"]
 
 
 @dataclasses.dataclass

@@ -61,11 +61,13 @@ class Settings:
 
     Attributes:
         models: The models that have the hook.
+        attached: The models whose compiled steps have it attached.
         version: How often a setting has changed in a way that a trace cannot follow.
     """
 
     def __init__(self) -> None:
         self.models: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+        self.attached: weakref.WeakSet[keras.Model] = weakref.WeakSet()
         self.version = 0
         self.values: dict[str, Any] = {}
         # Each number in Keras's float, and the two terms that this lacks of its float64 value.
@@ -76,7 +78,7 @@ class Settings:
         return [variable for pair in self._variables.values() for variable in pair]
 
     def assign(self, name: str, value: Any) -> None:
-        for model in self.models:
+        for model in (*self.models, *self.attached):
             private.sync_state(model)
         is_number = isinstance(value, float)
         same_trace = is_number and isinstance(self.values.get(name), float)
@@ -90,6 +92,9 @@ class Settings:
         if not same_trace:
             self.version += 1
             for model in self.models:
+                private.retrace(model)
+        if not same_trace or backend.compiler.freezes_variables:
+            for model in list(self.attached):
                 private.retrace(model)
 
     def tensor(self, name: str, step: Callable[[], Tensor], dtype: str | None) -> Tensor:

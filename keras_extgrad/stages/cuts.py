@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_extgrad import private
-from keras_extgrad.protocol import sites
+from keras_extgrad.protocol.catalog import Catalog
 from keras_extgrad.step.taps import Tap
 
 # One call of a layer or an operation in a functional model.
@@ -98,7 +98,7 @@ def _find(name: str, nodes: list[Call], graph: keras.Model) -> Call:
 
 def _unknown(name: str, graph: keras.Model) -> str:
     start = f"Model '{graph.name}' has no layer '{name}' to cut after."
-    for path, _, _ in sites.Catalog(graph).entries:
+    for path, _, _ in Catalog(graph).entries:
         if "/" in path and (path == name or path.endswith(f"/{name}")):
             outer = path.partition("/")[0]
             return (

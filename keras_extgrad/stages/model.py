@@ -10,7 +10,7 @@ import rich.console
 import rich.table
 
 from keras_extgrad import backend, private
-from keras_extgrad.protocol import sites
+from keras_extgrad.protocol.catalog import Catalog
 from keras_extgrad.stages import copies, cuts, section
 from keras_extgrad.stages.stage import Stage, devices_present, place
 
@@ -42,7 +42,7 @@ class PartitionedModel(keras.Model):
         super().__init__(**kwargs)
         # Tracked first, so that the weights are in the order of the original's.
         self.flat, self._at = flat, at if isinstance(at, int) else tuple(at)
-        taken = {layer.name for _, _, layer in sites.Catalog(flat).entries}
+        taken = {layer.name for _, _, layer in Catalog(flat).entries}
         stages = []
         for index, wiring in enumerate(section.wire(cuts.assign(flat, at), flat.outputs)):
             name = f"stage_{index + 1}"

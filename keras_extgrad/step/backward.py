@@ -1,23 +1,21 @@
 """The backward pass of a step, which runs the hooks at each node that it reaches."""
 
 import dataclasses
-import operator
 from collections.abc import Hashable
-from typing import Any
 
 from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.backend.interface import Pullback
 from keras_extgrad.protocol import copies
-from keras_extgrad.protocol.context import Context, Phase, conform
-from keras_extgrad.protocol.hook import GradientHook, only_reads_grad
-from keras_extgrad.protocol.sites import MODEL_OUTPUT
+from keras_extgrad.protocol.context import Context, conform
+from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.step import loss_scale, parts, recorder
 from keras_extgrad.step.forward import Forward
-from keras_extgrad.step.node import Node, Shown
+from keras_extgrad.step.node import Node
 from keras_extgrad.step.objective import Objective
 from keras_extgrad.step.pending import Pending, with_reported
+from keras_extgrad.step.pull import Pull, replace
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -85,7 +83,7 @@ def run_per_loss(pullback: Pullback, forward: Forward) -> dict[str, Result]:
     return results
 
 
-class Backward(Phase):
+class Backward(Pull):
     """One pull on a forward pass's nodes.
 
     Args:
@@ -105,13 +103,10 @@ class Backward(Phase):
         single: bool = False,
         singles: dict[str, "Backward"] | None = None,
     ) -> None:
-        route = forward.route
-        options = {"training": route.training, **loss_scale.of(route.plan.model)}
-        super().__init__(forward.part, route.plan.network.step, **options)
-        self._forward, self._single, self._singles = forward, single, singles or {}
+        super().__init__(forward.route, forward.part, **loss_scale.of(forward.route.plan.optimizer))
+        self._forward, self.single, self._singles = forward, single, singles or {}
         self.from_loss, self.regularize = from_loss, regularize
         self._to_combine: dict[Hashable, Tensors] = {}
-        self._seen: dict[str, dict[int, Nested]] = {}
 
     def pull(
         self,
@@ -147,41 +142,32 @@ class Backward(Phase):
             parts.values_of(part, of_weights) if weights else None,
             forward.weights,
             rows=backend.values.scalar(tensors.rows(part.x)),
-            ledger=parts.ledger_of(part, self.ledger),
+            ledger=parts.ledger_of(part, self.ledger.without("seen")),
+            idle=route.plan.idle,
         )
         inputs = structure.map_present(self._of_input, part.x, of_x) if route.by_hand else None
-        names = [name for names in route.watched.values() for name in names if name in self._seen]
-        calls = {name: [g for _, g in sorted(self._seen[name].items())] for name in names}
-        return Result(
-            pending, inputs, {n: g[0] if len(g) == 1 else (*g,) for n, g in calls.items()}
-        )
+        return Result(pending, inputs, self._seen())
 
-    def through_hooks(self, node: Node, shown: Shown) -> Tensors:
-        route, flat = self._forward.route, shown.gradients
-        if self.skips_overflow:
-            self.check_finite(flat, "")
-        for hook, name in route.plan.backward.get(node.key, ()):
-            if node.key == MODEL_OUTPUT:
-                self.output_gradient = node.nest(flat)
-            views = {"output": shown.output, "pull_back": shown.pull_back}
-            ctx = self.context(hook, name, shown.activation, node.index, **views)
-            ctx.arrived = shown.reached or flat is not shown.gradients
-            if hook in route.plan.combiners and hook.at:
-                flat = self._combine_losses(hook, node, flat, ctx)
-            if shown.reached or not self._single:
-                call: Any = operator.call if only_reads_grad(hook) else copies.lend
-                flat = _replace(node, flat, call(hook.on_gradient, node.nest(flat), ctx), ctx)
-        if node.key == MODEL_OUTPUT:
-            self.output_gradient = node.nest(flat)
-        for name in route.watched.get(node.key, ()):
-            self._seen.setdefault(name, {})[node.index] = node.nest(flat)
-        return flat
+    def _seen(self) -> dict[str, Nested]:
+        route, seen, found = self.route, self.ledger.of("seen"), {}
+        for key, names in route.watched.items():
+            calls = tuple(seen[place] for place in sorted(p for p in seen if p[0] == key))
+            is_once = len(calls) == 1 and key not in route.plan.network.outline.in_cells
+            found.update(dict.fromkeys(names, calls[0] if is_once else calls) if calls else {})
+        return found
+
+    def _through(
+        self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
+    ) -> Tensors:
+        if hook.at and hook in self.route.plan.combiners:
+            flat = self._combine_losses(hook, node, flat, ctx)
+        return super()._through(hook, node, flat, reached, ctx)
 
     def _combine_losses(
         self, hook: GradientHook, node: Node, flat: Tensors, ctx: Context
     ) -> Tensors:
-        place = id(hook), node.key, node.index
-        if self._single:
+        place = id(hook), node.key, node.serial
+        if self.single:
             self._to_combine[place] = flat
             return flat
         by_loss = {name: single._to_combine[place] for name, single in self._singles.items()}
@@ -190,7 +176,7 @@ class Backward(Phase):
         if combined is None:
             return flat
         total = structure.map_present(lambda *values: sum(values), *by_loss.values())
-        combined = _replace(node, total, combined, ctx)
+        combined = replace(node, total, combined, ctx)
         return structure.map_present(lambda g, t, c: c + (g - t), flat, total, combined)
 
     def _as_seed(self, gradient: Nested) -> Nested:
@@ -208,15 +194,6 @@ class Backward(Phase):
             return None
         gradient = ops.zeros_like(values.entries(x)) if gradient is None else gradient
         return values.with_entries(x, loss_scale.unscale(values.dense(gradient), self.loss_scale))
-
-
-def _replace(node: Node, flat: Tensors, result: Nested, ctx: Context) -> Tensors:
-    """`flat` with the tensors that a hook returned, or `flat` itself if it returned no new one."""
-    if result is None:
-        return flat
-    new = node.unnest(ctx.conform(result, node.nest(flat), "The gradient"))
-    new = [old if leaf is None else leaf for leaf, old in zip(new, flat, strict=True)]
-    return flat if all(map(operator.is_, new, flat)) else new
 
 
 def _check_several_losses(names: list[str], hook: GradientHook) -> None:

@@ -12,7 +12,8 @@ from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.step import interception, objective, parts
 from keras_extgrad.step.objective import Objective
-from keras_extgrad.step.recorder import Recorder, Route
+from keras_extgrad.step.pull import Route
+from keras_extgrad.step.recorder import Recorder
 from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -67,7 +68,8 @@ def differentiate(
     inputs = structure.map_present(_unless_sparse, part.x) if route.by_hand else None
     primals = list(map(backend.autodiff.source, weights)), inputs, anchor
     function = functools.partial(_run, route, part, divisors, weights)
-    (output, found, tokens), held_back, pullback, layout = autodiff.linearize(function, primals)
+    linearized = autodiff.linearize(function, primals, nestable=route.create_graph)
+    (output, found, tokens), held_back, pullback, layout = linearized
     ledger, updates, no_loss = held_back
     ends = len(tokens), weights, layout
     return pullback, Forward(route, part, output, found, ledger, updates, no_loss, *ends)
@@ -88,7 +90,7 @@ def _run(
     values, x, anchor = primals
     plan = route.plan
     for hook in plan.hooks if route.recording else ():
-        if hook.needs_labels and part.y is None:
+        if hook.needs_labels and id(hook) not in plan.idle and part.y is None:
             raise ValueError(f"Hook '{hook.name}' needs labels, but `y` is None. Pass `y`.")
     if x is not None:
         x = keras.tree.map_structure(lambda old, new: old if new is None else new, part.x, x)
@@ -111,6 +113,8 @@ def _objective(
     network = route.plan.network
     if divisors is None and not part.is_whole:
         divisors = parts.divisors(part)
+    if route.loss is not None:
+        return objective.given(network, part, output, route.loss), None
     evaluate = functools.partial(
         objective.evaluate, network, part, output, divisors, route.training
     )

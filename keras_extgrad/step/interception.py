@@ -1,25 +1,31 @@
-"""Shows an observer the activation at every site that a forward pass reaches.
+"""Shows observers the activation at every site that a forward pass reaches.
 
 Keras has no hook around a layer's call. So `Layer.__call__` is wrapped, once, when this module is
-imported. The wrapper lets a call straight through unless its thread has an observer at work. It is
-never taken away, because other code may have wrapped it in its turn.
+imported. The wrapper lets a call straight through unless its thread has an observer at work, or
+the layer has been marked for one. It is never taken away, because other code may have wrapped it
+in its turn.
 """
 
 import abc
 import contextlib
+import dataclasses
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import keras
 
 from keras_extgrad import backend, private
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import logits
+from keras_extgrad.values import state as states
 from keras_extgrad.values import tensors
 from keras_extgrad.values.types import Nested, Tensor
+
+_MARK = "_extgrad_mark"
 
 
 class Observer(abc.ABC):
@@ -28,13 +34,20 @@ class Observer(abc.ABC):
     Attributes:
         recording: Whether a backward pass may follow.
         saw_layers: Whether any layer's call has come through the wrapper.
+        owner: The `Guest` that it works for, unless it is that of a step.
     """
 
     recording = saw_layers = False
+    owner: Any = None
 
     def __init__(self, model: keras.Model) -> None:
         self.model = model
+        self.begin()
+
+    def begin(self) -> None:
+        """Notes where the pass runs."""
         self._symbolic, self._trace = private.symbolic(), backend.compiler.trace_identity()
+        self._graphs = backend.compiler.graphs()
 
     @abc.abstractmethod
     def wants(self, key: Key) -> bool: ...
@@ -43,36 +56,123 @@ class Observer(abc.ABC):
     def visit(self, key: Key, activation: Nested) -> Nested:
         """Returns the activation that goes on."""
 
+    def around(self, call: Callable[..., Nested]) -> Callable[..., Nested]:
+        """What to run in place of `call(layer, *args, **kwargs)`."""
+        return call
+
+    @property
+    def is_apart(self) -> bool:
+        """Whether no tensor that is made now can get back to the pass, but as a result."""
+        return backend.compiler.trace_identity() != self._trace
+
     @property
     def in_control_flow(self) -> bool:
-        """Whether the present call is traced apart from the pass, as a loop's body is."""
-        return backend.compiler.trace_identity() != self._trace
+        """Whether the present call is compiled apart from the pass, as a loop's body is."""
+        return self.is_apart and backend.compiler.graphs() != self._graphs
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
-        self._symbolic, self._trace = private.symbolic(), backend.compiler.trace_identity()
-        outer, _thread.observer = _thread.observer, self
-        try:
+        self.begin()
+        guests = self, *_thread.state.guests
+        with changed(step=self) if self.owner is None else changed(guests=guests):
             yield
-        finally:
-            _thread.observer = outer
+
+
+class Guest(Protocol):
+    """Something that observes a model under code which knows nothing of it."""
+
+    def enter(self, layer: keras.Layer, args: Any, kwargs: Any) -> AbstractContextManager[Any]:
+        """The context of the outermost call of one of its layers."""
+
+
+@dataclasses.dataclass(frozen=True)
+class State:
+    """What a thread's calls of layers are subject to.
+
+    Attributes:
+        step: The observer of the step or survey in progress.
+        guests: The observers of guests, the newest first.
+        paused: Whether `kx.paused` is in force.
+        muted: Whether no site is visited, and no guest enters.
+        repeating: Whether these calls repeat earlier ones, which have logged already.
+        derivatives: The calls of `kx.grad` and `kx.vjp` in progress.
+    """
+
+    step: Observer | None = None
+    guests: tuple[Observer, ...] = ()
+    paused: bool = False
+    muted: bool = False
+    repeating: bool = False
+    derivatives: tuple[Any, ...] = ()
 
 
 class _Thread(threading.local):
-    observer: Observer | None = None
+    state = State()
 
 
 _thread = _Thread()
 
 
+def state() -> State:
+    return _thread.state
+
+
+@contextlib.contextmanager
+def changed(**changes: Any) -> Iterator[None]:
+    before = _thread.state
+    _thread.state = State(**{**vars(before), **changes})
+    try:
+        yield
+    finally:
+        _thread.state = before
+
+
+@backend.compiler.plain
+def paused() -> AbstractContextManager[None]:
+    """A context in which forward calls get no gradient hook, whenever their backward pass runs.
+
+    ```python
+    with kx.paused():
+        attack = model.gradients(x, y).inputs  # the true gradient
+    ```
+
+    It holds for attached hooks, and for a model's own in `gradients` and `record`. `on_activation`
+    still runs. A function that you compile keeps the state in which it was traced.
+    """
+    return changed(paused=True)
+
+
 def current() -> Observer | None:
-    """The observer at work, unless Keras has stepped aside to build a layer from shapes."""
-    observer = _thread.observer
+    """The step's observer, unless Keras has stepped aside to build a layer from shapes."""
+    observer = _thread.state.step
     return observer if observer is not None and observer._symbolic is private.symbolic() else None
 
 
+def observers() -> Sequence[Observer]:
+    """All that are at work. The last one's nodes come first in a backward pass."""
+    now = _thread.state
+    if now.muted or (now.step is None and not now.guests):
+        return ()
+    symbolic = private.symbolic()
+    return [o for o in (*now.guests, now.step) if o is not None and o._symbolic is symbolic]
+
+
+def standing_in(others: Sequence[Observer]) -> AbstractContextManager[None]:
+    """A context in which `others` observe in place of all that do now."""
+    guests = tuple(observer for observer in others if observer.owner is not None)
+    step = next((observer for observer in others if observer.owner is None), None)
+    return changed(step=step, guests=guests, muted=False)
+
+
+def visit(key: Key, activation: Nested, watching: Sequence[Observer]) -> Nested:
+    for observer in watching:
+        if observer.wants(key) and not tensors.is_symbolic(activation):
+            activation = observer.visit(key, activation)
+    return activation
+
+
 def at_output(output: Nested) -> Nested:
-    """Shows the observer the output of its model."""
+    """Shows the step's observer the output of its model."""
     observer = current()
     assert observer is not None
     return observer.visit(MODEL_OUTPUT, output) if observer.wants(MODEL_OUTPUT) else output
@@ -89,27 +189,95 @@ def check_in_place(observer: Observer) -> None:
         )
 
 
-def _observed(call: Callable[..., Any]) -> Callable[..., Any]:
+class _Mark:
+    """The guests of a layer. Keras neither tracks nor saves them."""
+
+    def __init__(self, guests: tuple[Guest, ...]) -> None:
+        self.guests = guests
+
+
+def guests_of(layer: keras.Layer) -> tuple[Any, ...]:
+    return vars(layer)[_MARK].guests if _MARK in vars(layer) else ()
+
+
+def mark(layer: keras.Layer, guest: Guest) -> None:
+    if guest not in guests_of(layer):
+        vars(layer)[_MARK] = _Mark((*guests_of(layer), guest))
+
+
+def unmark(layer: keras.Layer, guest: Guest) -> None:
+    others = tuple(other for other in guests_of(layer) if other is not guest)
+    vars(layer)[_MARK] = _Mark(others)
+    if not others:
+        del vars(layer)[_MARK]
+
+
+def _call(call: Callable[..., Nested], layer: keras.Layer, args: Any, kwargs: Any) -> Nested:
+    if _MARK in vars(layer) and not _thread.state.muted and not private.symbolic():
+        inside = [observer.owner for observer in _thread.state.guests]
+        due = [guest for guest in guests_of(layer) if guest not in inside]
+        if due and not tensors.is_symbolic((args, kwargs)):
+            with contextlib.ExitStack() as stack:
+                for guest in due:
+                    stack.enter_context(guest.enter(layer, args, kwargs))
+                return _visiting(call, layer, args, kwargs)
+    return _visiting(call, layer, args, kwargs)
+
+
+def _visiting(call: Callable[..., Nested], layer: keras.Layer, args: Any, kwargs: Any) -> Nested:
+    watching = observers()
+    if not watching:
+        return call(layer, *args, **kwargs)
+    key = "input", id(layer)
+    for observer in watching:
+        observer.saw_layers, call = True, observer.around(call)
+        if not observer.wants(key):
+            continue
+        if args:
+            args = (visit(key, args[0], [observer]), *args[1:])
+        elif (first := next(iter(inspect.signature(layer.call).parameters), None)) in kwargs:
+            kwargs[first] = visit(key, kwargs[first], [observer])
+    return visit(("output", id(layer)), call(layer, *args, **kwargs), watching)
+
+
+def _observed(call: Callable[..., Nested]) -> Callable[..., Nested]:
     @functools.wraps(call)
-    def wrapper(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
-        observer = current()
-        if observer is None:
+    def wrapper(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Nested:
+        now = _thread.state
+        if now.step is None and not now.guests and _MARK not in vars(layer):
             return call(layer, *args, **kwargs)
-        observer.saw_layers = True
-        if observer.wants(key := ("input", id(layer))):
-            if args:
-                args = (_visit(observer, key, args[0]), *args[1:])
-            elif (first := next(iter(inspect.signature(layer.call).parameters), None)) in kwargs:
-                kwargs[first] = _visit(observer, key, kwargs[first])
-        output = call(layer, *args, **kwargs)
-        key = ("output", id(layer))
-        return _visit(observer, key, output) if observer.wants(key) else output
+        return _call(call, layer, args, kwargs)
 
     return wrapper
 
 
-def _visit(observer: Observer, key: Key, activation: Nested) -> Nested:
-    return activation if tensors.is_symbolic(activation) else observer.visit(key, activation)
+def _observed_stateless(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `stateless_call`, which goes to the layer's `call` directly."""
+
+    @functools.wraps(call)
+    def wrapper(
+        layer: keras.Layer,
+        /,
+        trainable_variables: Any,
+        non_trainable_variables: Any,
+        *args: Any,
+        return_losses: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        values, rest = (trainable_variables, non_trainable_variables), list[Any]()
+        if not observers() and _MARK not in vars(layer):
+            return call(layer, *values, *args, return_losses=return_losses, **kwargs)
+
+        def output_only(layer: keras.Layer, *args: Any, **kwargs: Any) -> Nested:
+            output, *rest[:] = call(layer, *values, *args, return_losses=return_losses, **kwargs)
+            return output
+
+        # Hooks at the layer's own input and output run outside the scope of its call.
+        with states.Rewound() as scope:
+            output = _call(output_only, layer, args, kwargs)
+        return (output, rest[0], rest[1] + scope.losses) if return_losses else (output, *rest)
+
+    return wrapper
 
 
 def _noting_logits(activation: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -118,7 +286,7 @@ def _noting_logits(activation: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(activation)
     def wrapper(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         output = activation(x, *args, **kwargs)
-        if _thread.observer is not None:
+        if _thread.state.step is not None or _thread.state.guests:
             logits.note(output, x, lambda z: activation(z, *args, **kwargs))
         return output
 
@@ -126,5 +294,6 @@ def _noting_logits(activation: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 keras.Layer.__call__ = _observed(keras.Layer.__call__)
+keras.Layer.stateless_call = _observed_stateless(keras.Layer.stateless_call)
 private.activations.softmax = _noting_logits(private.activations.softmax)
 private.activations.sigmoid = _noting_logits(private.activations.sigmoid)

@@ -1,5 +1,6 @@
 """Carries what hooks log into Keras's logs."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -9,6 +10,24 @@ from keras_extgrad import backend, private
 from keras_extgrad.values.types import Tensor
 
 SKIPPED = "skipped_steps"
+
+
+def stacked(entries: dict[Any, Any], overflow: Tensor) -> Tensor:
+    """The sums and the weights of a ledger's "log" entries, less those that `overflow` spoilt."""
+    sums, weights = (ops.stack(column) for column in zip(*entries.values(), strict=True))
+    both = ops.stack([sums, weights])
+    if overflow is None:
+        return both
+    return ops.where(ops.logical_and(overflow, ops.logical_not(ops.isfinite(sums))), 0, both)
+
+
+def enrol(keys: Iterable[Any], owners: dict[str, int], quiet: set[str]) -> None:
+    """Notes who logs under each new key, and whether the progress bar is to leave it out."""
+    for owner, label, progress in keys:
+        if owners.setdefault(label, owner) != owner:
+            raise ValueError(f"Two hooks log '{label}'. Give each its own `name`.")
+        if not progress:
+            quiet.update((label, f"val_{label}"))
 
 
 class HookLogs(keras.metrics.Metric):
@@ -32,20 +51,10 @@ class HookLogs(keras.metrics.Metric):
         key = (self.phase, tuple(entries))
         if key not in self.groups:
             self._add_group(key)
-        sums, weights = (ops.stack(column) for column in zip(*entries.values(), strict=True))
-        both = ops.stack([sums, weights])
-        if overflow is not None:
-            both = ops.where(
-                ops.logical_and(overflow, ops.logical_not(ops.isfinite(sums))), 0, both
-            )
-        self.groups[key].assign_add(both)
+        self.groups[key].assign_add(stacked(entries, overflow))
 
     def _add_group(self, key: tuple[str, tuple[Any, ...]]) -> None:
-        for owner, label, progress in key[1]:
-            if self.owners.setdefault(label, owner) != owner:
-                raise ValueError(f"Two hooks log '{label}'. Give each its own `name`.")
-            if not progress:
-                self.quiet.update((label, f"val_{label}"))
+        enrol(key[1], self.owners, self.quiet)
         with backend.compiler.outside_trace(), private.isolated():
             name = f"group_{len(self.groups)}"
             # Every replica's copy gets the whole batch's values.
@@ -75,15 +84,31 @@ class QuietProgbar(keras.callbacks.ProgbarLogger):
 
     async_safe = True
 
-    def __init__(self, quiet: set[str]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.quiet = quiet
+        self.quiet: list[Callable[[str], bool]] = []
 
     def _shown(self, logs: dict[str, Any] | None) -> dict[str, Any]:
-        return {key: value for key, value in (logs or {}).items() if key not in self.quiet}
+        return {k: v for k, v in (logs or {}).items() if not any(f(k) for f in self.quiet)}
 
     def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
         super().on_train_batch_end(batch, self._shown(logs))
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         super().on_epoch_end(epoch, self._shown(logs))
+
+
+def with_callbacks(options: dict[str, Any], own: list[Any], quiet: Callable[[str], bool]) -> None:
+    """Adds `own` callbacks to the arguments of `fit`, and keeps `quiet` keys off its bar."""
+    given = options.get("callbacks")
+    if isinstance(given, keras.callbacks.CallbackList):
+        if not own:
+            return
+        given = given.callbacks
+    given = keras.tree.flatten(given) if given else []
+    has_bar = any(isinstance(callback, keras.callbacks.ProgbarLogger) for callback in given)
+    given += [] if options.get("verbose") == 0 or has_bar else [QuietProgbar()]
+    for bar in given:
+        if isinstance(bar, QuietProgbar):
+            bar.quiet.append(quiet)
+    options["callbacks"] = sorted([*own, *given], key=lambda c: getattr(c, "runs_last", False))

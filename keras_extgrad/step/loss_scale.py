@@ -15,9 +15,8 @@ def scales(optimizer: keras.Optimizer | None) -> bool:
     return is_dynamic or getattr(optimizer, "loss_scale_factor", None) is not None
 
 
-def of(model: keras.Model) -> dict[str, Any]:
-    """What a `Phase` has to know of the model's optimizer, as of now."""
-    optimizer: Any = getattr(model, "optimizer", None)
+def of(optimizer: Any) -> dict[str, Any]:
+    """What a `Phase` has to know of an optimizer, or of `None`, as of now."""
     return {
         "loss_scale": optimizer.scale_loss(ops.ones((), "float32")) if scales(optimizer) else None,
         "skips_overflow": isinstance(optimizer, keras.optimizers.LossScaleOptimizer),

@@ -20,6 +20,7 @@ class Shown:
     Attributes:
         gradients: One for each tensor of `activation`: zeros if none arrived, `None` for integers.
         reached: Whether any gradient arrived.
+        call_index: How often the site was called before.
         output: What the site handed on.
         activation: The same, with logits in the place of probabilities that the loss skips.
         pull_back: Turns a gradient of `output` into one of `activation`.
@@ -27,6 +28,7 @@ class Shown:
 
     gradients: Tensors
     reached: bool
+    call_index: int | Tensor
     output: Nested
     activation: Nested
     pull_back: Callable[[Nested], Nested]
@@ -42,6 +44,10 @@ class Listener(Protocol):
         """What the hooks make of `shown.gradients`."""
 
 
+# Takes what a node has saved, its leaves and their gradients. Gives new ones, and those of extras.
+Pulled = Callable[[Nested, Tensors, Tensors], tuple[Tensors, Tensors]]
+
+
 class Node:
     """It holds no tensor, since its backward pass may run in another compiled function.
 
@@ -49,32 +55,61 @@ class Node:
 
     Attributes:
         key: The site.
-        index: How often the site was called before in this forward pass.
+        serial: Its place among the nodes of that site in this forward pass.
+        is_paused: Whether it only serves a caller who asked for the gradient.
     """
 
-    def __init__(self, key: Key, index: int, listener: Callable[[], Listener | None]) -> None:
-        self.key, self.index, self._listener = key, index, listener
+    def __init__(self, key: Key, serial: int, *, is_paused: bool = False) -> None:
+        self.key, self.serial, self.is_paused = key, serial, is_paused
 
-    def attach(self, activation: Nested, anchor: Tensor, tokens: Tensors) -> tuple[Nested, Tensor]:
-        """Returns the activation that goes on, and a token whose gradient `tokens` wait for."""
+    def take(self, activation: Nested) -> Tensors:
+        """Learns the layout of `activation`, and returns its leaves."""
         own, self._skeleton = structure.flatten(activation)
         self._gradient_skeleton = structure.tensors_only(self._skeleton)
         behind, self._origins = logits.split(own)
-        leaves, self._count, waiting = own + behind, len(own), len(tokens)
-        self._floats = autodiff.Floats(leaves)
+        self._count, self._floats = len(own), autodiff.Floats(own + behind)
+        return own + behind
 
-        def backward(leaves: Tensors, gradients: Tensors) -> Tensors:
-            *arriving, of_token = gradients
-            if (listener := self._listener()) is not None:
-                arriving = self._pull(listener, leaves, self._floats.spread(arriving))
-            return [*arriving, *[of_token] * waiting, None]
+    def attach(
+        self,
+        activation: Nested,
+        anchor: Tensor,
+        extras: Tensors,
+        saved: Nested,
+        pulled: Pulled,
+        on_tangent: Callable[[], None],
+    ) -> tuple[Nested, Tensor]:
+        """Returns the activation that goes on, and a token if there is an `anchor`.
 
-        floats = self._floats.pick(leaves)
-        inputs, outputs = [*floats, *tokens, anchor], [*floats, anchor]
-        *floats, token = backend.autodiff.attach(inputs, outputs, leaves, backward)
-        leaves = self._floats.put(floats, leaves)
+        Args:
+            activation: The site's.
+            anchor: A scalar that is always differentiated, or `None`.
+            extras: Tensors whose gradients `pulled` gives. If it gives none, they are tokens, and
+                get that of this node's token.
+            saved: Nested tensors for `pulled`.
+            pulled: The derivative.
+            on_tangent: Runs if forward mode goes through.
+        """
+        leaves = self.take(activation)
+        kept, skeleton = structure.flatten(saved)
+        floats, ends = self._floats.pick(leaves), [] if anchor is None else [anchor]
+        if not floats:
+            return activation, None
+        size, count, waiting = len(leaves), len(floats), len(extras)
+
+        def backward(kept: Tensors, gradients: Tensors) -> Tensors:
+            saved, arriving = structure.unflatten(skeleton, kept[size:]), gradients[:count]
+            leaving, of_extras = pulled(saved, kept[:size], self._floats.spread(arriving))
+            of_token = gradients[count:]
+            of_extras = of_extras or (of_token or [None]) * waiting
+            return [*self._floats.pick(leaving), *[None] * len(of_token), *of_extras]
+
+        given = backend.autodiff.identity(
+            floats + ends, extras, leaves + kept, backward, on_tangent
+        )
+        leaves = self._floats.put(given[:count], leaves)
         logits.join(leaves, leaves[self._count :], self._origins)
-        return structure.unflatten(self._skeleton, leaves), token
+        return structure.unflatten(self._skeleton, leaves), given[count] if ends else None
 
     def nest(self, gradients: Tensors) -> Nested:
         """In new containers, so that a hook can assign to the one that it gets."""
@@ -83,7 +118,9 @@ class Node:
     def unnest(self, gradient: Nested) -> Tensors:
         return structure.flatten_like(self._gradient_skeleton, gradient)
 
-    def _pull(self, listener: Listener, leaves: Tensors, gradients: Tensors) -> Tensors:
+    def pull(
+        self, listener: Listener, call_index: int | Tensor, leaves: Tensors, gradients: Tensors
+    ) -> Tensors:
         """The backend's gradients after the hooks, given one or `None` for each of `leaves`."""
         seen_at, scale = list(range(self._count)), listener.loss_scale
 
@@ -103,6 +140,7 @@ class Node:
         shown = Shown(
             [_as_shown(gradients[place], leaves[place], scale) for place in seen_at],
             any(gradients[place] is not None for place in seen_at),
+            call_index,
             output,
             structure.unflatten(self._skeleton, seen) if self._origins else output,
             lambda g: self.nest([pull_back(*item) for item in enumerate(self.unnest(g))]),
@@ -111,7 +149,7 @@ class Node:
         for place, before, after in zip(seen_at, shown.gradients, changed, strict=True):
             if after is not before:
                 gradients[place] = loss_scale.rescale(after, scale, leaves[place])
-        return self._floats.pick(gradients)
+        return gradients
 
 
 def _as_shown(gradient: Tensor, leaf: Tensor, scale: Tensor) -> Tensor:

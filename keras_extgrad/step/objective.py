@@ -15,7 +15,7 @@ from keras import ops
 from keras_extgrad import backend, private
 from keras_extgrad.protocol.context import Part
 from keras_extgrad.step import logits
-from keras_extgrad.step.plan import Network
+from keras_extgrad.step.plan import SteppedNetwork
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -43,7 +43,7 @@ class Objective:
 
 
 def evaluate(
-    network: Network,
+    network: SteppedNetwork,
     part: Part,
     output: Nested,
     divisors: Divisors | None,
@@ -53,24 +53,60 @@ def evaluate(
     with_penalty: bool,
 ) -> Objective:
     """Computes what was asked for, inside the scope of the forward pass that gave `output`."""
-    loss = penalty = None
+    loss = None
     terms: dict[str, Tensor] = {}
     if with_loss:
         with backend.replicas.taking_turns():
             loss = _compute_loss(network, part, output, training, terms, divisors)
         loss = ops.convert_to_tensor(loss)
-    if with_penalty and (penalties := network.model.losses):
-        values = [private.reduce_penalty(network.model, value) for value in penalties]
-        penalty = values[0] if len(values) == 1 else ops.sum(values)
+    return _share(Objective(loss, _penalty(network.model) if with_penalty else None, terms), part)
+
+
+def given(network: SteppedNetwork, part: Part, output: Nested, loss: Any) -> Objective:
+    """`evaluate` with a caller's `loss` in place of the model's. The penalties still count."""
+    loss = keras.losses.get(loss) if isinstance(loss, str) else loss
+    dtype = tensors.floatx_for(structure.present(output))
+    if getattr(keras.losses, getattr(loss, "__name__", ""), None) is loss:
+        loss = private.LossFunctionWrapper(loss, dtype=dtype)
+    if isinstance(loss, keras.Loss):
+        if part.y is None:
+            raise ValueError(f"The loss '{loss.name}' needs labels, but `y` is None. Pass `y`.")
+        logits.note_loss(loss, output)
+        value = loss(part.y, output, part.sample_weight)
+    else:
+        value = _reduced(loss(part.y, output), output, part.sample_weight, dtype)
+    penalty = _penalty(network.model)
+    value = value if penalty is None else value + ops.cast(penalty, value.dtype)
+    return _share(Objective(value, penalty), part)
+
+
+def _reduced(values: Tensor, output: Nested, sample_weight: Tensor, dtype: str) -> Tensor:
+    """The mean of a function's values, with weights and a mask as Keras takes a loss function's."""
+    if not ops.is_tensor(values):
+        raise TypeError(
+            f"`loss` must return a tensor computed from the output, but returned {values!r}. "
+            "Write it in `keras.ops`."
+        )
+    mask = private.get_mask(output) if structure.is_tensor(output) else None
+    mask = mask if mask is not None and len(values.shape) >= len(mask.shape) else None
+    return private.reduce_loss(values, sample_weight=sample_weight, mask=mask, dtype=dtype)
+
+
+def _penalty(model: keras.Model) -> Tensor:
+    values = [private.reduce_penalty(model, value) for value in model.losses]
+    return ops.sum(values) if len(values) > 1 else next(iter(values), None)
+
+
+def _share(objective: Objective, part: Part) -> Objective:
     if part.is_whole:
-        return Objective(loss, penalty, terms)
+        return objective
 
     # Keras divides means and penalties by the number of replicas, as if all had as many rows.
     def weighted(value: Tensor) -> Tensor:
         weight = part.share(tensors.floatx_for([value])) * part.replicas
         return ops.sum(value) * ops.cast(weight, value.dtype)
 
-    return structure.map_tensors(weighted, Objective(loss, penalty, terms))
+    return structure.map_tensors(weighted, objective)
 
 
 def divisors_of(compiled: Any, part: Part, output: Nested) -> Tensors:
@@ -113,7 +149,7 @@ def _divisor(loss: Any, y: Nested, output: Nested, sample_weight: Tensor) -> tup
 
 
 def _compute_loss(
-    network: Network,
+    network: SteppedNetwork,
     part: Part,
     output: Nested,
     training: bool,

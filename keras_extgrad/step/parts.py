@@ -45,9 +45,8 @@ def over_replicas(pending: Pending) -> Pending:
         if value is not None and is_overwritten(pending.variables, index):
             weights[index] = ops.max(backend.replicas.all_gather(value[None]), axis=0)
     ledger = ledger_over_replicas(pending.ledger)
-    return Pending(
-        weights, pending.variables, loss, rows, ledger, {}, by_loss, pending.from_outside
-    )
+    sums = {"weights": weights, "loss": loss, "rows": rows, "by_loss": by_loss}
+    return dataclasses.replace(pending, ledger=ledger, updates={}, **sums)
 
 
 def ledger_over_replicas(ledger: Ledger) -> Ledger:

@@ -25,6 +25,7 @@ class Pending:
         updates: Assignments of the forward pass that wait for the step, such as moving means.
         by_loss: Each loss's weight gradients, if a hook combines them.
         from_outside: Whether a user's code wrote the gradients, so that they need checking.
+        idle: The `id` of each hook that has had no part in the step, and gets none in the update.
     """
 
     weights: Any
@@ -35,6 +36,7 @@ class Pending:
     updates: state.Updates = dataclasses.field(default_factory=dict)
     by_loss: dict[str, Tensors] = dataclasses.field(default_factory=dict)
     from_outside: bool = False
+    idle: frozenset[int] = frozenset()
 
     def __add__(self, other: "Pending") -> "Pending":
         variables = self.variables or other.variables
@@ -48,6 +50,7 @@ class Pending:
             {**self.updates, **other.updates},
             {n: _add_lists(self.by_loss.get(n), other.by_loss.get(n), variables) for n in names},
             self.from_outside or other.from_outside,
+            self.idle & other.idle,
         )
 
     def __mul__(self, factor: Any) -> "Pending":

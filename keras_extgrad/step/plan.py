@@ -1,32 +1,63 @@
 """Settles, before any step runs, which hook sits where in a model."""
 
+import copy
+import functools
 import weakref
-from collections.abc import Callable
-from typing import Any, Final, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import keras
 
-from keras_extgrad import private
+from keras_extgrad import backend, private
 from keras_extgrad.protocol import sites
-from keras_extgrad.protocol.hook import GradientHook, Participant, only_reads_grad, overrides
+from keras_extgrad.protocol.catalog import NoMatch
+from keras_extgrad.protocol.hook import (
+    GradientHook,
+    ModelSpec,
+    Participant,
+    only_reads_grad,
+    overrides,
+)
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
-from keras_extgrad.step.probe import Survey
-from keras_extgrad.values.types import Nested
+from keras_extgrad.step.survey import Outline, Survey
+from keras_extgrad.values import structure
+from keras_extgrad.values.types import Nested, Tensor
 
 # The sites whose gradients a caller asks for, each with the names that it goes by.
 Watched = dict[Key, tuple[str, ...]]
 
 
 class Network:
-    """What a step needs of its model, besides the public members of `keras.Model`.
+    """What hooks need of a model, besides the public members of `keras.Model`.
 
     It does not keep the model alive. Compilers cache a step's derivatives, which lead here, where
     the garbage collector cannot follow.
 
     Args:
         model: The model.
+        step: Gives the number of steps applied so far.
+
+    Attributes:
+        outline: Where its sites lie, as of the last survey.
+        warned: What its user has been warned of.
+    """
+
+    def __init__(self, model: keras.Model, step: Callable[[], Tensor]) -> None:
+        self._model: Any = weakref.ref(model)
+        self.step, self.outline, self.warned = step, Outline(), set[str]()
+
+    @property
+    def model(self) -> keras.Model:
+        return self._model()
+
+
+class SteppedNetwork(Network):
+    """A model whose steps this package runs.
+
+    Args:
+        model: The model.
         call: Its method that runs it on inputs in a mode, as stock `fit` would.
-        step: The number of steps applied so far.
+        counter: The number of steps applied so far.
         has_own_loss: Whether `compute_loss` is overridden.
     """
 
@@ -34,16 +65,12 @@ class Network:
         self,
         model: keras.Model,
         call: Callable[[Nested, bool], Nested],
-        step: keras.Variable,
+        counter: keras.Variable,
         has_own_loss: bool,
     ) -> None:
-        self._model: Any = weakref.ref(model)
+        super().__init__(model, lambda: counter.value)
         self._call: Any = weakref.WeakMethod(call)
-        self.step, self.has_own_loss = step, has_own_loss
-
-    @property
-    def model(self) -> keras.Model:
-        return self._model()
+        self.counter, self.has_own_loss = counter, has_own_loss
 
     def call(self, x: Nested, training: bool) -> Nested:
         return self._call()(x, training)
@@ -66,29 +93,71 @@ class Plan:
         backward: Those that see gradients.
         output_is_read: Whether one of those may read `ctx.output_gradient`.
         participants: The hooks and layers that take part in the update.
+        unmatched: What is wrong if a partial survey has shown all that there is.
+        idle: The `id` of each hook that is paused.
     """
 
     def __init__(
-        self, network: Network, hooks: tuple[GradientHook, ...], survey: Survey | None
+        self, network: Any, hooks: tuple[GradientHook, ...], survey: Survey | None
     ) -> None:
-        self.network: Final = network
-        self.hooks: Final = hooks
-        self.layers: Final = private.sublayers(self.model, recursive=True)
-        self.places: Final = {id(hook): _places(hook, survey) for hook in hooks if survey}
-        self.forward: Final = self._by_site(self.having("on_activation"))
-        self.backward: Final = self._by_site(list(filter(_sees_gradients, hooks)))
-        self.output_is_read: Final = any(
+        self.network, self.hooks = network, hooks
+        self.layers = private.sublayers(self.model, recursive=True)
+        self.unmatched: list[str] = []
+        self.places = {id(hook): _places(hook, survey, self.unmatched) for hook in hooks if survey}
+        self.forward = self._by_site(self.having("on_activation"))
+        self.backward = self._by_site(list(filter(sees_gradients, hooks)))
+        self.output_is_read = any(
             not only_reads_grad(hook) or overrides(hook, "on_loss_gradients")
-            for hook in filter(_sees_gradients, hooks)
+            for hook in filter(sees_gradients, hooks)
         )
-        self.combiners: Final = self.having("on_loss_gradients")
-        self.weight_hooks: Final = self.having("on_weight_gradients")
-        self.supplied: Final = any(hook.supplies_gradient for hook in hooks)
-        self.participants: Final = [p for p in (*hooks, *self.layers) if isinstance(p, Participant)]
+        self.combiners = self.having("on_loss_gradients")
+        self.weight_hooks = self.having("on_weight_gradients")
+        self.supplied = any(hook.supplies_gradient for hook in hooks)
+        self.participants = [p for p in (*hooks, *self.layers) if isinstance(p, Participant)]
+        self.idle = frozenset[int]()
+
+    @functools.cached_property
+    def paused(self) -> "Plan":
+        """The plan of a forward pass under `kx.paused`."""
+        plan = copy.copy(self)
+        plan.backward, plan.combiners, plan.output_is_read, plan.supplied = {}, [], False, False
+        plan.idle = frozenset(id(hook) for hook in self.hooks if sees_gradients(hook))
+        plan.idle -= set(map(id, self.weight_hooks))
+        return plan
 
     @property
     def model(self) -> keras.Model:
         return self.network.model
+
+    @property
+    def optimizer(self) -> keras.Optimizer | None:
+        return getattr(self.model, "optimizer", None)
+
+    def describe(self, hook: GradientHook, survey: Survey, inputs: Nested, labels: Nested) -> None:
+        """Gives `hook` its `spec`."""
+        places = self.places[id(hook)]
+        known = {
+            p.name: survey.activations[k] for k, p in places.items() if k in survey.activations
+        }
+        hook.spec = ModelSpec(inputs, labels, survey.activations.get(MODEL_OUTPUT), known)
+        hook.spec.output_sites = {
+            p.name for k, p in places.items() if k in survey.outline.at_output
+        }
+
+    def build(self, hook: GradientHook) -> None:
+        """Builds a hook that has its `spec`."""
+        assert hook.spec is not None
+        inputs = structure.flatten(hook.spec.inputs)[0]
+        rows = inputs[0].shape[0] if inputs and inputs[0].shape else 1
+
+        def shape(spec: Any) -> tuple[int | None, ...] | None:
+            found = tuple(spec.shape) if isinstance(spec, keras.KerasTensor) else None
+            return (None, *found[1:]) if found and found[0] == rows else found
+
+        shapes = {name: keras.tree.map_structure(shape, s) for name, s in hook.spec.sites.items()}
+        scope = backend.replicas.scope_of(self.model)
+        with backend.compiler.outside_trace(), private.isolated(), scope:
+            hook.build(shapes)
 
     def having(self, method: str) -> list[GradientHook]:
         return [hook for hook in self.hooks if overrides(hook, method)]
@@ -107,22 +176,39 @@ class Plan:
 
 
 def watched(at: tuple[sites.Site, ...], survey: Survey) -> Watched:
-    catalog, found, subject = survey.catalog(), Watched(), "A requested gradient"
-    for site in at:
-        key, _ = catalog.resolve(site, subject)
+    found, subject = Watched(), "A requested gradient"
+    for site, key, _, _ in _resolved(at, survey, subject, []):
         survey.check(key, site.name, subject)
         found[key] = (*found.get(key, ()), site.name)
     return found
 
 
-def _sees_gradients(hook: GradientHook) -> bool:
+def sees_gradients(hook: GradientHook) -> bool:
     by_loss = overrides(hook, "on_loss_gradients") and bool(hook.at)
     return by_loss or overrides(hook, "on_gradient")
 
 
-def _places(hook: GradientHook, survey: Survey) -> dict[Key, Place]:
-    subject = f"Hook '{hook.name}'"
-    is_called = _sees_gradients(hook) or overrides(hook, "on_activation")
+def _resolved(
+    at: tuple[sites.Site, ...], survey: Survey, subject: str, unmatched: list[str]
+) -> Iterator[tuple[sites.Site, Key, keras.Layer | None, bool]]:
+    """Each single site, its key and layer, and whether it was one of a choice."""
+    catalog = survey.catalog()
+    for given in at:
+        is_choice = catalog.is_choice(given)
+        try:
+            for site in catalog.choose(given, subject) if is_choice else [given]:
+                yield site, *catalog.resolve(site, subject), is_choice
+        except NoMatch as error:
+            # A call that is still to come may have such a tap, or build such a layer.
+            is_built = all(layer.built for _, _, layer in catalog.entries)
+            if not survey.is_partial or (is_built and not isinstance(given.target, str)):
+                raise ValueError(*error.args) from None
+            unmatched.append(str(error))
+
+
+def _places(hook: GradientHook, survey: Survey, unmatched: list[str]) -> dict[Key, Place]:
+    subject, sees_activations = f"Hook '{hook.name}'", overrides(hook, "on_activation")
+    is_called = sees_gradients(hook) or sees_activations
     if not hook.at:
         names = survey.names()
         if (chosen := hook.default_sites(list(names))) is not None:
@@ -130,16 +216,16 @@ def _places(hook: GradientHook, survey: Survey) -> dict[Key, Place]:
         if is_called:
             survey.check(MODEL_OUTPUT, "output", subject)
         return {MODEL_OUTPUT: Place("output")}
-    catalog, found = survey.catalog(), dict[Key, Place]()
-    for site in hook.at:
-        key, layer = catalog.resolve(site, subject)
-        if key in found:
+    found, named = dict[Key, Place](), set[Key]()
+    for site, key, layer, is_choice in _resolved(hook.at, survey, subject, unmatched):
+        if key in named and not is_choice:
             raise ValueError(f"{subject} names one site twice: '{found[key].name}' and {site}.")
+        named.update(() if is_choice else [key])
         if is_called:
-            survey.check(key, site.name, subject)
-        elif layer is None:
+            survey.check(key, site.name, subject, sees_activations=sees_activations)
+        elif layer is None and not is_choice:
             raise ValueError(f"{subject} sees only weights, but {site} is a tap. Name a layer.")
-        found[key] = Place(site.name, layer if site.side == "output" else None)
+        found.setdefault(key, Place(site.name, layer if site.side == "output" else None))
     return found
 
 

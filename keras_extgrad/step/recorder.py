@@ -9,119 +9,164 @@ differentiated, and gives a *token*, a scalar that is always seeded:
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Protocol
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import keras
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol.context import Context, Part, Phase
 from keras_extgrad.protocol.hook import Participant, on_activation
-from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import interception
-from keras_extgrad.step.node import Listener, Node
-from keras_extgrad.step.plan import Plan, Watched
+from keras_extgrad.step.node import Node
+from keras_extgrad.step.pull import Pull, Route
+from keras_extgrad.step.survey import Outline
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
-
-class Pull(Listener, Protocol):
-    """A backward pass, as the derivatives of its forward pass see it."""
-
-    regularize: bool
-    ledger: Ledger
-
-    def context(self, owner: Participant) -> Context: ...
-
-
-class Route:
-    """What a forward pass's derivatives refer to. It holds no tensor of that pass.
-
-    Attributes:
-        watched: The sites whose gradients a caller asks for.
-        by_hand: Whether the backward pass may start anywhere, and has to reach the inputs.
-        nodes: The sites that get a node.
-    """
-
-    def __init__(
-        self,
-        plan: Plan,
-        *,
-        training: bool,
-        recording: bool = True,
-        by_hand: bool = False,
-        watched: Watched | None = None,
-    ) -> None:
-        self.plan, self.training, self.recording = plan, training, recording
-        self.by_hand, self.watched = by_hand, watched or {}
-        at_output = [MODEL_OUTPUT] if plan.output_is_read else []
-        self.nodes = {*plan.backward, *self.watched, *at_output} if recording else set()
-        self._pull: Pull | None = None
-
-    def pull(self) -> Pull | None:
-        """The step's backward pass. It is `None` in a derivative that the model takes itself."""
-        return self._pull
-
-    @contextlib.contextmanager
-    def pulled_by(self, pull: Pull) -> Iterator[None]:
-        outer, self._pull = self._pull, pull
-        try:
-            yield
-        finally:
-            self._pull = outer
+# For each site, its number of nodes so far, and of calls. A compiled loop has one node for many.
+Calls = dict[Key, tuple[int, Any]]
 
 
 class Recorder(interception.Observer):
-    """Observes a model, or one stage of it, for as long as it runs.
+    """Observes a model, or a part of it, for as long as it runs.
 
     Args:
         route: Where the nodes lead.
         part: The rows.
-        anchor: The anchor, or `None` if nothing differentiates this run.
+        anchor: The anchor, or `None` if there is none.
         calls: How often each site has been called so far.
+        owner: The guest that it works for, if any. Its nodes need no anchor.
     """
 
+    # Whether it is that of the body of a compiled loop.
+    in_loop = False
+
     def __init__(
-        self, route: Route, part: Part, anchor: Tensor = None, calls: dict[Key, int] | None = None
+        self,
+        route: Route,
+        part: Part,
+        anchor: Tensor = None,
+        calls: Calls | None = None,
+        owner: Any = None,
     ) -> None:
-        super().__init__(route.plan.model)
-        self.route, self.anchor, self.calls = route, anchor, dict(calls or {})
+        super().__init__(route.model)
+        self.route, self.anchor, self.calls, self.owner = route, anchor, dict(calls or {}), owner
         self.recording = route.recording
         modes = {"training": route.training, "recording": route.recording}
         self.phase = Phase(part, route.plan.network.step, **modes)
         self.tokens: Tensors = []
 
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[None]:
+        with super().observing(), self.route.pulled_by(None):
+            yield
+
     def wants(self, key: Key) -> bool:
         return key in self.route.nodes or key in self.route.plan.forward
 
+    def wants_any(self, keys: Iterable[Key]) -> bool:
+        return any(map(self.wants, keys))
+
+    @property
+    def outline(self) -> Outline:
+        return self.route.plan.network.outline
+
+    def wants_node(self, key: Key) -> bool:
+        if key not in self.route.nodes or (self.anchor is None and self.owner is None):
+            return False
+        return key in self.route.watched or not interception.state().paused
+
+    @property
+    def is_reachable(self) -> bool:
+        """Whether what is added to its ledger or tokens now gets to the end of the pass."""
+        return not self.in_loop and not self.is_apart
+
     def visit(self, key: Key, activation: Nested) -> Nested:
-        if self.in_control_flow:
+        has_node = self.wants_node(key)
+        if self.in_control_flow and (has_node or key in self.route.plan.forward):
             raise ValueError(
                 "A hooked site is called inside compiled control flow, such as a loop or a "
                 "conditional. Put the hook on the layer that holds the control flow."
             )
-        activation, index = tensors.read(activation), self.calls.get(key, 0)
-        self.calls[key] = index + 1
+        activation, (serial, index) = tensors.read(activation), self.count(key)
         for hook, name in self.route.plan.forward.get(key, ()):
-            ctx = self.phase.context(hook, name, activation, index)
-            result, penalties = on_activation(hook, activation, ctx)
+            is_reachable = self.is_reachable
+            phase = self.phase if is_reachable else self._phase_apart()
+            result, penalties = on_activation(
+                hook, activation, phase.context(hook, name, activation, index)
+            )
+            if not is_reachable and (penalties or phase.ledger.entries):
+                raise ValueError(
+                    f"Hook '{hook.name}' logs, accumulates or adds a loss in `on_activation` at "
+                    f"'{name}', which is called inside a compiled loop or a derivative that no "
+                    "such value can leave. Do that in `on_gradient`, which has `ctx.activation`, "
+                    "or give a recurrent layer `unroll=True`."
+                )
             activation = activation if result is None else _with_masks_of(result, activation)
             for penalty in penalties:
-                self.model.add_loss(penalty)
-        if self.anchor is None or key not in self.route.nodes:
+                self.add_loss(penalty)
+        if not has_node:
             return activation
-        # The model's output takes over the tokens, so that its gradient is known first.
-        waiting, self.tokens = (self.tokens, []) if key == MODEL_OUTPUT else ([], self.tokens)
-        node = Node(key, index, self.route.pull)
-        activation, token = node.attach(activation, self.anchor, waiting)
-        self.tokens.append(token)
+        node = Node(key, serial, is_paused=interception.state().paused)
+        return self.place(node, activation, index)
+
+    def _phase_apart(self) -> Phase:
+        modes = {"training": self.phase.training, "recording": self.phase.recording}
+        return Phase(self.phase.part, self.phase.step, **modes)
+
+    def count(self, key: Key) -> tuple[int, Any]:
+        """The serial number and the index of a call that is made now."""
+        serial, index = self.calls.get(key, (0, 0))
+        self.calls[key] = serial + 1, index + 1
+        order = self.outline.order.get(key, ())
+        return (order[serial], order[serial]) if serial < len(order) else (serial, index)
+
+    def add_loss(self, penalty: Tensor) -> None:
+        self.model.add_loss(penalty)
+
+    def place(self, node: Node, activation: Nested, index: Any) -> Nested:
+        """Puts `node` behind `activation`."""
+        anchor, waiting = self.anchor if self.is_reachable else None, []
+        if node.key == MODEL_OUTPUT and anchor is not None:
+            # The model's output takes over the tokens, so that its gradient is known first.
+            waiting, self.tokens = self.tokens, []
+        pulling = self.pulling(node.key)
+
+        def pulled(saved: Nested, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
+            with pulling(saved[1]) as pull:
+                return gradients if pull is None else node.pull(
+                    pull, saved[0], leaves, gradients
+                ), []
+
+        saved, on_tangent = (index, self.saved_part), self.on_tangent(node.key)
+        activation, token = node.attach(activation, anchor, waiting, saved, pulled, on_tangent)
+        self.tokens += [] if token is None else [token]
         return activation
 
-    def absorb(self, stage: "Recorder") -> None:
-        """Goes on from where the recorder of a stage has got to."""
-        self.calls = stage.calls
-        self.phase.ledger += stage.phase.ledger
+    @property
+    def saved_part(self) -> Part | None:
+        return self.phase.part if self.route.saves_part else None
+
+    def pulling(self, key: Key | None) -> Callable[..., Any]:
+        """For a node made now: gives the context of the pass whose hooks it runs, or of `None`."""
+        return functools.partial(_pulling, self.route, key, interception.state().derivatives)
+
+    def on_tangent(self, key: Key) -> Callable[[], None]:
+        return functools.partial(self.route.passed_over, key)
+
+    def forks(self) -> Callable[[Part, Tensor], "Recorder"]:
+        """Makes recorders that go on from here, given their rows and anchor. It holds no tensor."""
+        route, calls, owner = self.route, dict(self.calls), self.owner
+        return lambda part, anchor: Recorder(route, part, None if owner else anchor, calls, owner)
+
+    def absorb(self, fork: "Recorder") -> None:
+        """Goes on from where a fork has got to."""
+        self.calls = fork.calls
+        if self.is_reachable:
+            self.phase.ledger += fork.phase.ledger
 
     def gate(self, penalties: Tensors) -> Tensors:
         """Lets a backward pass leave out the model's penalties, wherever the loss used them."""
@@ -132,6 +177,13 @@ class Recorder(interception.Observer):
             return gradients if pull is None or pull.regularize else None
 
         return autodiff.attach(penalties, penalties, (), backward) if route.by_hand else penalties
+
+
+def _pulling(route: Route, key: Key | None, derivatives: Any, *saved: Any) -> Any:
+    if any(derivative.is_pulling for derivative in derivatives) or route.is_idle:
+        route.passed_over(key)
+        return contextlib.nullcontext()
+    return route.pulling(*saved)
 
 
 def _with_masks_of(result: Nested, activation: Nested) -> Nested:
@@ -163,10 +215,26 @@ def current() -> Recorder | None:
     return observer if isinstance(observer, Recorder) else None
 
 
+def all_current() -> list[Recorder]:
+    """The step's recorder and those of guests, as far as they are at work."""
+    return [observer for observer in interception.observers() if isinstance(observer, Recorder)]
+
+
+@contextlib.contextmanager
+def standing_in(recorders: list[Recorder]) -> Iterator[None]:
+    """Lets `recorders` observe in place of all others. With none, nothing changes."""
+    with contextlib.ExitStack() as stack:
+        for recorder in recorders:
+            recorder.begin()
+            stack.enter_context(recorder.route.pulled_by(None))
+        stack.enter_context(interception.standing_in(recorders)) if recorders else None
+        yield
+
+
 def _reachable() -> Recorder | None:
     """The recorder at work, unless a tensor made now could not reach it."""
     recorder = current()
-    return None if recorder is None or recorder.in_control_flow else recorder
+    return None if recorder is None or not recorder.is_reachable else recorder
 
 
 def context(layer: Participant) -> Context | None:

@@ -1,6 +1,5 @@
 """Runs a part of a model as one node of the backward pass: on a device, recomputed, or both."""
 
-import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -41,7 +40,9 @@ def run(
             return function(inputs)
         leaves, skeleton = structure.flatten(inputs)
         segment = _Segment(owner, lambda flat: function(structure.unflatten(skeleton, flat)))
-        outer = recorder.current()
+        outer = recorder.all_current()
+        if any(one.in_loop for one in outer):
+            return function(inputs)
         started = (segment.recomputing if recompute else segment.keeping)(leaves, outer)
         if started is None:
             return function(inputs)
@@ -112,14 +113,14 @@ class _Segment:
         self.origins: dict[int, logits.Origin] = {}
         self.unmasked: list[int] = []
 
-    def keeping(self, inputs: Tensors, outer: Recorder | None) -> _Started | None:
+    def keeping(self, inputs: Tensors, outer: list[Recorder]) -> _Started | None:
         weights = [weight for weight in self.owner.weights if weight.trainable]
         sources = inputs, list(map(backend.autodiff.source, weights))
-        anchor = None if outer is None or outer.anchor is None else backend.values.scalar(0.0)
+        anchor = None if all(one.anchor is None for one in outer) else backend.values.scalar(0.0)
 
         def forward(primals: Nested) -> tuple[Nested, Nested]:
             inputs, values, anchor = primals
-            inner = outer and Recorder(outer.route, outer.phase.part, anchor, outer.calls)
+            inner = [one.forks()(one.phase.part, anchor) for one in outer]
             targets, updates = self._forward(inputs, zip(weights, values, strict=True), inner)
             return targets, (updates, inner)
 
@@ -135,61 +136,59 @@ class _Segment:
             return None
         (results, tokens), (updates, inner), pullback = ran
         count = len(tokens)
-        if outer is not None:
-            outer.absorb(inner)
+        list(map(Recorder.absorb, outer, inner))
 
         def pull(_: Nested, gradients: Nested) -> Nested:
             return pullback((gradients, recorder.seeds(count)), keep=True)[:2]
 
         return _Started(sources, results, updates, (), pull)
 
-    def recomputing(self, inputs: Tensors, outer: Recorder | None) -> _Started | None:
-        route, part = (None, None) if outer is None else (outer.route, outer.phase.part)
-        calls = {} if outer is None else dict(outer.calls)
+    def recomputing(self, inputs: Tensors, outer: list[Recorder]) -> _Started | None:
+        forks, rows = [one.forks() for one in outer], [one.phase.part for one in outer]
+        now = interception.state()
+        mode = {"paused": now.paused, "derivatives": now.derivatives, "repeating": True}
 
-        def recorder_for(part: Part | None, anchor: Tensor = None) -> Recorder | None:
-            return Recorder(route, part, anchor, calls) if route and part else None
+        def recorders(rows: list[Part], anchor: Tensor = None) -> list[Recorder]:
+            return [fork(part, anchor) for fork, part in zip(forks, rows, strict=True)]
 
-        inner = recorder_for(part)
+        inner = recorders(rows)
         twice = recompute.Recomputation(f"Stage '{self.owner.name}'", self.owner)
         (results, _), updates, held = twice.first(lambda x: self._forward(x, (), inner), inputs)
         if not twice.is_possible:
             return None
-        if outer is not None and inner is not None:
-            outer.absorb(inner)
+        list(map(Recorder.absorb, outer, inner))
         weights = recompute.weights_in(held)
         sources = inputs, list(map(backend.autodiff.source, weights))
         trained = set(map(id, weights))
 
         def pull(saved: Nested, gradients: Nested) -> Nested:
-            inputs, held, part = saved
+            inputs, held, rows = saved
             fixed = [pair for pair in held if id(pair[0]) not in trained]
             # Or a compiler would merge the two forward passes, or run this one early.
             inputs, fixed = autodiff.after((inputs, fixed), gradients)
 
             def forward(primals: Nested) -> tuple[Nested, state.Updates]:
                 values = zip(weights, primals[1], strict=True)
-                return self._forward(primals[0], values, recorder_for(part, primals[2]))
+                return self._forward(primals[0], values, recorders(rows, primals[2]))
 
             with twice.rewound([*held, *fixed]):
                 values = list(map(backend.autodiff.source, weights))
-                with twice.repeating():
+                with twice.repeating(), interception.changed(**mode):
                     primals = inputs, values, backend.values.scalar(0.0)
                     (_, tokens), _, pullback = autodiff.vjp(forward, primals)
                 return pullback((gradients, recorder.seeds(len(tokens))))[:2]
 
-        return _Started(sources, results, updates, (inputs, held, part), pull)
+        return _Started(sources, results, updates, (inputs, held, rows), pull)
 
     def _forward(
-        self, inputs: Tensors, values: Any, inner: Recorder | None
+        self, inputs: Tensors, values: Any, inner: list[Recorder]
     ) -> tuple[tuple[Nested, Tensors], state.Updates]:
         """Returns the outputs with their logits and penalties, the tokens, and the assignments."""
         masked = [index for index, leaf in enumerate(inputs) if private.get_mask(leaf) is not None]
-        observing = contextlib.nullcontext() if inner is None else inner.observing()
-        with backend.autodiff.scope(values) as scope, observing:
+        with backend.autodiff.scope(values) as scope, recorder.standing_in(inner):
             outputs = self.function(inputs)
-        private.forget_losses(self.owner if inner is None else inner.model, scope.losses)
+        private.forget_losses(inner[-1].model if inner else self.owner, scope.losses)
         self.unmasked = [index for index in masked if private.get_mask(inputs[index]) is None]
         behind, self.origins = logits.split(structure.flatten(outputs)[0])
-        tokens = [] if inner is None else inner.tokens
+        tokens = [token for one in inner for token in one.tokens]
         return ((outputs, behind, scope.losses), tokens), scope.updates

@@ -21,8 +21,7 @@ def tap(tensor: Nested, name: str) -> Nested:
         raise TypeError(f"A tap's name must be a string, but got {name!r}: `tap(tensor, name)`.")
     if tensors.is_symbolic(tensor):
         return Tap(name)(tensor)
-    observer, key = interception.current(), ("tap", name)
-    return observer.visit(key, tensor) if observer and observer.wants(key) else tensor
+    return interception.visit(("tap", name), tensor, interception.observers())
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")

@@ -12,7 +12,8 @@ from keras_extgrad.protocol.context import Part
 from keras_extgrad.step import backward, forward, objective, parts, segments
 from keras_extgrad.step.pending import Pending, with_reported
 from keras_extgrad.step.plan import Plan
-from keras_extgrad.step.recorder import Recorder, Route
+from keras_extgrad.step.pull import Route
+from keras_extgrad.step.recorder import Recorder
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 

@@ -1,6 +1,7 @@
 """The end of a step: the weight hooks, the optimizer, and the hooks' own updates."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -27,10 +28,39 @@ def build_optimizer(model: keras.Model) -> None:
             model.optimizer.build(model.trainable_variables)
 
 
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """What a step is applied to.
+
+    Attributes:
+        plan: The hooks.
+        participants: Those of the plan that have a part in this step.
+        optimizer: What tells the loss scale.
+        log: Takes the "log" entries of a ledger, and whether an overflow has spoilt them.
+        optimize: Takes gradients, with the loss scale in them, and their weights.
+        count: Counts an applied step.
+    """
+
+    plan: Plan
+    participants: list[Participant]
+    optimizer: keras.Optimizer
+    log: Callable[[dict[Any, Any], Tensor], None]
+    optimize: Callable[[Tensors, list[keras.Variable]], None]
+    count: Callable[[], None] = lambda: None
+
+
 def apply(plan: Plan, logs: HookLogs, pending: Pending) -> dict[str, Tensor]:
     """Applies one step. Returns its faults, for a caller that can raise where this cannot."""
-    whole = parts.over_replicas(pending)
-    faults = backend.replicas.once(functools.partial(_apply, plan, logs, whole), pending.updates)
+    whole, logs.phase = parts.over_replicas(pending), "train"
+    update = Update(
+        plan,
+        [part for part in plan.participants if id(part) not in pending.idle],
+        plan.optimizer,
+        logs.update_state,
+        functools.partial(_optimize, plan),
+        functools.partial(backend.training.count, plan.network.counter),
+    )
+    faults = backend.replicas.once(functools.partial(run, update, whole), pending.updates)
     _track(plan, whole.loss, pending.rows)
     return faults
 
@@ -48,11 +78,9 @@ def _track(plan: Plan, loss: Tensor, rows: Any) -> None:
         backend.training.add_to_mean(private.loss_tracker(plan.model), loss, rows)
 
 
-def _apply(
-    plan: Plan, logs: HookLogs, pending: Pending, commit: Callable[[], None]
-) -> dict[str, Tensor]:
+def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[str, Tensor]:
     """The step for the whole batch. `commit` makes the assignments of its forward pass."""
-    scaling, weights = loss_scale.of(plan.model), list(pending.variables)
+    plan, scaling, weights = update.plan, loss_scale.of(update.optimizer), list(pending.variables)
     new_phase = functools.partial(Phase, Part(size=pending.rows), plan.network.step, **scaling)
 
     phase = new_phase()
@@ -65,13 +93,13 @@ def _apply(
     gradients, finite = _for_optimizer(phase, gradients, weights, ledger)
 
     phase = new_phase()
-    agreed = _confirm(plan, phase, ledger, finite)
+    agreed = confirm(update.participants, phase, ledger, finite)
     ledger += phase.ledger
 
     def change() -> None:
         commit()
-        _optimize(plan, gradients, weights)
-        _when(finite, lambda: _update_hooks(plan, logs, new_phase(), ledger))
+        update.optimize(gradients, weights)
+        _when(finite, lambda: _update_hooks(update, new_phase(), ledger))
 
     faults, spoilt = ledger.of("fault"), None if finite is None else ops.logical_not(finite)
     if not faults:
@@ -84,8 +112,7 @@ def _apply(
         _when(ops.logical_not(failed), lambda: _when(agreed, change))
         ledger.add("log", (0, SKIPPED, True), (ops.cast(failed, "float32"), ops.ones(())))
         spoilt = failed if spoilt is None else ops.logical_or(spoilt, failed)
-    logs.phase = "train"
-    logs.update_state(ledger.of("log"), spoilt)
+    update.log(ledger.of("log"), spoilt)
     return faults
 
 
@@ -162,9 +189,11 @@ def _for_optimizer(
     return gradients, finite
 
 
-def _confirm(plan: Plan, phase: Phase, ledger: Ledger, finite: Tensor) -> Tensor:
+def confirm(
+    participants: list[Participant], phase: Phase, ledger: Ledger, finite: Tensor
+) -> Tensor:
     """Whether all participants agree to the step, or `None` if none of them may refuse."""
-    asked = [part for part in plan.participants if overrides(part, "confirm_update")]
+    asked = [part for part in participants if overrides(part, "confirm_update")]
     if not asked:
         return None
     sound = [ops.equal(fault, 0) for fault in ledger.of("fault").values()]
@@ -196,13 +225,12 @@ def _optimize(plan: Plan, gradients: Tensors, weights: list[keras.Variable]) -> 
         )
 
 
-def _update_hooks(plan: Plan, logs: HookLogs, phase: Phase, ledger: Ledger) -> None:
-    for part in plan.participants:
+def _update_hooks(update: Update, phase: Phase, ledger: Ledger) -> None:
+    for part in update.participants:
         if overrides(part, "on_update"):
             tell(part, ledger, phase)
-    logs.phase = "train"
-    logs.update_state(phase.ledger.of("log"))
-    backend.training.count(plan.network.step)
+    update.log(phase.ledger.of("log"), None)
+    update.count()
 
 
 def tell(participant: Participant, ledger: Ledger, phase: Phase) -> None:

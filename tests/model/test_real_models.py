@@ -123,7 +123,7 @@ def test_a_wrapped_models_own_step_is_said_not_to_be_carried_over():
         def train_step(self, *args):
             raise AssertionError
 
-    with pytest.warns(UserWarning, match=r"its own train_step.*`fit_step`") as caught:
+    with pytest.warns(UserWarning, match=r"its own train_step.*`kx.attach") as caught:
         kx.ExtGradModel(Custom([layers.Dense(1)]))
     assert caught[0].filename == __file__
 

@@ -12,11 +12,14 @@ import jax.extend
 import keras
 import numpy as np
 from jax import custom_derivatives
+from jax._src.interpreters import ad
 from jax.experimental import sparse
+from jax.extend.core import primitives
 
 from keras_extgrad.values.types import Tensor, Tensors
 
 from .. import interface
+from .identity import identity
 
 with jax.ensure_compile_time_eval():
     _EAGER = jax.extend.core.get_opaque_trace_state()
@@ -72,6 +75,19 @@ def _attach(
     return node(inputs, outputs, saved)
 
 
+def _filling_in(transpose: Callable[..., None]) -> Callable[..., None]:
+    """Mends JAX's rule for `scan`, which fails if no gradient reaches one of its outputs."""
+
+    def wrapper(gradients: Tensors, *args: Any, **params: Any) -> None:
+        if not all(isinstance(gradient, ad.Zero) for gradient in gradients):
+            transpose(list(map(ad.instantiate_zeros, gradients)), *args, **params)
+
+    return wrapper
+
+
+ad.fancy_transposes[primitives.scan_p] = _filling_in(ad.fancy_transposes[primitives.scan_p])
+
+
 class _Mailbox:
     """Passes seeds and gradients around `jax.vjp`, which would turn each `None` into zeros."""
 
@@ -120,14 +136,18 @@ def explaining_leaks() -> Iterator[None]:
         raise ValueError(
             "The model uses a tensor whose pass has ended. That happens if a tensor reaches a "
             "recomputed stage by another way than its arguments, such as an attribute. Pass the "
-            "tensor as an argument, or leave out `recompute`."
+            "tensor as an argument, or leave out `recompute`. It also happens if JAX has kept the "
+            "trace of a function that reads weights. Give `scan`, `jit` or `checkpoint` a new "
+            "function in each call."
         ) from error
 
 
 class Autodiff(interface.Autodiff):
-    conjugates = True
+    conjugates = seals = True
+    replacers = ("ad_checkpoint.py:fun_remat", "custom_derivatives.py:__call__")
     scope = _ForwardScope
     first_pass = _FirstPass
+    identity = staticmethod(identity)
 
     def vjp(
         self, function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
@@ -145,6 +165,11 @@ class Autodiff(interface.Autodiff):
 
         _, run, results = jax.vjp(scalar, primals, has_aux=True)
         return results, Pullback(run, mailbox)
+
+    def grad(
+        self, function: Callable[[Tensors], tuple[Tensor, Tensors]], primals: Tensors
+    ) -> tuple[Tensors, Tensors]:
+        return jax.grad(function, has_aux=True)(primals)
 
     def attach(
         self, inputs: Tensors, outputs: Tensors, saved: Tensors, backward: interface.Backward

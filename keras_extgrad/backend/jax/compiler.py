@@ -1,6 +1,8 @@
 """Compilation with `jax.jit`."""
 
 import functools
+import itertools
+import weakref
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import jax
 import jax.extend
 import keras
+import numpy as np
 from jax.experimental import io_callback
 
 from keras_extgrad.values import state, structure
@@ -16,6 +19,10 @@ from keras_extgrad.values.types import Nested, Tensor, Tensors
 from .. import errors, interface
 from .autodiff import Pullback, explaining_leaks, tracing
 
+# JAX keeps a function's trace, with the weights that it read from its closure, as long as the
+# function lives. In this context it keeps them apart.
+_rehearsal, _rehearsals = jax.make_user_context(), itertools.count()
+
 
 def variables_used(function: Callable[..., Any], *args: Any) -> list[keras.Variable]:
     """Traces `function` without running it, which also makes the variables that it builds."""
@@ -23,7 +30,7 @@ def variables_used(function: Callable[..., Any], *args: Any) -> list[keras.Varia
     def rehearse(*args: Any) -> None:
         function(*args)
 
-    with state.Tracking() as scope, explaining_leaks():
+    with state.Tracking() as scope, explaining_leaks(), _rehearsal(next(_rehearsals)):
         jax.eval_shape(rehearse, *args)
     return list(scope.used.values())
 
@@ -45,8 +52,32 @@ def _unpack(arrays: tuple[Tensors, Tensors], layout: _Layout) -> Nested:
     return value if layout[0] is None else (layout[0].unflatten(arrays[0]), *value)
 
 
+_UNCOMPILED = ("BatchTrace", "EvalTrace", "JaxprTrace", "JVPTrace", "LinearizeTrace")
+
+
+class _HostSum(interface.RunningSum):
+    """Lives on the host, since a compiled function returns only what its author meant it to."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._total = np.zeros(shape)
+
+    def add(self, value: Tensor) -> None:
+        jax.debug.callback(self._take, jax.lax.stop_gradient(value))
+
+    def _take(self, value: Any) -> None:
+        self._total += np.asarray(value)
+
+    def read(self) -> np.ndarray:
+        jax.effects_barrier()
+        return self._total
+
+    def reset(self) -> None:
+        self.read().fill(0)
+
+
 class Compiler(interface.Compiler):
-    compiles = True
+    compiles = freezes_variables = True
+    tries_cells = False
 
     def compile(self, function: Callable[..., Nested]) -> Callable[..., Nested]:
         # JAX gets only a number for each layout. Its caches would keep one's objects alive.
@@ -88,6 +119,23 @@ class Compiler(interface.Compiler):
 
     def trace_identity(self) -> Any:
         return jax.extend.core.get_opaque_trace_state()
+
+    def graphs(self) -> list[Any]:
+        found, trace = [], jax.extend.core.find_top_trace(())
+        while trace is not None:
+            if type(trace).__name__ not in _UNCOMPILED:
+                found.append(weakref.ref(trace))
+            trace = getattr(trace, "parent_trace", None)
+        return found
+
+    def traces_loops(self) -> bool:
+        return not jax.config.jax_disable_jit
+
+    def running_sum(self, shape: tuple[int, ...]) -> interface.RunningSum:
+        return _HostSum(shape)
+
+    def rehearsing(self) -> AbstractContextManager[Any]:
+        return _rehearsal(next(_rehearsals))
 
     def outside_trace(self) -> AbstractContextManager[Any]:
         return jax.ensure_compile_time_eval()

@@ -44,6 +44,37 @@ class Training(interface.Training):
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
 
+    def guard(
+        self, model: keras.Model, function: Callable[..., Any], *, uses_host: bool
+    ) -> Callable[..., Any]:
+        def guarded(values: Any, iterator: Any) -> Any:
+            # A step takes over the buffers that it is given, and one that calls the host can fail.
+            given = _copy(values) if uses_host else values
+            try:
+                with errors.as_raised(), explaining_leaks():
+                    result = function(given, iterator)
+                    return jax.block_until_ready(result) if uses_host else result
+            except StopIteration:
+                raise
+            except BaseException:
+                if not any(value.is_deleted() for value in itertools.chain(*values)):
+                    private.hold_state(model, values)
+                raise
+
+        return guarded
+
+    def carried(self, model: keras.Model, phase: str, arguments: tuple[Any, ...]) -> states.Values:
+        groups = zip(_state_groups(model, phase == "train"), arguments[0], strict=False)
+        return [pair for group in groups for pair in zip(*group, strict=True)]
+
+
+def _state_groups(model: keras.Model, training: bool) -> Iterator[list[keras.Variable]]:
+    yield model.trainable_variables
+    yield model.non_trainable_variables
+    if training:
+        yield model.optimizer.variables
+    yield model.metrics_variables
+
 
 class _Borrowed:
     """The variables that a model's steps use although Keras does not list them for it."""
@@ -63,18 +94,11 @@ class Trainer(interface.Trainer):
         step = self._train_on if training else self._test_on
         return step(*keras.utils.unpack_x_y_sample_weight(data))
 
-    def _state_groups(self, training: bool) -> Iterator[list[keras.Variable]]:
-        yield self.trainable_variables
-        yield self.non_trainable_variables
-        if training:
-            yield self.optimizer.variables
-        yield self.metrics_variables
-
     def _run_stateless(self, values: tuple[Tensors, ...], data: Nested, *, training: bool) -> Any:
-        variables = itertools.chain(*self._state_groups(training))
+        variables = itertools.chain(*_state_groups(self, training))
         with states.Scope(zip(variables, itertools.chain(*values), strict=True)) as scope:
             logs = self._step_on(data, training=training)
-        groups = list(self._state_groups(training))
+        groups = list(_state_groups(self, training))
         for variable in itertools.chain(*groups):
             scope.updates.pop(id(variable), None)
         # What is left was assigned in an eager step, or is caught by the rehearsal.
@@ -88,17 +112,20 @@ class Trainer(interface.Trainer):
         self, batch: Nested, build: Callable[[Nested], None], *, training: bool
     ) -> None:
         build(batch)
-        if self.run_eagerly or not self.jit_compile:
+        is_unbuilt = training and not self.optimizer.built
+        if not is_unbuilt and (self.run_eagerly or not self.jit_compile):
             return
         # A compiled step sees only the variables that Keras lists before the step is traced.
         name = "train_step" if training else "test_step"
         if getattr(type(self), name) is not getattr(Trainer, name):
-            values = [[v.value for v in group] for group in self._state_groups(training)]
+            values = [[v.value for v in group] for group in _state_groups(self, training)]
             function = functools.partial(getattr(self, name), tuple(values))
         else:
             function = functools.partial(self._step_on, training=training)
         used = variables_used(function, batch)
-        known = set(map(id, itertools.chain(*self._state_groups(training=True))))
+        if training and not self.optimizer.built:  # Only that step has built the layers.
+            self.optimizer.build(self.trainable_variables)
+        known = set(map(id, itertools.chain(*_state_groups(self, training=True))))
         borrowed = self.__dict__.setdefault("_borrowed", _Borrowed())
         borrowed.variables += [variable for variable in used if id(variable) not in known]
         if keras.distribution.distribution() is not None:
@@ -109,21 +136,7 @@ class Trainer(interface.Trainer):
         return vars(self)["_borrowed"].variables if "_borrowed" in vars(self) else []
 
     def _guard(self, function: Callable[..., Any], *, uses_host: bool) -> Callable[..., Any]:
-        def guarded(values: Any, iterator: Any) -> Any:
-            # A step takes over the buffers that it is given, and one that calls the host can fail.
-            given = _copy(values) if uses_host else values
-            try:
-                with errors.as_raised(), explaining_leaks():
-                    result = function(given, iterator)
-                    return jax.block_until_ready(result) if uses_host else result
-            except StopIteration:
-                raise
-            except BaseException:
-                if not any(value.is_deleted() for value in itertools.chain(*values)):
-                    private.hold_state(self, values)
-                raise
-
-        return guarded
+        return Training().guard(self, function, uses_host=uses_host)
 
 
 @jax.jit

@@ -3,6 +3,7 @@
 import contextvars
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -42,6 +43,7 @@ class Pullback:
 
 
 class Autodiff(interface.Autodiff):
+    replacers = ("custom_gradient.py:decorated",)
     scope = scopes.ForwardScope
     first_pass = operations.FirstPass
 
@@ -55,6 +57,37 @@ class Autodiff(interface.Autodiff):
             targets, results = function(sources)
         return results, Pullback(tape, targets, sources)
 
+    def grad(
+        self, function: Callable[[Tensors], tuple[Tensor, Tensors]], primals: Tensors
+    ) -> tuple[Tensors, Tensors]:
+        sources = list(map(tf.identity, primals))
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(sources)
+            target, results = function(sources)
+        found = tape.gradient(target, sources, unconnected_gradients="zero")
+        return list(map(dense, found)), results
+
+    def identity(
+        self,
+        values: Tensors,
+        extras: Tensors,
+        saved: Tensors,
+        backward: interface.Backward,
+        on_tangent: Callable[[], None],
+    ) -> Tensors:
+        is_made, count = False, len(extras)
+
+        def either_mode(saved: Tensors, gradients: Tensors) -> Tensors:
+            if is_made:
+                return backward(saved, gradients)
+            # Forward mode transposes the backward function, while the node is still being made.
+            on_tangent()
+            return [*gradients, *[None] * count]
+
+        results = self.attach([*values, *extras], values, saved, either_mode)
+        is_made = True
+        return results
+
     def attach(
         self, inputs: Tensors, outputs: Tensors, saved: Tensors, backward: interface.Backward
     ) -> Tensors:
@@ -65,15 +98,17 @@ class Autodiff(interface.Autodiff):
         known = set(map(id, inputs))
         extra = [output for output in outputs if id(output) not in known]
         # TensorFlow fills in zeros for an output that no gradient reaches, so arrivals are noted.
-        arrived: set[int] = set()
-        several = len(outputs) > 1
+        arrived = set(range(len(outputs)))
+        several, is_made = len(outputs) > 1, False
 
         def node_backward(*filled: Tensor) -> Tensors:
             gradients = [
                 dense(g) if i in arrived or not several else None for i, g in enumerate(filled)
             ]
-            arrived.clear()
-            results = backward(saved, gradients)
+            if is_made:
+                arrived.clear()
+            with graph.keeping_effects():
+                results = backward(saved, gradients)
             if _rehearsing.get():
                 tf.nest.map_structure(tf.identity, saved, expand_composites=True)
                 pairs = zip(results, inputs, strict=True)
@@ -82,7 +117,10 @@ class Autodiff(interface.Autodiff):
 
         derivative = _owned_by_graph(node_backward)
         results = tf.custom_gradient(lambda *_: (outputs, derivative))(*inputs, *extra)
-        return [_noting(arrived, *item) for item in enumerate(results)] if several else results
+        results = [_noting(arrived, *item) for item in enumerate(results)] if several else results
+        is_made = True  # Until now, only forward mode can have asked for the derivative.
+        arrived.clear()
+        return results
 
     def detach(self, value: Tensor) -> Tensor:
         if isinstance(value, tf.SparseTensor | tf.RaggedTensor):
@@ -92,6 +130,20 @@ class Autodiff(interface.Autodiff):
     def may_differentiate(self, training: bool) -> bool:
         # A graph may be traced without a tape, and called under one.
         return record.could_possibly_record() or (training and graph.current() is not None)
+
+    def is_taped(self) -> bool:
+        return record.could_possibly_record()
+
+    def hooked_loop(self) -> AbstractContextManager[Any]:
+        return graph.late_loop_derivatives()
+
+    def pull_hooked_loop(self, outputs: Tensors, subject: str) -> None:
+        if record.should_record_backprop(outputs):
+            raise ValueError(
+                f"A derivative is taken through {subject} under another tape, but a compiled loop "
+                "with hooks in it gives no second derivative on this backend. Give the layer "
+                "`unroll=True`, or make that call under `kx.paused()`."
+            )
 
     def source(self, variable: keras.Variable) -> Tensor:
         return scopes.source(variable)
@@ -124,13 +176,10 @@ def _noting(arrived: set[int], index: int, output: Tensor) -> Tensor:
 
 def _owned_by_graph(derivative: Callable[..., Tensors]) -> Callable[..., Tensors]:
     """`derivative` for a registry that never forgets, and would keep a whole model alive."""
-    traced: Any = graph.current()
-    if traced is None:
+    if graph.current() is None:
         return derivative
-    while traced is not None:
+    for traced in graph.enclosing():
         traced.extgrad_derivatives = getattr(traced, "extgrad_derivatives", [])
         traced.extgrad_derivatives.append(derivative)
-        outer = getattr(traced, "outer_graph", None)
-        traced = outer if getattr(outer, "building_function", False) else None
     weak: Any = weakref.ref(derivative)
     return lambda *gradients: weak()(*gradients)

@@ -1,6 +1,7 @@
 """Control flow, checks and host calls that work eagerly, in a graph and under XLA."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -34,6 +35,9 @@ class Compiler(interface.Compiler):
 
     def trace_identity(self) -> Any:
         return graph.current()
+
+    def graphs(self) -> list[Any]:
+        return list(map(weakref.ref, graph.enclosing()))
 
     def this_trace(self) -> Callable[[], AbstractContextManager[Any]]:
         return functools.partial(graph.entering, graph.current())

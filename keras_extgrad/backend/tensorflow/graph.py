@@ -18,6 +18,15 @@ def current() -> tf.Graph | None:
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
+def enclosing() -> Iterator[Any]:
+    """The graph that is being traced, and those that it is traced inside."""
+    graph: Any = current()
+    while graph is not None:
+        yield graph
+        outer = getattr(graph, "outer_graph", None)
+        graph = outer if getattr(outer, "building_function", False) else None
+
+
 def entering(graph: tf.Graph | None) -> contextlib.AbstractContextManager[Any]:
     """A context that adds operations to `graph`, which encloses the current one."""
     if current() is graph:
@@ -31,6 +40,32 @@ def in_function(outer: tf.Graph | None) -> bool:
     while graph is not outer and getattr(graph, "is_control_flow_graph", False):
         graph = graph.outer_graph if graph.outer_graph.building_function else None
     return graph is not outer and graph is not None
+
+
+@contextlib.contextmanager
+def late_loop_derivatives() -> Iterator[None]:
+    """A context in which a loop's derivative is traced when it is asked for, and to first order.
+
+    Under a persistent tape, TensorFlow traces those of all orders in the forward pass, unless the
+    graph's name says that it is doing so already.
+    """
+    graph: Any = current()
+    name, graph.name = graph.name, f"{graph.name}_cflow_gradient_wrapper"
+    try:
+        yield
+    finally:
+        graph.name = name
+
+
+@contextlib.contextmanager
+def keeping_effects() -> Iterator[None]:
+    """Makes sums and checks run in the backward graph of a `tf.function`, which prunes them."""
+    graph: Any = current()
+    before = graph.num_operations() if getattr(graph, "name", "").startswith("__backward") else None
+    yield
+    for op in () if before is None else graph.get_operations()[before:]:
+        if op.type in ("Assert", "AssignVariableOp"):
+            graph.control_outputs.append(op)
 
 
 def under_xla() -> bool:

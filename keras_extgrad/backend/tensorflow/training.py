@@ -32,6 +32,11 @@ class Training(interface.Training):
         with private.blind_to_replicas(optimizer) if blind else contextlib.nullcontext():
             super().optimize(optimizer, gradients, weights, gaps=gaps)
 
+    def guard(
+        self, model: keras.Model, function: Callable[..., Any], *, uses_host: bool
+    ) -> Callable[..., Any]:
+        return as_raised()(function)
+
     @contextlib.contextmanager
     def updating(self, optimizer: keras.Optimizer, weights: list[keras.Variable]) -> Iterator[None]:
         # Even for one replica, Keras sums the gradients in one IdentityN. The graph optimiser

@@ -1,7 +1,8 @@
 """PyTorch: autograd, run operation by operation."""
 
-from ..interface import Compiler, Devices, Replicas
+from ..interface import Devices, Replicas
 from .autodiff import Autodiff
+from .compiler import Compiler
 from .training import Trainer, Training
 from .values import Values
 

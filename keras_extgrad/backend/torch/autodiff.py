@@ -1,6 +1,7 @@
 """Differentiation with `torch.autograd`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,48 +14,7 @@ from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import interface
-from . import randomness
-from .values import version
-
-
-def _detach(value: Any) -> Any:
-    return value.detach() if isinstance(value, torch.Tensor) else value
-
-
-class _Overwritten(torch.Tensor):
-    """Stands for a tensor whose values have changed since it was saved. It keeps the shape."""
-
-    _HARMLESS = ("__get__", "__len__", "clone", "detach", "is_complex", "is_floating_point", "to")
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function in (torch.zeros_like, torch.ones_like):
-            return function(args[0].as_subclass(torch.Tensor), **kwargs or {})
-        if getattr(function, "__name__", None) in cls._HARMLESS:
-            return super().__torch_function__(function, types, args, kwargs)
-        raise ValueError(
-            "A hook or a backward pass reads a tensor of the forward pass that has since been "
-            "changed in place. Write `x = x + y` for `x += y`, and avoid `inplace=True`."
-        )
-
-
-class _Attached(torch.autograd.Function):
-    @staticmethod
-    def forward(node: Any, parts: tuple[Tensors, Tensors, interface.Backward], *inputs: Any) -> Any:
-        outputs, saved, node.derivative = parts
-        node.set_materialize_grads(False)
-        # `save_for_backward` would refuse a later `x += y` even if nothing reads the old values.
-        node.kept = [(value, version(value)) for value in saved]
-        return tuple(map(_detach, outputs))
-
-    @staticmethod
-    def backward(node: Any, *gradients: Any) -> Any:
-        if all(gradient is None for gradient in gradients):
-            return (None,) * len(node.needs_input_grad)
-        saved = [v if version(v) == then else v.as_subclass(_Overwritten) for v, then in node.kept]
-        return None, *node.derivative(saved, list(gradients))
+from . import nodes, randomness
 
 
 def _leaves(results: Tensors, stop: interface.Backward | None = None) -> Tensors:
@@ -98,7 +58,7 @@ class _FirstPass(interface.FirstPass):
         return self._draws.recording()
 
     def cut(self, value: Tensor) -> Tensor:
-        return _Attached.apply(([value], [], self.refuse), value)[0]
+        return nodes.Attached.apply(([value], [], self.refuse), value)[0]
 
     def is_closed(self, results: Tensors, weights: Tensors) -> bool:
         known = set(map(id, weights))
@@ -124,48 +84,104 @@ class _FirstPass(interface.FirstPass):
             buffer.data = value.clone()
 
 
+def _is_parameter(value: Tensor) -> bool:
+    """A wrapped torch.nn.Module reads its parameters directly, so they have to stay themselves."""
+    return isinstance(value, torch.nn.Parameter) and value.requires_grad
+
+
+class _Gate:
+    """Keeps a function's own pullback out of its inputs' history, where a weight may be too."""
+
+    is_open = True
+
+    def source(self, value: Tensor) -> Tensor:
+        if not value.requires_grad:
+            return value.detach().requires_grad_()
+        return nodes.Attached.apply(([value], [], self._backward), value)[0]
+
+    def _backward(self, _: Tensors, gradients: Tensors) -> Tensors:
+        return gradients if self.is_open else [None]
+
+
+def _pull(
+    targets: Tensors,
+    sources: Tensors,
+    seeds: Tensors,
+    wanted: Sequence[int],
+    keep: bool,
+    nests: bool = False,
+) -> Tensors:
+    pairs = zip(targets, seeds, strict=True)
+    seeded = [(t, seed) for t, seed in pairs if seed is not None and t.requires_grad]
+    if not seeded or not wanted:
+        return [None] * len(wanted)
+    outputs, gradients = zip(*seeded, strict=True)
+    inputs = [sources[index] for index in wanted]
+    options = {"retain_graph": keep, "create_graph": nests, "allow_unused": True}
+    frozen = [source.requires_grad_() for source in inputs if not source.requires_grad]
+    try:
+        return list(torch.autograd.grad(outputs, inputs, gradients, **options))
+    finally:
+        for source in frozen:  # Its layer was frozen after the forward pass.
+            source.requires_grad_(False)
+
+
 class Autodiff(interface.Autodiff):
     pullbacks_nest = False
+    replacers = ("checkpoint.py:forward",)
+    repeaters = ("checkpoint.py:checkpoint",)
     scope = _ForwardScope
     first_pass = _FirstPass
+    identity = staticmethod(nodes.identity)
 
     def vjp(
         self, function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
     ) -> tuple[Tensors, interface.Pullback]:
-        # A wrapped torch.nn.Module reads its parameters directly, so they have to stay themselves.
-        sources = [
-            primal
-            if isinstance(primal, torch.nn.Parameter) and primal.requires_grad
-            else primal.detach().requires_grad_()
-            for primal in primals
-        ]
+        sources = [p if _is_parameter(p) else p.detach().requires_grad_() for p in primals]
         with torch.enable_grad():
             targets, results = function(sources)
+        return list(map(nodes.detach, results)), functools.partial(_pull, targets, sources)
+
+    def nestable_vjp(
+        self, function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
+    ) -> tuple[Tensors, interface.Pullback]:
+        if not torch.is_grad_enabled():
+            return self.vjp(function, primals)
+        gate = _Gate()
+        sources = [p if _is_parameter(p) else gate.source(p) for p in primals]
+        targets, results = function(sources)
 
         def pullback(seeds: Tensors, wanted: Sequence[int], keep: bool) -> Tensors:
-            pairs = zip(targets, seeds, strict=True)
-            seeded = [(t, seed) for t, seed in pairs if seed is not None and t.requires_grad]
-            if not seeded or not wanted:
-                return [None] * len(wanted)
-            outputs, gradients = zip(*seeded, strict=True)
-            inputs = [sources[index] for index in wanted]
-            options = {"retain_graph": keep, "allow_unused": True}
-            frozen = [source.requires_grad_() for source in inputs if not source.requires_grad]
-            try:
-                return list(torch.autograd.grad(outputs, inputs, gradients, **options))
-            finally:
-                for source in frozen:  # Its layer was frozen after the forward pass.
-                    source.requires_grad_(False)
+            with private.swapped(gate, is_open=False):
+                return _pull(targets, sources, seeds, wanted, True, torch.is_grad_enabled())
 
-        return list(map(_detach, results)), pullback
+        return results, pullback
+
+    def grad(
+        self, function: Callable[[Tensors], tuple[Tensor, Tensors]], primals: Tensors
+    ) -> tuple[Tensors, Tensors]:
+        if nodes.transform_level() is not None:
+            return torch.func.grad(function, has_aux=True)(primals)
+        nests = torch.is_grad_enabled()
+        with torch.enable_grad():
+            sources = [x.clone().requires_grad_() for x in primals]
+            target, results = function(sources)
+        found = _pull(
+            [target], sources, [torch.ones_like(target)], range(len(sources)), True, nests
+        )
+        pairs = zip(found, sources, strict=True)
+        return [torch.zeros_like(x) if g is None else g for g, x in pairs], results
 
     def attach(
         self, inputs: Tensors, outputs: Tensors, saved: Tensors, backward: interface.Backward
     ) -> Tensors:
-        return list(_Attached.apply((outputs, saved, backward), *inputs))
+        return list(nodes.Attached.apply((outputs, saved, backward), *inputs))
 
     def detach(self, value: Tensor) -> Tensor:
-        return _detach(value)
+        return nodes.detach(value)
+
+    def release(self, value: Tensor) -> Tensor:
+        return nodes.detach(value)
 
     def unrecorded(self) -> AbstractContextManager[Any]:
         return torch.no_grad()

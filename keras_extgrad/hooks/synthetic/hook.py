@@ -6,12 +6,12 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_extgrad.derivatives import Linearized, vjp
 from keras_extgrad.hooks import axes, entries
 from keras_extgrad.hooks.synthetic import labels
 from keras_extgrad.hooks.synthetic.interface import Interface
 from keras_extgrad.model.standalone import StandaloneHook
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.derivatives import Linearized, vjp
 from keras_extgrad.protocol.settings import Setting
 from keras_extgrad.values import tensors
 from keras_extgrad.values.structure import map_present, present

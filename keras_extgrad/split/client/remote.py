@@ -69,11 +69,7 @@ class Remote(links.Linked, GradientHook):
         name: str = "remote",
     ) -> None:
         super().__init__(at=at, name=name)
-        if len(self.at) > 1:
-            raise ValueError(
-                f"Hook '{self.name}' takes one site, but got {len(self.at)}. To send several "
-                "tensors, have the model return them as a list."
-            )
+        self._check_one_site(len(self.at))
         link = links.Link(
             address,
             party=party,
@@ -90,6 +86,16 @@ class Remote(links.Linked, GradientHook):
         self._set_link(link)
         self._row_shape = None if output_shape is None else tuple(output_shape)
         self.__dict__.update(_found_shapes={}, _sent_ahead=None)
+
+    def build(self, shapes: dict[str, Any]) -> None:
+        self._check_one_site(len(shapes))
+
+    def _check_one_site(self, count: int) -> None:
+        if count > 1:
+            raise ValueError(
+                f"Hook '{self.name}' takes one site, but got {count}. To send several "
+                "tensors, have the model return them as a list."
+            )
 
     def on_activation(self, activation: Any, ctx: Context) -> Any:
         if ctx.recording or (ctx.training and ctx.y is not None):  # Part of a training step.

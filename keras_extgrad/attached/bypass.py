@@ -1,0 +1,139 @@
+"""Stops a step of a subclass's own that would train past the model's hooks."""
+
+import contextlib
+import contextvars
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+
+from keras_extgrad import backend, private
+from keras_extgrad.attached.attachment import among
+from keras_extgrad.protocol.hook import GradientHook, overrides
+from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
+from keras_extgrad.step import interception
+from keras_extgrad.step.node import Node
+from keras_extgrad.step.plan import Plan, sees_gradients
+from keras_extgrad.values.types import Nested, Tensors
+
+_guard: contextvars.ContextVar["Guard | None"] = contextvars.ContextVar("guard", default=None)
+
+
+class Guard:
+    """A guest that notes whether a gradient comes through hooked layers outside the model's passes.
+
+    Attributes:
+        is_bypassed: Whether one has.
+        has_applied: Whether the model has applied gradients of its own passes.
+    """
+
+    is_bypassed = has_applied = False
+
+    def __init__(self, model: keras.Model, hooks: list[GradientHook]) -> None:
+        self._model, self.hooks = weakref.ref(model), hooks
+
+    @property
+    def model(self) -> Any:
+        return self._model()
+
+    def enter(self, layer: keras.Layer, args: Any, kwargs: Any) -> AbstractContextManager[Any]:
+        is_own = getattr(interception.current(), "model", None) is self.model
+        is_attached = any(getattr(g, "is_own", False) for g in interception.guests_of(self.model))
+        if is_own or is_attached or interception.state().paused:
+            return contextlib.nullcontext()
+        return _Watcher(self, layer).observing()
+
+    def refuse(self) -> None:
+        raise ValueError(
+            f"The step of model '{self.model.name}' takes gradients by itself, and they go past "
+            f"its hooks {[hook.name for hook in self.hooks]}. Put the forward calls under "
+            "`with kx.attach(self):`. Put those that the hooks are to leave alone under "
+            "`with kx.paused():`."
+        )
+
+
+class _Watcher(interception.Observer):
+    """Leaves one node, at the output of the outermost call."""
+
+    def __init__(self, guard: Guard, layer: keras.Layer) -> None:
+        super().__init__(guard.model)
+        self.owner, self._key = guard, ("output", id(layer))
+
+    def wants(self, key: Key) -> bool:
+        return key == self._key
+
+    def visit(self, key: Key, activation: Nested) -> Nested:
+        guard, derivatives = self.owner, interception.state().derivatives
+
+        def pulled(_: Nested, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
+            guard.is_bypassed |= not any(derivative.is_pulling for derivative in derivatives)
+            return gradients, []
+
+        return Node(key, 0).attach(activation, None, [], (), pulled, lambda: None)[0]
+
+
+def guarded(model: keras.Model, plan: Callable[[], Plan | None], step: Any) -> Callable[..., Any]:
+    """`step`, which raises if it would apply a gradient that went past the hooks of `model`."""
+
+    @backend.compiler.plain
+    def wrapper(*args: Any) -> Any:
+        methods = "on_weight_gradients", "on_loss_gradients", "on_update"
+        hooks = [
+            h for h in model.hooks if sees_gradients(h) or any(overrides(h, m) for m in methods)
+        ]
+        guard, layers = Guard(model, hooks), _around_sites(model, plan()) if hooks else []
+        token = _guard.set(guard if hooks else None)
+        try:
+            for layer in layers:
+                interception.mark(layer, guard)
+            result = step(*args)
+        finally:
+            _guard.reset(token)
+            for layer in layers:
+                interception.unmark(layer, guard)
+        if guard.is_bypassed and not guard.has_applied:
+            guard.refuse()
+        return result
+
+    return wrapper
+
+
+def _around_sites(model: keras.Model, plan: Plan | None) -> list[keras.Layer]:
+    """The layers that are, or call, a hooked site. Without a plan, any may."""
+    if plan is None:
+        return [model, *private.sublayers(model, recursive=True)]
+    keys, inside = (
+        {key for places in plan.places.values() for key in places},
+        plan.network.outline.inside,
+    )
+    whole = [model, model.wrapped] if model.wrapped is not None else [model]
+    keys.discard(MODEL_OUTPUT)
+    reached = lambda key: {("output", key), ("input", key), *inside.get(key, ())}  # noqa: E731
+    return whole + [one for one in plan.layers if keys & reached(id(one)) and one not in whole]
+
+
+def is_guarding() -> bool:
+    return _guard.get() is not None
+
+
+def check(weights: list[Any]) -> None:
+    """Raises if `weights` are about to get gradients that went past the hooks."""
+    guard = _guard.get()
+    if guard is not None and guard.is_bypassed and among(weights, guard.model.weights):
+        guard.refuse()
+
+
+@contextlib.contextmanager
+def applying(model: keras.Model, *, is_from_pass: bool) -> Iterator[None]:
+    """The context of the model's own update, which runs the hooks that see only weights."""
+    guard = _guard.get()
+    if guard is None or guard.model is not model:
+        yield
+        return
+    if guard.is_bypassed and not is_from_pass and any(map(sees_gradients, guard.hooks)):
+        guard.refuse()
+    guard.has_applied = True
+    with private.swapped(guard, is_bypassed=False):
+        yield

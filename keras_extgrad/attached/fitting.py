@@ -1,0 +1,99 @@
+"""Makes Keras's own loops follow attached hooks: their steps, their callbacks and their logs."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_extgrad import backend, private
+from keras_extgrad.attached import steps
+from keras_extgrad.attached.attachment import Attachment, all_live, live
+from keras_extgrad.step import interception, logs
+
+
+def attachments_in(model: keras.Model) -> list[Attachment]:
+    """Those on `model` or on any of its layers."""
+    layers = [model, *private.sublayers(model, recursive=True)] if live else []
+    guests = {guest for layer in layers for guest in interception.guests_of(layer)}
+    return [one for one in all_live() if one in guests]
+
+
+def is_stale(model: keras.Model, phase: str) -> bool:
+    """Whether the model's function for a phase was made without hooks that are attached now."""
+    paused = interception.state().paused
+    return any(one.served.get(model, {}).get(phase) != paused for one in attachments_in(model))
+
+
+def _making(make: Callable[..., Any], phase: str) -> Callable[..., Any]:
+    name = f"{phase}_function"
+
+    @functools.wraps(make)
+    def wrapper(model: keras.Model, force: bool = False) -> Any:
+        attachments = attachments_in(model)
+        is_made = getattr(model, name, None) is not None
+        if not attachments or (is_made and not force and not is_stale(model, phase)):
+            return make(model, force)
+        for attachment in attachments:
+            _check_compilable(model, attachment)
+            attachment.served.setdefault(model, {})[phase] = interception.state().paused
+            for hook in attachment.hooks:
+                hook._settings.attached.add(model)
+        step = steps.announced(model, phase, getattr(model, f"{phase}_step"))
+        with private.swapped(model, **{f"{phase}_step": step}):
+            make(model, True)
+        uses_host = any(hook.uses_host for one in attachments for hook in one.hooks)
+        function = backend.training.guard(model, getattr(model, name), uses_host=uses_host)
+        setattr(model, name, function)
+        return None
+
+    return wrapper
+
+
+def _check_compilable(model: keras.Model, attachment: Attachment) -> None:
+    if not model.jit_compile or model.run_eagerly:
+        return
+    hosts = [hook for hook in attachment.hooks if hook.uses_host]
+    if not backend.compiler.compiles or (hosts and not backend.compiler.jit_calls_host):
+        raise ValueError(
+            f"Model '{model.name}' has `jit_compile=True`, which on this backend cannot compile "
+            f"the attached hooks {[hook.name for hook in hosts or attachment.hooks]}. Compile "
+            "with `jit_compile=False`."
+        )
+
+
+class _Report(keras.callbacks.Callback):
+    """Adds an attachment's logs to those of each epoch."""
+
+    def __init__(self, attachment: Attachment) -> None:
+        super().__init__()
+        self._logs = attachment.logs
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._logs.reset()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        logs.update(self._logs.read())
+
+
+def _fitting(fit: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(fit)
+    def wrapper(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+        attachments = [one for one in attachments_in(model) if not one.is_own]
+        if not attachments:
+            return fit(model, *args, **kwargs)
+        options = inspect.signature(fit).bind(model, *args, **kwargs).arguments
+        del options["self"]
+        for one in reversed(attachments):
+            own = [callback for hook in one.hooks for callback in hook.callbacks()]
+            logs.with_callbacks(options, [_Report(one), *own], one.logs.quiet.__contains__)
+        return fit(model, **options)
+
+    return wrapper
+
+
+keras.Model.fit = _fitting(keras.Model.fit)
+for _phase in ("train", "test", "predict"):
+    _name = f"make_{_phase}_function"
+    setattr(keras.Model, _name, _making(getattr(keras.Model, _name), _phase))

@@ -1,0 +1,51 @@
+"""The running means of what attached hooks log."""
+
+import collections
+from typing import Any
+
+import numpy as np
+
+from keras_extgrad import backend
+from keras_extgrad.attached import steps
+from keras_extgrad.backend.interface import RunningSum
+from keras_extgrad.step import logs
+from keras_extgrad.values.types import Tensor
+
+
+class RunningLogs:
+    """Unlike a metric, it needs no one to carry its variables through a compiled step.
+
+    Attributes:
+        quiet: The keys that a progress bar is to leave out.
+    """
+
+    def __init__(self) -> None:
+        self.quiet: set[str] = set()
+        self._owners: dict[str, int] = {}
+        self._groups: dict[tuple[str, tuple[Any, ...]], RunningSum] = {}
+
+    def add(self, entries: dict[Any, Any], overflow: Tensor = None) -> None:
+        """Takes the "log" entries of a ledger. What an `overflow` has spoilt is left out."""
+        phase = getattr(steps.current(), "phase", "train")
+        if not entries or phase == "predict":
+            return
+        key = "val_" if phase == "test" else "", tuple(entries)
+        if key not in self._groups:
+            logs.enrol(entries, self._owners, self.quiet)
+            self._groups[key] = backend.compiler.running_sum((2, len(entries)))
+        self._groups[key].add(logs.stacked(entries, overflow))
+
+    def read(self) -> dict[str, float]:
+        totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
+        for (prefix, keys), group in self._groups.items():
+            for (_, label, _), pair in zip(keys, group.read().T, strict=True):
+                totals[prefix + label] += pair
+        return {
+            label: float(total if label == logs.SKIPPED else total / weight)
+            for label, (total, weight) in totals.items()
+            if weight
+        }
+
+    def reset(self) -> None:
+        for group in self._groups.values():
+            group.reset()

@@ -1,0 +1,116 @@
+"""The autograd nodes whose backward pass calls Python."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from keras_extgrad.values.types import Tensor, Tensors
+
+from .. import interface
+from .values import version
+
+
+def detach(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) else value
+
+
+def transform_level() -> int | None:
+    """Which transformation of `torch.func` is running, if any."""
+    return torch._C._functorch.maybe_current_level()
+
+
+class _Overwritten(torch.Tensor):
+    """Stands for a tensor whose values have changed since it was saved. It keeps the shape."""
+
+    _HARMLESS = ("__get__", "__len__", "clone", "detach", "is_complex", "is_floating_point", "to")
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (torch.zeros_like, torch.ones_like):
+            return function(args[0].as_subclass(torch.Tensor), **kwargs or {})
+        if getattr(function, "__name__", None) in cls._HARMLESS:
+            return super().__torch_function__(function, types, args, kwargs)
+        raise ValueError(
+            "A hook or a backward pass reads a tensor of the forward pass that has since been "
+            "changed in place. Write `x = x + y` for `x += y`, and avoid `inplace=True`."
+        )
+
+
+def _prepare(node: Any, saved: Tensors, backward: interface.Backward) -> None:
+    node.set_materialize_grads(False)
+    # `save_for_backward` would refuse a later `x += y` even if nothing reads the old values.
+    node.kept, node.derivative = [(value, version(value)) for value in saved], backward
+
+
+def _pull(node: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+    count = len(node.needs_input_grad)
+    if all(gradient is None for gradient in gradients):
+        return (None,) * count
+    saved = [v if version(v) == then else v.as_subclass(_Overwritten) for v, then in node.kept]
+    found = None, *node.derivative(saved, list(gradients))
+    return found + (None,) * (count - len(found))
+
+
+class Attached(torch.autograd.Function):
+    """`Autodiff.attach`."""
+
+    @staticmethod
+    def forward(node: Any, parts: tuple[Tensors, Tensors, interface.Backward], *inputs: Any) -> Any:
+        outputs, saved, backward = parts
+        _prepare(node, saved, backward)
+        return tuple(map(detach, outputs))
+
+    backward = staticmethod(_pull)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rule:
+    values: int
+    extras: int
+    backward: interface.Backward
+    on_tangent: Callable[[], None]
+
+
+class _Transformable(torch.autograd.Function):
+    """An identity in the slower form that forward mode and `torch.func` need."""
+
+    @staticmethod
+    def forward(rule: _Rule, *inputs: Tensor) -> Any:
+        return tuple(value.clone() for value in inputs[: rule.values])
+
+    @staticmethod
+    def setup_context(node: Any, inputs: Any, output: Any) -> None:
+        node.rule = rule = inputs[0]
+        _prepare(node, inputs[1 + rule.values + rule.extras :], rule.backward)
+
+    backward = staticmethod(_pull)
+
+    @staticmethod
+    def jvp(node: Any, _: Any, *tangents: Tensor) -> Any:
+        node.rule.on_tangent()
+        return tangents[: node.rule.values]
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, rule: _Rule, *inputs: Tensor) -> Any:
+        batched = [
+            x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
+            for x, dim in zip(inputs, dims[1:], strict=True)
+        ]
+        return _Transformable.apply(rule, *batched), (0,) * rule.values
+
+
+def identity(
+    values: Tensors,
+    extras: Tensors,
+    saved: Tensors,
+    backward: interface.Backward,
+    on_tangent: Callable[[], None],
+) -> Tensors:
+    if transform_level() is None and torch.autograd.forward_ad._current_level < 0:
+        return list(Attached.apply((values, saved, backward), *values, *extras))
+    rule = _Rule(len(values), len(extras), backward, on_tangent)
+    return list(_Transformable.apply(rule, *values, *extras, *saved))

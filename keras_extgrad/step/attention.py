@@ -1,0 +1,21 @@
+"""Makes an attention layer form its probabilities when someone is at them.
+
+By default it calls one fused operation, in which they never exist as a tensor.
+"""
+
+import keras
+
+from keras_extgrad import private
+from keras_extgrad.step import interception, survey
+
+
+def _is_watched(layer: keras.Layer) -> bool:
+    key = "output", id(private.softmax_of(layer))
+    if private.uses_flash(layer) or not any(o.wants(key) for o in interception.observers()):
+        return False
+    if (surveyor := survey.current()) is not None and not layer.dropout:
+        surveyor.outline.fused.add(key)
+    return True
+
+
+private.unfuse_attention(_is_watched)

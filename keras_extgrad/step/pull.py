@@ -1,0 +1,183 @@
+"""Where the nodes of a forward pass lead, and what runs the hooks when they are pulled."""
+
+import contextlib
+import copy
+import operator
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+
+from keras_extgrad.protocol import copies
+from keras_extgrad.protocol.context import Context, Part, Phase
+from keras_extgrad.protocol.hook import GradientHook, only_reads_grad
+from keras_extgrad.protocol.ledger import Ledger
+from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
+from keras_extgrad.step import loss_scale
+from keras_extgrad.step.node import Node, Shown
+from keras_extgrad.step.plan import Plan, Watched
+from keras_extgrad.values.types import Nested, Tensors
+
+
+class Route:
+    """What a forward pass's derivatives refer to. It holds no tensor of that pass.
+
+    Attributes:
+        watched: The sites whose gradients a caller asks for.
+        by_hand: Whether the backward pass may start anywhere, and has to reach the inputs.
+        loss: What takes the place of the model's loss, if anything.
+        create_graph: Whether the results of both passes can be differentiated.
+        nodes: The sites that get a node.
+        differentiated: Those that a derivative has passed which the model took itself.
+    """
+
+    # Whether nodes keep the rows, as no one else does until they are pulled.
+    saves_part = False
+
+    def __init__(
+        self,
+        plan: Plan,
+        *,
+        training: bool,
+        recording: bool = True,
+        by_hand: bool = False,
+        watched: Watched | None = None,
+        loss: Any = None,
+        create_graph: bool = False,
+    ) -> None:
+        self.plan, self.training, self.recording = plan, training, recording
+        self.by_hand, self.watched = by_hand, watched or {}
+        self.loss, self.create_graph = loss, create_graph
+        at_output = [MODEL_OUTPUT] if plan.output_is_read else []
+        self.nodes = {*plan.backward, *self.watched, *at_output} if recording else set()
+        self.differentiated: set[Key | None] = set()
+        self._pull: Pull | None = None
+        self._is_running = False
+
+    @property
+    def model(self) -> keras.Layer:
+        """What the forward pass is a call of."""
+        return self.plan.model
+
+    def pull(self) -> "Pull | None":
+        """The step's backward pass. It is `None` in any other derivative."""
+        return self._pull
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether a derivative that comes through a node now is to leave its hooks alone."""
+        return self._pull is None
+
+    def pulling(
+        self, part: Part | None, scaling: dict[str, Any] | None = None
+    ) -> "AbstractContextManager[Pull | None]":
+        """The context in which a node runs its hooks, given what it has saved for that."""
+        return contextlib.nullcontext(self._pull)
+
+    def rehearsal(self, part: Part) -> "Pull":
+        """A backward pass like those to come, whose results go nowhere."""
+        return Pull(self, part, **loss_scale.of(self.plan.optimizer))
+
+    def passed_over(self, key: Key | None) -> None:
+        """Notes that a derivative has gone through a node without its hooks."""
+        if self._is_running:
+            self.differentiated.add(key)
+
+    @contextlib.contextmanager
+    def pulled_by(self, pull: "Pull | None") -> Iterator[None]:
+        """The context of a backward pass, or with `None`, of the forward pass or a repeat of it."""
+        outer = self._pull, self._is_running
+        self._pull, self._is_running = pull, pull is None
+        try:
+            yield
+        finally:
+            self._pull, self._is_running = outer
+
+
+class Pull(Phase):
+    """One backward pass, as hooks and nodes see it.
+
+    Attributes:
+        from_loss: Whether it starts at the loss, and not at a given output gradient.
+        regularize: Whether the model's penalties count.
+        single: Whether it is that of one loss among several. Hooks that it misses are left out.
+        in_loop: Whether it is the part of one that runs inside a compiled loop.
+    """
+
+    from_loss = regularize = True
+    single = in_loop = False
+
+    def __init__(self, route: Route, part: Part, **scaling: Any) -> None:
+        super().__init__(part, route.plan.network.step, training=route.training, **scaling)
+        self.route = route
+
+    def for_loop(self) -> "Pull":
+        """This pass inside a compiled loop, from which its ledger has to be carried out."""
+        inner = copy.copy(self)
+        inner.ledger, inner.output_gradient, inner.in_loop = Ledger(), None, True
+        return inner
+
+    def through_hooks(self, node: Node, shown: Shown) -> Tensors:
+        """What the hooks make of `shown.gradients`."""
+        route, flat = self.route, shown.gradients
+        if self.skips_overflow:
+            self.check_finite(flat, "")
+        for hook, name in () if node.is_paused else route.plan.backward.get(node.key, ()):
+            if node.key == MODEL_OUTPUT:
+                self.output_gradient = node.nest(flat)
+            views = {"output": shown.output, "pull_back": shown.pull_back}
+            ctx = self.context(hook, name, shown.activation, shown.call_index, **views)
+            ctx.arrived = shown.reached or flat is not shown.gradients
+            before, self.missed = flat, None
+            try:
+                flat = self._through(hook, node, flat, shown.reached, ctx)
+            except Exception as error:
+                if self.missed and (way_out := self._way_out(self.missed)):
+                    raise ValueError(
+                        f"Hook '{hook.name}' failed at '{name}' after it read `ctx.{self.missed}`, "
+                        f"which is None {way_out}"
+                    ) from error
+                raise
+            if flat is not before and node.key in route.differentiated:
+                self._warn_of_bypass(hook, name)
+        if node.key == MODEL_OUTPUT:
+            self.output_gradient = node.nest(flat)
+        if node.key in route.watched:
+            self.ledger.add("seen", (node.key, node.serial), node.nest(flat))
+        return flat
+
+    def _through(
+        self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
+    ) -> Tensors:
+        if self.single and not reached:
+            return flat
+        call: Any = operator.call if only_reads_grad(hook) else copies.lend
+        return replace(node, flat, call(hook.on_gradient, node.nest(flat), ctx), ctx)
+
+    def _way_out(self, missed: str) -> str | None:
+        if self.in_loop and missed == "output_gradient":
+            return "inside a compiled loop. Give the recurrent layer `unroll=True`."
+        return None
+
+    def _warn_of_bypass(self, hook: GradientHook, name: str) -> None:
+        warned = self.route.plan.network.warned
+        if name not in warned:
+            warned.add(name)
+            warnings.warn(
+                f"Hook '{hook.name}' changes the gradient at '{name}', and the model or its loss "
+                "also takes a derivative through that site. The loss reaches the layers below by "
+                "way of that derivative too, as by a skip connection, where no hook acts. To "
+                "freeze those layers, set `trainable=False`.",
+                stacklevel=2,
+            )
+
+
+def replace(node: Node, flat: Tensors, result: Nested, ctx: Context) -> Tensors:
+    """`flat` with the tensors that a hook returned, or `flat` itself if it returned no new one."""
+    if result is None:
+        return flat
+    new = node.unnest(ctx.conform(result, node.nest(flat), "The gradient"))
+    new = [old if leaf is None else leaf for leaf, old in zip(new, flat, strict=True)]
+    return flat if all(map(operator.is_, new, flat)) else new
