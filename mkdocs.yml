@@ -6,7 +6,9 @@ nav:
   - index.md
   - Guides:
       - hooks.md
+      - own-loop.md
       - outside.md
+      - second-order.md
       - toolbox.md
       - stages.md
       - distribution.md
