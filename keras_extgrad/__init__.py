@@ -34,6 +34,13 @@ class _Unloaded:
 
 
 def _register(keras: ModuleType) -> None:
+    release = tuple(map(int, keras.__version__.split(".")[:2]))
+    if keras.config.backend() == "torch" and release < (3, 16):
+        raise ImportError(
+            "On the PyTorch backend, keras_extgrad needs Keras 3.16 or newer, but "
+            f"{keras.__version__} is installed. Run `pip install --upgrade keras`, or set "
+            "KERAS_BACKEND to 'tensorflow' or 'jax'."
+        )
     for name in _SAVED_CLASSES:
         keras.saving.get_custom_objects().setdefault(f"{__name__}>{name}", _Unloaded(name))
 

@@ -124,7 +124,8 @@ def _as_tensors(
     precise = [*weights, *filter(ops.is_tensor, structure.flatten(inputs)[0])]
     is_double = getattr(function, "compute_dtype", None) == "float64"
     floatx = "float64" if is_double else tensors.floatx_for(precise)
-    return [tensors.as_batch(value, floatx=floatx) for value in inputs]
+    converted = [tensors.as_batch(value, floatx=floatx) for value in inputs]
+    return structure.map_tensors(backend.values.here, converted)
 
 
 def _total(result: Any) -> Tensor:
@@ -135,6 +136,10 @@ def _total(result: Any) -> Tensor:
             "up the results in the function, or use `kx.vjp`."
         )
     return ops.sum(backend.values.entries(result))
+
+
+def _as_seed(gradient: Any, like: Tensor) -> Tensor:
+    return backend.values.here(tensors.cast(gradient, tensors.dtype_of(like)), like)
 
 
 @dataclasses.dataclass
@@ -185,9 +190,7 @@ def vjp(
     @backend.compiler.plain
     def backward(gradient: Nested) -> tuple[Nested, Tensors]:
         gradient = tensors.match(gradient, output, "The output gradient", optional=True)
-        gradient = structure.map_present(
-            lambda leaf, like: tensors.cast(leaf, tensors.dtype_of(like)), gradient, output
-        )
+        gradient = structure.map_present(_as_seed, gradient, output)
         with private.swapped(derivative, is_pulling=True):
             of_inputs, of_weights = pullback(structure.map_tensors(autodiff.ascent, gradient))
         found = structure.map_tensors(backend.values.dense, (of_inputs, of_weights))

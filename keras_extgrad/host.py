@@ -1,6 +1,6 @@
 """Calls NumPy code from inside a step, compiled or not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -18,6 +18,7 @@ def call(
     *,
     what: str = "",
     borrow: bool = False,
+    native: bool = False,
 ) -> Nested:
     """Runs `function(*args)` on NumPy arrays, each time that the surrounding code runs.
 
@@ -31,6 +32,8 @@ def call(
             A first dimension of `None` stands for that of the first tensor in `args`.
         what: Names the results in an error.
         borrow: Skips copying the arrays, for a function that neither changes nor keeps them.
+        native: Whether `function` also takes the tensors of a backend that compiles nothing, which
+            then stay on their device.
     """
     arguments, skeleton = structure.flatten(tuple(args))
     rows = arguments[0].shape[0] if arguments and len(arguments[0].shape) else None
@@ -39,11 +42,13 @@ def call(
     )
     expected = structure.unflatten(result_skeleton, specs)
 
-    def on_host(arrays: list[Any]) -> list[Any]:
-        given = map(np.asarray if borrow else np.array, arrays)
+    def run(given: Iterable[Any]) -> list[Any]:
         result = function(*structure.unflatten(skeleton, given))
         matched = tensors.match(result, expected, what or "The result of a host function")
-        pairs = zip(structure.flatten_like(result_skeleton, matched), specs, strict=True)
+        return structure.flatten_like(result_skeleton, matched)
+
+    def on_host(arrays: list[Any]) -> list[Any]:
+        pairs = zip(run(map(np.asarray if borrow else np.array, arrays)), specs, strict=True)
         return [np.asarray(tensors.to_numpy(leaf), _numpy_dtype(spec)) for leaf, spec in pairs]
 
     if private.symbolic():
@@ -51,6 +56,10 @@ def call(
         count = keras.ops.shape(arguments[0])[0] if is_open else 1
         shapes = [[count if size is None else size for size in spec.shape] for spec in specs]
         results = [keras.ops.zeros(s, spec.dtype) for s, spec in zip(shapes, specs, strict=True)]
+    elif native and not backend.compiler.compiles:
+        given = map(backend.autodiff.detach, arguments)
+        pairs = zip(run(given if borrow else map(backend.values.copy, given)), specs, strict=True)
+        results = [keras.ops.convert_to_tensor(leaf, spec.dtype) for leaf, spec in pairs]
     else:
         results = backend.compiler.host_call(on_host, arguments, specs)
     return structure.unflatten(result_skeleton, results)

@@ -375,11 +375,41 @@ def building_at_once() -> contextlib.AbstractContextManager[None]:
 
 
 def same_call_context() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Makes contexts in which layers inherit `training` and its like as they would now."""
-    saved = copy.copy(global_state.get_global_attribute("current_call_ctx"))
+    """Makes contexts in which layers inherit `training` and its like as they would now.
+
+    In any thread, unseeded random numbers then come from this one's generator.
+    """
+    saved, thread = copy.copy(global_state.get_global_attribute("current_call_ctx")), thread_state()
     if saved is not None:
         saved.entry_layer = None  # It would keep the whole model alive.
-    return lambda: _global("current_call_ctx", copy.copy(saved))
+
+    @contextlib.contextmanager
+    def context() -> Iterator[None]:
+        with _global("current_call_ctx", copy.copy(saved)), as_in_thread(thread):
+            yield
+
+    return context
+
+
+def thread_state() -> dict[str, Any]:
+    """What Keras calls its global state, of which each thread has its own."""
+    return global_state.GLOBAL_STATE_TRACKER.__dict__
+
+
+@contextlib.contextmanager
+def as_in_thread(state: dict[str, Any]) -> Iterator[None]:
+    """A context with the global seed generator and the distribution of another `thread_state`."""
+    names = ("global_seed_generator", "distribution") if state is not thread_state() else ()
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            stack.enter_context(_global(name, state.get(name)))
+        yield
+        state.update({name: thread_state()[name] for name in names if state.get(name) is None})
+
+
+def torch_device() -> str:
+    """Where the PyTorch backend puts new tensors."""
+    return _backend.ops.core.get_device()
 
 
 def store_anew(variable: keras.Variable, value: Any) -> None:
@@ -402,6 +432,46 @@ def without_reduction(optimizer: keras.Optimizer, strategy: Any) -> Iterator[Non
         for worker in workers(optimizer):
             stack.enter_context(swapped(worker, _all_reduce_sum_gradients=list, **changes))
         yield
+
+
+def around_updates(
+    place: Callable[..., Any], *, clip: Callable[..., Any], change: Callable[..., None]
+) -> None:
+    """Has every optimizer run the parts of its update through these functions.
+
+    Args:
+        place: Takes the gradients and their weights, and gives the gradients to use.
+        clip: Takes the optimizer, its clipping and the gradients.
+        change: Takes the optimizer, its weight decay or its update, the weights, and the further
+            arguments of that function: none, or the gradients and the learning rate.
+    """
+    apply_gradients = keras.Optimizer._backend_apply_gradients
+
+    def wrapper(optimizer: keras.Optimizer, grads: Any, weights: Any) -> None:
+        step = optimizer._backend_update_step
+
+        def update(grads: Any, weights: Any, rate: Any) -> None:
+            change(optimizer, lambda w, g, rate: step(g, w, rate), weights, grads, rate)
+
+        with swapped(
+            optimizer,
+            _clip_gradients=functools.partial(clip, optimizer, optimizer._clip_gradients),
+            _apply_weight_decay=functools.partial(change, optimizer, optimizer._apply_weight_decay),
+            _backend_update_step=update,
+        ):
+            apply_gradients(optimizer, place(grads, weights), weights)
+
+    keras.Optimizer._backend_apply_gradients = wrapper
+
+
+def without_ddp(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """Keeps the PyTorch backend from wrapping `model` in `DistributedDataParallel`."""
+    return swapped(model, _initialize_ddp=lambda: None)
+
+
+def without_jit(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """A context in which `model` makes its functions as with `jit_compile=False`."""
+    return swapped(model, _jit_compile=False)
 
 
 @contextlib.contextmanager

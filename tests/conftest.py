@@ -10,6 +10,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # Idle threads spin, and tests ru
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Compiling is most of a test's time.
 
+if os.environ.get("KERAS_TORCH_DEVICE") == "sim":
+    import tests.device.simulator  # noqa: F401
+
 import keras
 import pytest
 

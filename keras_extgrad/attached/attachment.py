@@ -218,6 +218,9 @@ def _check_suits(hook: GradientHook) -> None:
         "to change its state in `on_update`, which a pure function cannot": (
             backend.compiler.freezes_variables and overrides(hook, "on_update")
         ),
+        "the totals of all processes in `on_update`": (
+            backend.replicas.averages_gradients() and overrides(hook, "on_update")
+        ),
     }
     for what, is_needed in needs.items():
         if is_needed:

@@ -1,8 +1,11 @@
 """Makes Keras's own loops follow attached hooks: their steps, their callbacks and their logs."""
 
+import contextlib
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -10,6 +13,7 @@ import keras
 from keras_extgrad import backend, private
 from keras_extgrad.attached import steps
 from keras_extgrad.attached.attachment import Attachment, all_live, live
+from keras_extgrad.protocol.hook import GradientHook, supports_jit
 from keras_extgrad.step import interception, logs
 
 
@@ -36,14 +40,14 @@ def _making(make: Callable[..., Any], phase: str) -> Callable[..., Any]:
         if not attachments or (is_made and not force and not is_stale(model, phase)):
             return make(model, force)
         for attachment in attachments:
-            _check_compilable(model, attachment)
             attachment.served.setdefault(model, {})[phase] = interception.state().paused
             for hook in attachment.hooks:
                 hook._settings.attached.add(model)
         step = steps.announced(model, phase, getattr(model, f"{phase}_step"))
-        with private.swapped(model, **{f"{phase}_step": step}):
+        hooks = [hook for one in attachments for hook in one.hooks]
+        with private.swapped(model, **{f"{phase}_step": step}), _compiling(model, hooks):
             make(model, True)
-        uses_host = any(hook.uses_host for one in attachments for hook in one.hooks)
+        uses_host = any(hook.uses_host for hook in hooks)
         function = backend.training.guard(model, getattr(model, name), uses_host=uses_host)
         setattr(model, name, function)
         return None
@@ -51,16 +55,23 @@ def _making(make: Callable[..., Any], phase: str) -> Callable[..., Any]:
     return wrapper
 
 
-def _check_compilable(model: keras.Model, attachment: Attachment) -> None:
-    if not model.jit_compile or model.run_eagerly:
-        return
-    hosts = [hook for hook in attachment.hooks if hook.uses_host]
-    if not backend.compiler.compiles or (hosts and not backend.compiler.jit_calls_host):
-        raise ValueError(
-            f"Model '{model.name}' has `jit_compile=True`, which on this backend cannot compile "
-            f"the attached hooks {[hook.name for hook in hosts or attachment.hooks]}. Compile "
-            "with `jit_compile=False`."
-        )
+def _compiling(model: keras.Model, hooks: list[GradientHook]) -> AbstractContextManager[Any]:
+    """Leaves out `jit_compile` where it cannot work. No one can tell whether it was "auto"."""
+    compiler = backend.compiler
+    unfit = [
+        hook.name
+        for hook in hooks
+        if not (compiler.compiles and supports_jit(hook))
+        or (hook.uses_host and not compiler.jit_calls_host)
+    ]
+    if not unfit or not model.jit_compile or model.run_eagerly:
+        return contextlib.nullcontext()
+    warnings.warn(
+        f"Model '{model.name}' runs with `jit_compile=False` for as long as the hooks {unfit} are "
+        "attached, since they cannot be compiled on this backend.",
+        stacklevel=2,
+    )
+    return private.without_jit(model)
 
 
 class _Report(keras.callbacks.Callback):

@@ -40,10 +40,11 @@ class RunningLogs:
         for (prefix, keys), group in self._groups.items():
             for (_, label, _), pair in zip(keys, group.read().T, strict=True):
                 totals[prefix + label] += pair
+        logs.warn_of_skips((label, total) for label, (total, _) in totals.items())
         return {
             label: float(total if label == logs.SKIPPED else total / weight)
             for label, (total, weight) in totals.items()
-            if weight
+            if weight and logs.FAILED not in label
         }
 
     def reset(self) -> None:

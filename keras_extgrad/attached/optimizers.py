@@ -125,7 +125,7 @@ def _through(
         with backend.compiler.outside_trace(), private.isolated():
             optimizer.build(weights)
 
-    def with_the_others(changed: Tensors, _: Any) -> None:
+    def with_the_others(changed: Tensors, *_: Any) -> None:
         whole = dict(enumerate(gradients)) | dict(zip(own, changed, strict=True))
         with backend.training.updating(optimizer, list(own.values())):
             optimize(list(whole.values()))

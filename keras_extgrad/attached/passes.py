@@ -195,6 +195,14 @@ class _Pull(Pull):
         return super()._way_out(missed) or f"under `attach`. {steps.WAY_OUT}"
 
 
+def _rows_of(x: Nested, recording: bool) -> Part:
+    """A user's loss is a part of the whole batch's only where Keras makes it one."""
+    if not structure.flatten(x)[0]:
+        return Part()
+    is_part = recording and not backend.replicas.are_apart
+    return parts.of_batch(x, None, None) if is_part else parts.alone(x)
+
+
 class Entry(Recorder):
     """Observes the outermost call of one of an attachment's layers.
 
@@ -215,13 +223,7 @@ class Entry(Recorder):
             recording &= (
                 getattr(steps.current(), "phase", "train") == "train" or backend.autodiff.is_taped()
             )
-            has_rows = bool(structure.flatten(x)[0])
-            part = (
-                (parts.of_batch(x, None, None) if recording else parts.alone(x))
-                if has_rows
-                else Part()
-            )
-            part = dataclasses.replace(part, index=inbox.passes)
+            part = dataclasses.replace(_rows_of(x, recording), index=inbox.passes)
         route = _Route(inbox, layer, training=training, recording=recording)
         super().__init__(route, part, owner=inbox.attachment)
         self._inbox, self._early = inbox, list[Tensor]()

@@ -22,7 +22,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
 
 
-class Values:
+class Values(abc.ABC):
     """What `keras.ops` cannot do with a backend's tensors."""
 
     # Whether `x *= 2` changes the tensor that `x` names.
@@ -42,6 +42,18 @@ class Values:
     def all_finite(self, gradients: Tensors) -> Tensor:
         finite = [ops.all(ops.isfinite(self.entries(gradient))) for gradient in gradients]
         return ops.all(ops.stack(finite)) if finite else ops.convert_to_tensor(True)
+
+    def here(self, value: Any, like: Tensor = None) -> Any:
+        """`value` on the device of `like`, or on that in force, if it would not go by itself."""
+        return value
+
+    @abc.abstractmethod
+    def is_on_host(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is sure to be in the CPU's memory."""
+
+    def fetch(self, scalars: Tensors) -> Tensors:
+        """Scalars that Python is going to read, after one wait for the device instead of many."""
+        return scalars
 
     # Ragged and sparse tensors
 
@@ -89,7 +101,7 @@ class Values:
         return value
 
     def copy(self, value: Any) -> Any:
-        """A tensor with the value and history of `value`, to which a write changes nothing else."""
+        """A tensor `here`, with the value and history of `value`, that shares no memory."""
         return value
 
     def version(self, value: Any) -> int:
@@ -252,6 +264,14 @@ class Autodiff(abc.ABC):
 
     def pull_hooked_loop(self, outputs: Tensors, subject: str) -> None:  # noqa: B027
         """Runs ahead of each backward pass through such a loop."""
+
+    def in_inference_mode(self, model: keras.Model) -> AbstractContextManager[Any]:
+        """The context of a forward pass with `training=False` that is to be differentiated."""
+        return contextlib.nullcontext()
+
+    @abc.abstractmethod
+    def full_precision(self) -> AbstractContextManager[Any]:
+        """A context in which no float32 operation rounds its inputs, as TF32 does."""
 
     def source(self, variable: keras.Variable) -> Tensor:
         """What to differentiate with respect to, for the gradient of `variable`."""
@@ -420,11 +440,14 @@ class RunningSum:
 class Devices:
     """A device for each stage, on a backend that can place them."""
 
+    # Whether the derivative of an operation runs on that operation's device by itself.
+    derivatives_follow = False
+
     def find(self, name: str) -> str:
         """The backend's own name for a device that a stage can have. Raises if there is none."""
         raise ValueError(
             f"A stage cannot have a device ({name!r}) on the {keras.config.backend()} backend. "
-            "Leave out the device, or use the TensorFlow backend. `recompute` works on every "
+            "Leave out the device, or use TensorFlow or PyTorch. `recompute` works on every "
             "backend."
         )
 
@@ -443,9 +466,17 @@ class Devices:
         """A context in which operations run on this device, unless it is `None`."""
         return contextlib.nullcontext() if name is None else keras.device(name)
 
+    def for_seeds(self) -> AbstractContextManager[Any]:
+        """The context of the counters from which seeds are made, if the host has to read those."""
+        return contextlib.nullcontext()
+
 
 class Replicas:
     """Replicas that each run the step on their own part of a batch."""
+
+    # Whether each has a process and a model of its own. Keras then knows nothing of the others,
+    # whereas it otherwise divides each loss by their number.
+    are_apart = False
 
     def distributed(self) -> bool:
         """Whether the running code is under a strategy that keeps copies of the variables."""
@@ -466,6 +497,25 @@ class Replicas:
 
     def all_gather(self, value: Tensor) -> Tensor:
         return value
+
+    def averages_gradients(self) -> bool:
+        """Whether a stock step would average its gradients with those of other processes."""
+        return False
+
+    def check_alike(self, description: Any) -> None:
+        """Raises in all replicas unless all give the same nested numbers and strings."""
+
+    def align(self, variables: list[keras.Variable]) -> None:
+        """Gives every replica the first one's values, unless they were made that way."""
+
+    def aggregated(self, variable: keras.Variable, value: Tensor) -> Tensor:
+        """What assigning `value` in each replica is to store, given the `aggregation`."""
+        if variable.aggregation == "none" or variable.synchronization == "on_read":
+            return value
+        if variable.aggregation == "only_first_replica":
+            value = ops.where(ops.equal(self.index(), 0), value, ops.zeros_like(value))
+        [total] = self.all_sum([value])
+        return total / self.count() if variable.aggregation == "mean" else total
 
     def taking_turns(self) -> AbstractContextManager[Any]:
         """A context in which a replica's `private.swapped` attributes are hidden from others."""
@@ -508,6 +558,10 @@ class Training:
         self, optimizer: keras.Optimizer, weights: list[keras.Variable]
     ) -> AbstractContextManager[Any]:
         """A context in which `optimizer` updates each weight after its readings, on its device."""
+        return contextlib.nullcontext()
+
+    def knowing(self, optimizer: keras.Optimizer, finite: Tensor) -> AbstractContextManager[Any]:
+        """A context in which `optimizer` need not ask the device whether gradients are finite."""
         return contextlib.nullcontext()
 
     def carried(self, model: keras.Model, phase: str, arguments: tuple[Any, ...]) -> state.Values:

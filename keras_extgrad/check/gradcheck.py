@@ -1,6 +1,8 @@
 """Checks every gradient of a layer, a model or a function."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -28,6 +30,7 @@ def gradcheck(
 
     It works in float32, chooses its own step sizes, and takes about ten forward passes for each
     tensor that is right, whatever its size. No weight, statistic or random state changes.
+    TF32 is switched off while it runs.
 
     ```python
     report = kx.gradcheck(keras.layers.Dense(3, "relu"), keras.random.normal((4, 5)))
@@ -55,7 +58,7 @@ def gradcheck(
     weights = weights if weights is None else list(map(_as_variable, weights))
     name = getattr(target, "name", None) or getattr(target, "__name__", type(target).__name__)
 
-    with torch_module.without_updates():
+    with torch_module.without_updates(), _full_precision():
         subject = Subject(target, args, weights=weights, training=training, run_eagerly=run_eagerly)
         if not subject.names or not subject.output_names:
             missing = "output" if subject.names else "input or trainable weight"
@@ -67,6 +70,18 @@ def gradcheck(
     note = "only dense real inputs are checked; make it from such tensors inside the target"
     findings += [Finding(*item, "inconclusive", note=note) for item in subject.unchecked.items()]
     return GradcheckReport(name, tuple(findings), tuple(subject.output_names))
+
+
+@contextlib.contextmanager
+def _full_precision() -> Iterator[None]:
+    """Recent GPUs round the inputs of a float32 product to ten bits, which hides a small step."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(backend.autodiff.full_precision())
+        if "torch" in sys.modules:  # On any backend, the target may hold a `TorchModule`.
+            from keras_extgrad import pytorch
+
+            stack.enter_context(pytorch.full_precision())
+        yield
 
 
 def _as_variable(weight: Any) -> keras.Variable:

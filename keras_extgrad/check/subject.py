@@ -13,7 +13,7 @@ from keras import ops, tree
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.check.probe import Changes
 from keras_extgrad.layers import weights as weight_names
-from keras_extgrad.values import state, tensors
+from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Tensor, Tensors
 
 
@@ -149,7 +149,7 @@ def _as_tensors(value: Any, dtype: str) -> Any:
     if isinstance(value, list | np.ndarray | np.floating | float):
         array = np.asarray(value)
         return ops.convert_to_tensor(array.astype(dtype) if array.dtype == "float64" else array)
-    return value
+    return structure.map_tensors(backend.values.here, value)
 
 
 def _named(stem: str, value: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_extgrad import backend
 from keras_extgrad.hooks import entries, flow_plot, norms
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, reads_grad_only
@@ -169,6 +170,8 @@ def _measure(gradient: Any) -> Any:
         zeros = ops.sum(ops.cast(ops.equal(flat, 0), "float32"))
         return [ops.cast(norms.norm([flat]), "float32"), zeros, _count_nonfinite(flat)]
 
+    if not backend.values.is_on_host(flat):  # To choose, the host would wait for the device.
+        return ops.stack([*carefully(), size])
     # A sum of squares in the middle of the range proves that every value is finite.
     ordinary = ops.logical_and(square > 1e-24, square < 1e36)
     return ops.stack([*ops.cond(ordinary, quickly, carefully), size])

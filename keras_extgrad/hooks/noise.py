@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_extgrad import backend
 from keras_extgrad.hooks.entries import map_entries
 from keras_extgrad.hooks.seeds import checked_seed
 from keras_extgrad.protocol.context import Context
@@ -39,9 +40,9 @@ class Noise(GradientHook):
 
     def build(self, shapes: dict[str, Any]) -> None:
         # As state, a seed that was drawn at random reaches a weights file too.
-        self.saved_seed = self.add_weight(
-            name="seed", shape=(), dtype="int", initializer=keras.initializers.Constant(self.seed)
-        )
+        initializer = keras.initializers.Constant(self.seed)
+        with backend.devices.for_seeds():
+            self.saved_seed = self.add_weight((), initializer, "int", name="seed")
 
     @reads_grad_only
     def on_gradient(self, grad: Any, ctx: Context) -> Any:

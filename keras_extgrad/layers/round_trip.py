@@ -1,5 +1,6 @@
 """Carries what a host forward pass saves, which can be any object, to its backward pass."""
 
+import functools
 import itertools
 import threading
 from collections.abc import Callable
@@ -8,8 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_extgrad import host
-from keras_extgrad.values import structure
+from keras_extgrad import backend, host
+from keras_extgrad.values import structure, tensors
 
 _CAPACITY = 4
 _TICKET = keras.KerasTensor((), "int32")
@@ -26,11 +27,18 @@ class RoundTrip:
         layer: The name of the layer.
         forward: Takes NumPy arguments and whether to save, and returns the output and the saved.
         expected: Whether a backward pass is known to follow.
+        native: As for `host.call`.
     """
 
     def __init__(
-        self, layer: str, forward: Callable[[Any, bool], tuple[Any, Any]], *, expected: bool
+        self,
+        layer: str,
+        forward: Callable[[Any, bool], tuple[Any, Any]],
+        *,
+        expected: bool,
+        native: bool = False,
     ) -> None:
+        self._call = functools.partial(host.call, native=native)
         self._layer, self._forward, self._expected = layer, forward, expected
         self._tickets = itertools.count()
         self._waiting: dict[int, Any] = {}
@@ -53,7 +61,7 @@ class RoundTrip:
             return output, np.int32(ticket)
 
         what = f"The output of layer '{self._layer}'"
-        output, ticket = host.call(on_host, [arguments], (like, _TICKET), what=what)
+        output, ticket = self._call(on_host, [arguments], (like, _TICKET), what=what)
         self._eager = bool(self._waiting)
         return output, (ticket, arguments, output)
 
@@ -71,12 +79,13 @@ class RoundTrip:
             saved = saved if found else self._repeat(_copy(arguments), output)
             return function(saved, _copy(gradient))
 
-        return host.call(on_host, [gradient, *receipt], like, borrow=True)
+        return self._call(on_host, [gradient, *receipt], like, borrow=True)
 
     def _repeat(self, arguments: Any, output: Any) -> Any:
         again, saved = self._forward(arguments, True)
         leaves, skeleton = structure.flatten(output)
-        for new, old in zip(structure.flatten_like(skeleton, again), leaves, strict=True):
+        for pair in zip(structure.flatten_like(skeleton, again), leaves, strict=True):
+            new, old = map(tensors.to_numpy, pair)
             scale = np.abs(np.nan_to_num(old.astype(float))).max(initial=0)
             if not np.allclose(new, old, rtol=0, atol=1e-5 * scale, equal_nan=True):
                 raise RuntimeError(
@@ -88,4 +97,7 @@ class RoundTrip:
 
 
 def _copy(arrays: Any) -> Any:
-    return structure.map_tensors(np.array, arrays)
+    def copy(leaf: Any) -> Any:
+        return np.array(leaf) if isinstance(leaf, np.ndarray) else backend.values.copy(leaf)
+
+    return structure.map_tensors(copy, arrays)

@@ -1,4 +1,4 @@
-"""Runs a `torch.nn.Module` as a pure function of NumPy arrays, and steps its optimizer."""
+"""Runs a `torch.nn.Module` as a pure function of arrays or tensors, and steps its optimizer."""
 
 import contextlib
 import json
@@ -11,9 +11,11 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from keras_extgrad import pytorch
 from keras_extgrad.values import structure, tensors
 
-Arrays = Mapping[str, np.ndarray]
+# NumPy arrays, or on the PyTorch backend, tensors.
+Arrays = Mapping[str, Any]
 
 # A call swaps tensors into the module, sets its mode and seeds PyTorch's one generator.
 _lock = threading.RLock()
@@ -59,7 +61,7 @@ class Bridge:
             )
         self._stepped = [name for name, tensor in self.tensors.items() if id(tensor) in stepped]
         self._specs: dict[Any, Any] = {}
-        self.read()
+        self._note_versions()
 
     @property
     def trained(self) -> list[str]:
@@ -70,16 +72,19 @@ class Bridge:
         """Whether someone else has changed the module's tensors since `read` or `write`."""
         return self._versions != [tensor._version for tensor in self.tensors.values()]
 
+    def _note_versions(self) -> None:
+        self._versions = [tensor._version for tensor in self.tensors.values()]
+
     def read(self) -> dict[str, np.ndarray]:
         """Returns views of the module's values."""
-        self._versions = [tensor._version for tensor in self.tensors.values()]
+        self._note_versions()
         return {name: _to_numpy(tensor) for name, tensor in self.tensors.items()}
 
     def write(self, values: Arrays) -> None:
         with _lock, torch.no_grad():
             for name, value in values.items():
                 self.tensors[name].copy_(_to_torch(value))
-            self.read()
+            self._note_versions()
 
     def forward(
         self, arguments: Any, saves: bool, *, training: bool, frozen: bool, trained: list[str]
@@ -92,7 +97,8 @@ class Bridge:
                 "the layer's weights. Call `layer.copy_from_module()` to use the new values."
             )
         own = next((t for t in self.tensors.values() if t.is_floating_point()), torch.zeros(()))
-        with _lock, torch.set_grad_enabled(saves), self._mode(training, frozen), _seeded(seed, own):
+        mode = self._mode(training, frozen, saves)
+        with _lock, torch.set_grad_enabled(saves), mode, _seeded(seed, own.device):
             state = {
                 name: _to_torch(value).to(self.tensors[name]) for name, value in values.items()
             }
@@ -105,7 +111,7 @@ class Bridge:
             args, kwargs = ((), given) if isinstance(given, dict) else (args, {})
             output = torch.func.functional_call(self.module, state, args, kwargs)
         changed = self.buffers if training and not frozen else []
-        result = structure.map_present(_to_numpy, (output, {n: state[n] for n in changed}))
+        result = structure.map_present(_plain, (output, {n: state[n] for n in changed}))
         return result, (output, (leaves, {name: state[name] for name in trained}))
 
     def backward(self, saved: Any, gradient: Any) -> Any:
@@ -117,26 +123,24 @@ class Bridge:
         found: Any = [None] * len(leaves)
         if seeded and leaves:
             outputs, seeds = zip(*seeded, strict=True)
-            found = torch.autograd.grad(
-                outputs, leaves, seeds, retain_graph=True, allow_unused=True
-            )
+            found = pytorch.grad(outputs, leaves, seeds, retain_graph=True, allow_unused=True)
         by_id = {id(leaf): g for leaf, g in zip(leaves, found, strict=True) if g is not None}
 
-        def of(leaf: Any) -> np.ndarray | None:
+        def of(leaf: Any) -> torch.Tensor | None:
             if not leaf.requires_grad:
                 return None
-            return _to_numpy(by_id[id(leaf)] if id(leaf) in by_id else torch.zeros_like(leaf))
+            return _plain(by_id[id(leaf)] if id(leaf) in by_id else torch.zeros_like(leaf))
 
         reached = np.array([id(leaf) in by_id for leaf in sources[1].values()], "int32")
         return *keras.tree.map_structure(of, sources), reached
 
-    def step(self, values: Arrays, gradients: Arrays, reached: np.ndarray) -> dict[str, np.ndarray]:
+    def step(self, values: Arrays, gradients: Arrays, reached: Any) -> Arrays:
         """Runs the optimizer from these values, and returns the new ones."""
         with _lock:
             self.write(values)
             self.optimizer.zero_grad()
             # As in PyTorch, momentum and weight decay skip a parameter that got no gradient.
-            for name, count in zip(self.trained, reached, strict=True):
+            for name, count in zip(self.trained, reached.tolist(), strict=True):
                 if count:
                     parameter = self.tensors[name]
                     parameter.grad = _to_torch(gradients[name]).to(parameter, copy=True)
@@ -144,8 +148,8 @@ class Bridge:
                 self.optimizer.step()
             finally:
                 self.optimizer.zero_grad()
-                new = self.read()
-            return {name: new[name].copy() for name in gradients}
+                self._note_versions()
+            return {name: self.tensors[name].detach().clone() for name in gradients}
 
     def output_spec(self, inputs: Any, *, training: bool, frozen: bool, dtype: str) -> Any:
         """The shapes and dtypes of the output, from a trial run for each new input shape."""
@@ -170,19 +174,23 @@ class Bridge:
             shape = [(length if i else rows) if n is None else n for i, n in enumerate(spec.shape)]
             return np.asarray(rng.random(shape)).astype(spec.dtype)
 
-        values = {name: _to_numpy(tensor).copy() for name, tensor in self.tensors.items()}
+        values = {name: tensor.detach().clone() for name, tensor in self.tensors.items()}
         arguments = keras.tree.map_structure(example, inputs), values, np.zeros(2, "uint32")
-        return self.forward(arguments, False, training=training, frozen=frozen, trained=[])[0][0]
+        (output, _), _ = self.forward(
+            arguments, False, training=training, frozen=frozen, trained=[]
+        )
+        return structure.map_present(_to_numpy, output)
 
     @contextlib.contextmanager
-    def _mode(self, training: bool, frozen: bool) -> Iterator[None]:
+    def _mode(self, training: bool, frozen: bool, saves: bool) -> Iterator[None]:
         before = [(part, part.training) for part in self.module.modules()]
         self.module.train(training)
         for part, _ in before:
             if frozen and getattr(part, "track_running_stats", False):
                 part.eval()  # As a frozen BatchNormalization does in Keras.
         try:
-            yield
+            with pytorch.differentiable(part for part, _ in before if saves and not part.training):
+                yield
         finally:
             for part, was_training in before:
                 part.training = was_training
@@ -208,31 +216,31 @@ class Bridge:
 
 
 @contextlib.contextmanager
-def _seeded(seed: np.ndarray, own: torch.Tensor) -> Iterator[None]:
+def _seeded(seed: Any, device: torch.device) -> Iterator[None]:
     """Makes the module's random numbers follow from Keras's seed state."""
-    generator = torch.default_generator
-    if own.is_cuda:
-        generator = torch.cuda.default_generators[own.get_device()]
-    before = generator.get_state()
     # The CPU generator reads only 32 bits, so the two words are mixed and not joined.
-    generator.manual_seed(int(np.random.SeedSequence(seed.astype("uint32")).generate_state(1)[0]))
-    try:
-        with _disable_current_modes():  # Or a recomputed stage would repeat these draws itself.
-            yield
-    finally:
-        generator.set_state(before)
+    [mixed] = np.random.SeedSequence(tensors.to_numpy(seed).astype("uint32")).generate_state(1)
+    # A recomputed stage would otherwise repeat these draws itself.
+    with pytorch.seeded(int(mixed), device), _disable_current_modes():
+        yield
 
 
-def _leaf(array: np.ndarray, own: torch.Tensor) -> torch.Tensor:
+def _leaf(array: Any, own: torch.Tensor) -> torch.Tensor:
     tensor = _to_torch(array)
     if tensor.is_floating_point():
         return tensor.to(own).requires_grad_()
     return tensor.to(own.device, torch.int64 if tensor.dtype == torch.int32 else None)
 
 
-def _to_torch(array: np.ndarray) -> torch.Tensor:
+def _to_torch(array: Any) -> torch.Tensor:
     """Shares the array's memory."""
+    if isinstance(array, torch.Tensor):
+        return array.detach()
     return torch.from_dlpack(np.require(array, requirements="W"))
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to_dense()
 
 
 def _to_numpy(tensor: torch.Tensor) -> np.ndarray:

@@ -108,7 +108,7 @@ class TorchModule(Participant, keras.Layer):
         like = self.compute_output_spec(inputs, training)
 
         forward = functools.partial(bridge.forward, trained=trained, **mode)
-        trip = RoundTrip(self.name, forward, expected=recording)
+        trip = RoundTrip(self.name, forward, expected=recording, native=True)
         (output, buffers), receipt = trip.forward(
             (inputs, values, self._seeds.next()), (like, {name: values[name] for name in changed})
         )
@@ -151,7 +151,7 @@ class TorchModule(Participant, keras.Layer):
                 "and not from inside a compiled loop. Train `kx.ExtGradModel(model)`, or keep the "
                 "module fixed: leave out `optimizer`, or set `layer.trainable = False`."
             )
-        if (active := recorder.current()) and (count := active.phase.part.replicas) > 1:
+        if (active := recorder.current()) and (count := active.phase.part.divisor) > 1:
             raise ValueError(
                 f"Layer '{self.name}' has one PyTorch optimizer, which {count} "
                 "replicas cannot share. Train on one replica, or leave out `optimizer`."
@@ -161,10 +161,11 @@ class TorchModule(Participant, keras.Layer):
         if "gradients" not in totals:
             return
         weights = self._weights_by_name()
-        values = {name: state.current(weight) for name, weight in weights.items()}
+        names = [*totals["gradients"], *self._bridge.buffers]
+        values = {name: state.current(weights[name]) for name in names}
         like = {name: values[name] for name in totals["gradients"]}
         arguments = values, totals["gradients"], totals["reached"]
-        stepped = host.call(self._bridge.step, arguments, like, borrow=True)
+        stepped = host.call(self._bridge.step, arguments, like, borrow=True, native=True)
         for name, value in stepped.items():
             weights[name].assign(value)
 

@@ -101,6 +101,7 @@ class Binding:
             layers = [self.model, *private.sublayers(self.model, recursive=True)]
             is_needed = self.hooks or not all(layer.built for layer in layers)
             self.plan = Plan(self.network, self.hooks, self.survey(x) if is_needed else None)
+            backend.replicas.align(self.model.variables)
         for hook in self.hooks:
             if not hook.built and (self.labels is not None or not hook.needs_labels):
                 self.plan.describe(hook, self.survey(), self.inputs, self.labels)

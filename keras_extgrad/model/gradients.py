@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import backend
+from keras_extgrad import backend, private
 from keras_extgrad.protocol import copies, sites
 from keras_extgrad.step.backward import Result
 from keras_extgrad.step.loops import Stacked
@@ -126,12 +126,12 @@ def _unstacked(calls: Nested) -> Nested:
     )
 
 
-def wrap(result: Result, output: Nested, model: Any, *, private: bool = False) -> Gradients:
-    """`private` promises that the gradients are applied once, and seen by no one after."""
+def wrap(result: Result, output: Nested, model: Any, *, is_private: bool = False) -> Gradients:
+    """`is_private` promises that the gradients are applied once, and seen by no one after."""
     pending = result.pending
     gradients = Gradients(pending.weights, result.inputs, result.at, pending.loss, output)
     gradients._rest = dataclasses.replace(pending, weights=None, loss=None)
-    gradients._model, gradients._is_private = model, private
+    gradients._model, gradients._is_private = model, is_private
     return gradients
 
 
@@ -158,9 +158,9 @@ def unwrap(given: Any, model: keras.Model) -> Pending:
 
 def _converted(gradient: Any, weight: keras.Variable) -> Tensor:
     if gradient is None or (keras.ops.is_tensor(gradient) and gradient.shape == weight.shape):
-        return gradient
+        return backend.values.here(gradient, private.stored_value(weight))
     matched = tensors.match(gradient, weight, f"The gradient of '{weight.path}'")
-    return tensors.as_gradient(matched, weight)
+    return backend.values.here(tensors.as_gradient(matched, weight), private.stored_value(weight))
 
 
 def _check_places(

@@ -1,12 +1,13 @@
 """What `compile` and `fit` have to know of a model's hooks and layers."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from keras_extgrad import backend, private
-from keras_extgrad.protocol.hook import GradientHook, Participant
+from keras_extgrad.protocol.hook import GradientHook, Participant, supports_jit
 from keras_extgrad.step import segments
 
 
@@ -43,11 +44,18 @@ def may_jit(model: keras.Model, hooks: Sequence[GradientHook], *, demanded: bool
             "the model has `jit_compile=True`. Compile with `jit_compile='auto'` or `False`."
         )
     devices = segments.devices(private.sublayers(model, recursive=True))
-    placed = [device for device in devices if device is not None]
+    placed = [device for device in devices if device and not backend.devices.derivatives_follow]
     if placed and demanded:
         raise ValueError(
             f"Model '{model.name}' has stages on {', '.join(placed)}, but `jit_compile=True`, "
             "and XLA compiles a step for one device. Compile with `jit_compile='auto'` or "
             "`False`, or leave out the devices."
         )
-    return not hosts and not placed
+    unfit = [hook.name for hook in hooks if not supports_jit(hook)]
+    if unfit and demanded:
+        warnings.warn(
+            f"Hook '{unfit[0]}' holds a layer that has `supports_jit=False`. Proceeding with "
+            "`jit_compile=False`.",
+            stacklevel=2,
+        )
+    return not (hosts or placed or unfit)

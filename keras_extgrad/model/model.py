@@ -75,7 +75,7 @@ class ExtGradModel(Wrapper):
         **kwargs: Any,
     ) -> None:
         super().__init__(inputs, outputs, **kwargs)
-        with private.isolated():
+        with private.isolated(), backend.devices.for_seeds():
             options = {"trainable": False, "aggregation": "only_first_replica"}
             step = keras.Variable("zeros", (), "int", name="extgrad_step", **options)
         has_own_loss = redefines(self, "compute_loss", Wrapper) or self._borrows_loss
@@ -140,7 +140,8 @@ class ExtGradModel(Wrapper):
         else:
             masked = self._binding.has_masks(x)
             pending, output = train.split_step(plan, part, self.micro_batches, masked=masked)
-        self.apply_gradients(gradients.wrap(Result(pending, None, {}), output, self, private=True))
+        result = Result(pending, None, {})
+        self.apply_gradients(gradients.wrap(result, output, self, is_private=True))
         return _logs(self.compute_metrics(x, y, output, sample_weight), pending.loss)
 
     def _train_on(self, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
@@ -148,6 +149,8 @@ class ExtGradModel(Wrapper):
         if redefines(self, "fit_step", ExtGradModel) and isinstance(logs, dict) and "loss" in logs:
             is_applied = any(logs["loss"] is loss for loss in self._applied or ())
             self._binding.logs.__dict__["has_own_loss"] = not is_applied
+        if self._binding.logs.groups and isinstance(logs, dict):
+            return dict(zip(logs, backend.values.fetch(list(logs.values())), strict=True))
         return logs
 
     def _test_on(self, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
@@ -157,13 +160,21 @@ class ExtGradModel(Wrapper):
         return _logs(self.compute_metrics(x, y, output, sample_weight), pending.loss)
 
     def _at_epoch_end(self, logs: Any, from_metrics: Any) -> Any:
-        # Keras prefers its own running mean, which knows only the losses that were applied.
-        if self._binding.phase != "train" or not self._has_own_step:
+        if self._binding.phase != "train":
             return from_metrics
+        self._warn_of_skips()
+        if not self._has_own_step:
+            return from_metrics
+        # Keras prefers its own running mean, which knows only the losses that were applied.
         if from_metrics is not logs and "loss" in logs:
             is_own = self._binding.logs.has_own_loss or from_metrics["loss"] == 0
             from_metrics = {**from_metrics, "loss": logs["loss"]} if is_own else from_metrics
         return {**from_metrics, **submodels.epoch_logs(self)}
+
+    def _warn_of_skips(self) -> None:
+        found = submodels.bindings(self) if self._has_own_step else [("", self._binding)]
+        for _, binding in found:
+            binding.logs.warn_of_skips()
 
     def reset_metrics(self) -> None:
         super().reset_metrics()
@@ -373,7 +384,9 @@ class ExtGradModel(Wrapper):
 
     def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         with private.swapped(self._binding, phase="train"):
-            return super().train_on_batch(x, y, *args, **kwargs)
+            logs = super().train_on_batch(x, y, *args, **kwargs)
+        self._warn_of_skips()
+        return logs
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with private.swapped(self._binding, phase="test"):
@@ -385,8 +398,7 @@ class ExtGradModel(Wrapper):
         if phase in binding.prepared:
             return
         backend.replicas.check(self, self._state_by_owner())
-        if not loops.may_jit(self, self._all_hooks(), demanded=self._jit_request is True):
-            self.jit_compile = False
+        self._settle_jit()
         batch = self._first_batch(iterator) if batch is None else batch
         if batch is None:
             return
@@ -399,6 +411,11 @@ class ExtGradModel(Wrapper):
         with backend.replicas.scope_of(self), steps.running(self, phase):
             self._build_steps(batch, build, training=phase == "train")
         binding.prepared.add(phase)
+
+    def _settle_jit(self) -> None:
+        """Hooks may have come since `compile`, and `predict` needs no `compile` at all."""
+        if not loops.may_jit(self, self._all_hooks(), demanded=self._jit_request is True):
+            self.jit_compile = False
 
     def _all_hooks(self) -> list[GradientHook]:
         return [hook for _, binding in submodels.bindings(self) for hook in binding.hooks]
@@ -419,6 +436,7 @@ class ExtGradModel(Wrapper):
         if getattr(self, name) is not None and not force and not is_stale:
             return
         binding.paused[phase] = paused
+        self._settle_jit()
         if force:
             binding.prepared.discard(phase)
         # JAX would find its old trace of a bound method, whatever has changed since.

@@ -70,7 +70,8 @@ class Request:
         is_double = model.compute_dtype == "float64"
         floatx = "float64" if is_double else tensors.floatx_for(model.trainable_weights)
         pairs = zip(data, (binding.inputs, None, None), strict=True)
-        x, y, sample_weight = (tensors.as_batch(*pair, floatx=floatx) for pair in pairs)
+        given = [tensors.as_batch(*pair, floatx=floatx) for pair in pairs]
+        x, y, sample_weight = structure.map_tensors(backend.values.here, given)
         plan, paused = binding.bind(x, y), interception.state().paused
         plan = plan.paused if paused else plan
         return cls(plan, (x, y, sample_weight), training, binding.watched(at, x), loss, paused)
@@ -124,6 +125,7 @@ class Run:
         weights: bool = True,
         regularize: bool = True,
         create_graph: bool = False,
+        inputs: bool = True,
     ) -> Gradients:
         """Runs the backward pass through the hooks, and changes no state.
 
@@ -136,6 +138,7 @@ class Run:
             regularize: Whether the model's own penalties count.
             create_graph: Whether the result can be differentiated in its turn. Record the run
                 under the same tape or transformation.
+            inputs: Whether to compute the inputs' gradient, which is work for the first layer.
         """
         function, kept = self._check_open()
         if create_graph:
@@ -144,7 +147,7 @@ class Run:
         if output_gradient is not None:
             output_gradient = self._as_gradient(output_gradient, create_graph)
         # The pullback is kept until this call has succeeded, so that a refused one can be retried.
-        arguments = *kept, output_gradient, True, weights, regularize
+        arguments = *kept, output_gradient, True, weights, regularize, inputs
         if self._is_compiled or (function is _replay and not self._request.in_place):
             result, output = _traced(self._plan, self._traces, function, *arguments), self.output
             result = _sealed(result, self._request)
@@ -272,6 +275,8 @@ def apply(binding: Binding, traces: Traces, given: Any) -> None:
         raise ValueError(
             f"Model '{model.name}' has no optimizer. Call `compile(optimizer=...)` first."
         )
+    if backend.replicas.are_apart and backend.replicas.count() > 1:
+        _check_is_part(given)
     pending = results.unwrap(given, model)
     attachment = binding.attachment
     if binding.plan is None and binding.hooks and attachment is None:
@@ -298,6 +303,15 @@ def apply(binding: Binding, traces: Traces, given: Any) -> None:
         )
     if not backend.compiler.tracing():
         backend.compiler.asserting(faults)
+
+
+def _check_is_part(given: Any) -> None:
+    if not isinstance(given, Gradients):
+        raise ValueError(
+            "`apply_gradients` sums over the processes, and got a plain list, which may be meant "
+            "to be averaged. Pass `grads.replace(weights=...)`, or `kx.Gradients(weights)` with "
+            "this process's part of the whole batch's gradient."
+        )
 
 
 def _in_place(plan: Plan) -> bool:

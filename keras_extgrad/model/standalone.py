@@ -57,6 +57,7 @@ class StandaloneHook(GradientHook):
         if self.needs_labels and y is None:
             raise ValueError(f"Hook '{self.name}' needs labels, but `y` is None. Pass `y`.")
         data = [tensors.as_batch(value) for value in (activation, y, sample_weight, *args)]
+        data = structure.map_tensors(backend.values.here, data)
         if not self.built:
             self._build_alone(*tensors.for_any_batch(tensors.spec_of(data[:2])))
         arguments: Any = method.__name__, self._site(at), self._skips_overflow(), *data

@@ -26,6 +26,7 @@ class Part:
         index: Which of the micro-batches they are.
         replica: Which of the replicas has them.
         replicas: How many replicas there are.
+        divisor: What Keras divides each loss by, on account of those.
     """
 
     x: Nested = None
@@ -36,6 +37,7 @@ class Part:
     index: int = 0
     replica: Any = 0
     replicas: int = 1
+    divisor: int = 1
 
     @property
     def is_whole(self) -> bool:
@@ -180,7 +182,7 @@ class Context:
     @property
     def step(self) -> Tensor:
         """The number of steps applied so far, as an integer tensor."""
-        return backend.values.hold(self._phase.step(), copy=True)
+        return backend.values.here(backend.values.hold(self._phase.step(), copy=True))
 
     @property
     def output_gradient(self) -> Nested:
@@ -205,6 +207,10 @@ class Context:
         Args:
             seed: An integer below 2**31, or a variable that holds one.
         """
+        with backend.devices.for_seeds():
+            return self._seeds(seed)
+
+    def _seeds(self, seed: Any) -> "_Seeds":
         if self.name is None:
             return _Seeds(seed, self.step, ())
         # A position is the same in every run of a program, which an automatic name is not.
@@ -303,7 +309,7 @@ def conform(value: Any, like: Nested, what: str, ledger: Ledger, optional: bool 
     A size that only the running graph knows is checked there, and `ledger` gets the fault.
     """
     if tensors.alike(value, like):
-        return value
+        return backend.values.here(value, like)
 
     def convert(leaf: Any, part: Tensor) -> Tensor:
         if leaf is None or leaf is part:
@@ -315,7 +321,7 @@ def conform(value: Any, like: Nested, what: str, ledger: Ledger, optional: bool 
         leaf, fault = backend.compiler.match_shape(leaf, needed, message)
         if fault is not None:
             ledger.add("fault", message, fault)
-        return values.with_entries(part, leaf)
+        return values.with_entries(part, values.here(leaf, needed))
 
     return structure.map_like(convert, tensors.match(value, like, what, optional=optional), like)
 
@@ -333,7 +339,8 @@ class _Seeds(keras.random.SeedGenerator):
         # PyTorch adds the two numbers, so neighbouring seeds must not stay neighbours.
         seed, step, time = self.parts
         stream = seed * 1_000_003 + time * 7_368_787 + (int.from_bytes(digest[:4], "big") >> 1)
-        return ops.cast(ops.stack([stream, step]), private.seed_dtype())
+        with backend.devices.for_seeds():
+            return ops.cast(ops.stack([stream, step]), private.seed_dtype())
 
 
 def _detached(value: Any, dtype: str | None = None) -> Tensor:

@@ -229,6 +229,10 @@ def on_activation(hook: GradientHook, activation: Nested, ctx: Context) -> tuple
         _in_forward_pass.reset(token)
 
 
+def supports_jit(hook: GradientHook) -> bool:
+    return all(part.supports_jit for part in (hook, *private.sublayers(hook, recursive=True)))
+
+
 def optimizers_of(layer: keras.Layer) -> list[keras.Optimizer]:
     """The Keras optimizers that a hook or a layer holds, itself or in a sublayer."""
     return optimizers_in([layer, *private.sublayers(layer, recursive=True)])

@@ -47,7 +47,7 @@ class Ledger:
         def scale(value: Tensor) -> Tensor:
             if not backend.values.is_differentiable(value):
                 return value
-            return value * tensors.cast(factor, tensors.dtype_of(value))
+            return value * backend.values.here(tensors.cast(factor, tensors.dtype_of(value)), value)
 
         return Ledger(
             {

@@ -99,11 +99,12 @@ class Settings:
 
     def tensor(self, name: str, step: Callable[[], Tensor], dtype: str | None) -> Tensor:
         value, dtype = self.values[name], dtype or keras.config.floatx()
+        values = backend.values
         if callable(value):
-            return tensors.cast(value(step()), dtype)
+            return values.here(tensors.cast(value(values.here(step())), dtype))
         first, rest = self._variables[name]
         if dtype not in ("float64", "complex128"):
-            return tensors.cast(backend.values.hold(first.value, copy=True), dtype)
+            return tensors.cast(values.here(values.hold(first.value, copy=True)), dtype)
         return ops.cast(ops.cast(first, "float64") + ops.sum(ops.cast(rest, "float64")), dtype)
 
 

@@ -13,6 +13,7 @@ from keras_extgrad import backend, private
 from keras_extgrad.protocol.catalog import Catalog
 from keras_extgrad.stages import copies, cuts, section
 from keras_extgrad.stages.stage import Stage, devices_present, place
+from keras_extgrad.step import segments
 
 
 def on_host(devices: list[str | None]) -> Any:
@@ -66,9 +67,11 @@ class PartitionedModel(keras.Model):
         values = section.named(self.flat.inputs, leaves)
         for stage in self.stages:
             wiring = stage.layer.wiring
-            outputs = stage(section.gather(wiring.inputs, values))
+            with backend.devices.on(stage.device):  # Or its outputs would come back here first.
+                outputs = stage(section.gather(wiring.inputs, values))
             values.update(section.named(wiring.outputs, outputs))
         outputs = keras.tree.map_structure(lambda symbol: values[id(symbol)], self.flat.output)
+        outputs = segments.moved(outputs)
         return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
 
     def make_train_function(self, force: bool = False) -> None:

@@ -196,7 +196,7 @@ def resolve_device(device: Any) -> str | None:
     """The backend's own name for a device that has to be present."""
     if device is None:
         return None
-    name = getattr(device, "name", device)
+    name = str(device) if hasattr(device, "type") else getattr(device, "name", device)
     if not isinstance(name, str):
         raise TypeError(f"A device is a name such as 'GPU:0', or None, but got {device!r}.")
     return backend.devices.find(name)

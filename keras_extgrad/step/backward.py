@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable
+from typing import Any
 
 from keras import ops
 
@@ -36,6 +37,7 @@ def run(
     keep: bool = False,
     weights: bool = True,
     regularize: bool = True,
+    inputs: bool = True,
 ) -> Result:
     """Goes back through the hooks, from `output_gradient` or else from the loss."""
     plan, found = forward.route.plan, forward.objective
@@ -48,7 +50,8 @@ def run(
         on_weights = weights and any(not hook.at for hook in plan.combiners)
         for name, term in found.terms.items():
             singles[name] = single = Backward(forward, single=True)
-            result = single.pull(pullback, Objective(terms={name: term}), weights=on_weights)
+            start = Objective(terms={name: term})
+            result = single.pull(pullback, start, weights=on_weights, inputs=False)
             by_loss.update({name: result.pending.weights} if on_weights else {})
 
     if from_loss and found.loss is not None:
@@ -56,7 +59,9 @@ def run(
     else:
         start = Objective(penalty=found.penalty if regularize else None)
     backward = Backward(forward, from_loss=from_loss, regularize=regularize, singles=singles)
-    result = backward.pull(pullback, start, output_gradient, keep=keep, weights=weights)
+    result = backward.pull(
+        pullback, start, output_gradient, keep=keep, weights=weights, inputs=inputs
+    )
 
     loss = found.total
     if not regularize and found.penalty is not None:
@@ -116,6 +121,7 @@ class Backward(Pull):
         *,
         keep: bool = True,
         weights: bool = True,
+        inputs: bool = True,
     ) -> Result:
         """Seeds what `start` holds with ones, and the output with `output_gradient`."""
         forward, part, scale = self._forward, self.part, self.loss_scale
@@ -129,7 +135,9 @@ class Backward(Pull):
             ),
             recorder.seeds(forward.tokens),
         )
-        wanted = None if weights else (None, part.x if route.by_hand else None, True)
+        x = part.x if route.by_hand and inputs else None
+        of_weights: Any = list(forward.weights) if weights else None
+        wanted = None if weights and inputs else (of_weights, x, True)
         with route.pulled_by(self):
             of_weights, of_x, _ = forward.layout.pull(pullback, seeds, keep=keep, wanted=wanted)
 
@@ -145,8 +153,8 @@ class Backward(Pull):
             ledger=parts.ledger_of(part, self.ledger.without("seen")),
             idle=route.plan.idle,
         )
-        inputs = structure.map_present(self._of_input, part.x, of_x) if route.by_hand else None
-        return Result(pending, inputs, self._seen())
+        of_x = None if x is None else structure.map_present(self._of_input, x, of_x)
+        return Result(pending, of_x, self._seen())
 
     def _seen(self) -> dict[str, Nested]:
         route, seen, found = self.route, self.ledger.of("seen"), {}

@@ -1,5 +1,6 @@
 """The forward pass of a step."""
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any
@@ -68,7 +69,9 @@ def differentiate(
     inputs = structure.map_present(_unless_sparse, part.x) if route.by_hand else None
     primals = list(map(backend.autodiff.source, weights)), inputs, anchor
     function = functools.partial(_run, route, part, divisors, weights)
-    linearized = autodiff.linearize(function, primals, nestable=route.create_graph)
+    model, nothing = route.plan.model, contextlib.nullcontext()
+    with nothing if route.training else backend.autodiff.in_inference_mode(model):
+        linearized = autodiff.linearize(function, primals, nestable=route.create_graph)
     (output, found, tokens), held_back, pullback, layout = linearized
     ledger, updates, no_loss = held_back
     ends = len(tokens), weights, layout

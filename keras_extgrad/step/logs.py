@@ -1,5 +1,6 @@
 """Carries what hooks log into Keras's logs."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,6 +11,20 @@ from keras_extgrad import backend, private
 from keras_extgrad.values.types import Tensor
 
 SKIPPED = "skipped_steps"
+
+# Starts the label of a check that has failed where nothing could raise. The rest is its message.
+FAILED = "failed: "
+
+
+def warn_of_skips(totals: Iterable[tuple[str, Any]]) -> None:
+    """Takes labels with their sums."""
+    for label, total in totals:
+        if label.startswith(FAILED) and total:
+            warnings.warn(
+                f"{total:.0f} training steps were skipped, since a step that XLA has compiled "
+                f"cannot raise this error: {label.removeprefix(FAILED)}",
+                stacklevel=2,
+            )
 
 
 def stacked(entries: dict[Any, Any], overflow: Tensor) -> Tensor:
@@ -76,7 +91,14 @@ class HookLogs(keras.metrics.Metric):
         means = dict(zip(distinct, ops.unstack(ops.divide_no_nan(sums, weights)), strict=True))
         if SKIPPED in means:
             means[SKIPPED] = sums[distinct.index(SKIPPED)]
-        return means
+        return {label: mean for label, mean in means.items() if not label.startswith(FAILED)}
+
+    def warn_of_skips(self) -> None:
+        for (_, keys), variable in self.groups.items():
+            if any(label.startswith(FAILED) for _, label, _ in keys):
+                warn_of_skips(
+                    zip([label for _, label, _ in keys], variable.numpy()[0], strict=True)
+                )
 
 
 class QuietProgbar(keras.callbacks.ProgbarLogger):

@@ -23,6 +23,10 @@ def of(optimizer: Any) -> dict[str, Any]:
     }
 
 
+def _like(scale: Tensor, values: Tensor) -> Tensor:
+    return backend.values.here(ops.cast(scale, values.dtype), values)
+
+
 def unscale(gradient: Tensor, scale: Tensor) -> Tensor:
     """A backend's gradient as users see it: at least float32, and free of the loss scale."""
     if gradient is None or (scale is None and tensors.dtype_of(gradient) in tensors.WIDE):
@@ -30,7 +34,7 @@ def unscale(gradient: Tensor, scale: Tensor) -> Tensor:
 
     def convert(values: Tensor) -> Tensor:
         values = tensors.widen(values)
-        return values if scale is None else values / ops.cast(scale, values.dtype)
+        return values if scale is None else values / _like(scale, values)
 
     return backend.values.map_entries(convert, autodiff.ascent(gradient))
 
@@ -42,7 +46,7 @@ def rescale(gradient: Tensor, scale: Tensor, like: Tensor) -> Tensor:
         return autodiff.ascent(gradient)
 
     def convert(values: Tensor) -> Tensor:
-        values = values if scale is None else values * ops.cast(scale, values.dtype)
+        values = values if scale is None else values * _like(scale, values)
         return tensors.cast(values, dtype)
 
     return backend.values.map_entries(convert, autodiff.ascent(gradient))

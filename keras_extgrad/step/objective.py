@@ -101,9 +101,9 @@ def _share(objective: Objective, part: Part) -> Objective:
     if part.is_whole:
         return objective
 
-    # Keras divides means and penalties by the number of replicas, as if all had as many rows.
+    # Where Keras divides by the number of replicas, it takes all to have as many rows.
     def weighted(value: Tensor) -> Tensor:
-        weight = part.share(tensors.floatx_for([value])) * part.replicas
+        weight = part.share(tensors.floatx_for([value])) * part.divisor
         return ops.sum(value) * ops.cast(weight, value.dtype)
 
     return structure.map_tensors(weighted, objective)
@@ -192,7 +192,7 @@ def _compute_loss(
                 whole = None if wholes is None else wholes[index]
                 value = _reweigh(value, *_divisor(loss, y, output, sample_weight), whole, part)
                 if trackers:
-                    trackers[index].update_state(value * part.replicas, tensors.rows(output))
+                    trackers[index].update_state(value * part.divisor, tensors.rows(output))
             terms[name] = value if loss_weight is None else value * loss_weight
             return value
 
@@ -210,5 +210,5 @@ def _reweigh(value: Tensor, divisor: Tensor, kind: str, whole: Tensor, part: Par
         due = divisor
     else:
         due = share if whole is None else ops.divide_no_nan(divisor, whole)
-    ratio = ops.divide_no_nan(due, share * (1 if kind == "mean" else part.replicas))
+    ratio = ops.divide_no_nan(due, share * (1 if kind == "mean" else part.divisor))
     return ops.sum(value) * ops.cast(ratio, value.dtype)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -30,8 +31,10 @@ def of_batch(x: Nested, y: Nested, sample_weight: Nested) -> Part:
 
 def alone(x: Nested, y: Nested = None, sample_weight: Nested = None) -> Part:
     """This replica's rows as a batch of their own, for a call in which replicas need not meet."""
-    place = {"replica": backend.replicas.index(), "replicas": backend.replicas.count()}
-    return Part(x, y, sample_weight, tensors.batch_size(x), **place)
+    replicas = backend.replicas
+    place = {"replica": replicas.index(), "replicas": (count := replicas.count())}
+    divisor = 1 if replicas.are_apart else count
+    return Part(x, y, sample_weight, tensors.batch_size(x), divisor=divisor, **place)
 
 
 def over_replicas(pending: Pending) -> Pending:
@@ -39,6 +42,7 @@ def over_replicas(pending: Pending) -> Pending:
     if backend.replicas.count() == 1:
         return pending
     summed = pending.weights, pending.loss, pending.rows, pending.by_loss
+    backend.replicas.check_alike(_layout(pending))
     leaves, skeleton = structure.flatten(summed)
     weights, loss, rows, by_loss = structure.unflatten(skeleton, backend.replicas.all_sum(leaves))
     for index, value in enumerate(pending.weights or ()):
@@ -47,6 +51,23 @@ def over_replicas(pending: Pending) -> Pending:
     ledger = ledger_over_replicas(pending.ledger)
     sums = {"weights": weights, "loss": loss, "rows": rows, "by_loss": by_loss}
     return dataclasses.replace(pending, ledger=ledger, updates={}, **sums)
+
+
+def _layout(pending: Pending) -> dict[str, Any]:
+    """What has to be the same in all replicas. Each process has other `id`s for the same hooks."""
+
+    def label(key: Any) -> Any:
+        # The numbers in automatic names depend on what else a process has made.
+        return re.sub(r"_\d+", "", str(key[1] if isinstance(key, tuple) else key))
+
+    return {
+        "no gradient for the weights": [
+            i for i, g in enumerate(pending.weights or ()) if g is None
+        ],
+        "entries": [(kind, label(key)) for kind, key in pending.ledger.entries],
+        "tensors in those": len(structure.flatten(pending.ledger)[0]),
+        "assigned variables": [tuple(v.shape) for v, _ in pending.updates.values()],
+    }
 
 
 def ledger_over_replicas(ledger: Ledger) -> Ledger:

@@ -73,7 +73,7 @@ def is_overwritten(variables: tuple[keras.Variable, ...], index: int) -> bool:
 
 def scaled(gradients: Nested, factor: Any) -> Nested:
     def scale(values: Tensor) -> Tensor:
-        return values * tensors.cast(factor, tensors.dtype_of(values))
+        return values * backend.values.here(tensors.cast(factor, tensors.dtype_of(values)), values)
 
     return structure.map_tensors(lambda g: backend.values.map_entries(scale, g), gradients)
 

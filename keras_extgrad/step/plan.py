@@ -158,6 +158,7 @@ class Plan:
         scope = backend.replicas.scope_of(self.model)
         with backend.compiler.outside_trace(), private.isolated(), scope:
             hook.build(shapes)
+        backend.replicas.align(hook.variables)
 
     def having(self, method: str) -> list[GradientHook]:
         return [hook for hook in self.hooks if overrides(hook, method)]

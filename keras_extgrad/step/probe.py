@@ -36,12 +36,16 @@ def output_spec(function: Callable[[Nested], Nested], inputs: Nested) -> Nested:
             with keras.StatelessScope(initialize_variables=False), backend.compiler.rehearsing():
                 _trace_or_run(trial, specs)
         finally:
-            # Leaving a scope gives the new variables their values, which no trace may hold.
-            with backend.compiler.outside_trace(), keras.StatelessScope():
-                pass
+            initialize_variables()
     nesting = trials[-1][1]
     columns = zip(*(found for found, same in trials if same == nesting), strict=True)
     return structure.unflatten(nesting, [_common(column) for column in columns])
+
+
+def initialize_variables() -> None:
+    """Gives the variables that were made in a stateless scope their values, outside any trace."""
+    with backend.compiler.outside_trace(), private.isolated(), keras.StatelessScope():
+        pass  # Leaving the outermost scope does it.
 
 
 def _trace_or_run(trial: Callable[..., Any], specs: list[keras.KerasTensor]) -> None:

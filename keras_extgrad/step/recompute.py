@@ -8,6 +8,7 @@ import keras
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.backend.interface import FirstPass
+from keras_extgrad.step import probe
 from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor
 
@@ -111,15 +112,16 @@ class _Holding(state.Scope):
     def hold(self, variable: keras.Variable) -> Tensor:
         if id(variable) not in self.held:
             with self._here():
-                value = super().get_current_value(variable)
-                if value is None:  # Keras has yet to give it a value.
-                    return None
+                if (value := super().get_current_value(variable)) is None:
+                    # It was made in this pass, as the global seed generator is at its first use.
+                    probe.initialize_variables()
+                    value = private.stored_value(variable)
                 self.held[id(variable)] = variable, backend.values.hold(value, copy=False)
         return self.held[id(variable)][1]
 
     def get_current_value(self, variable: keras.Variable) -> Tensor:
         value = self.hold(variable)
-        if value is None or not _trains(variable):
+        if not _trains(variable):
             return value
         with self._here():  # A loop that was given the uncut value would count as reading it.
             return self._first.cut(value)

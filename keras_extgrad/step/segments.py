@@ -1,5 +1,6 @@
 """Runs a part of a model as one node of the backward pass: on a device, recomputed, or both."""
 
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -36,33 +37,59 @@ def run(
         training: The mode of the layers.
     """
     with backend.devices.on(device):
-        if (device is None and not recompute) or not _backward_may_follow(training):
-            return function(inputs)
-        leaves, skeleton = structure.flatten(inputs)
-        segment = _Segment(owner, lambda flat: function(structure.unflatten(skeleton, flat)))
-        outer = recorder.all_current()
-        if any(one.in_loop for one in outer):
-            return function(inputs)
-        started = (segment.recomputing if recompute else segment.keeping)(leaves, outer)
-        if started is None:
-            return function(inputs)
-        pull = started.pull
+        inputs = moved(inputs)
+        is_node = recompute or (device is not None and not backend.devices.derivatives_follow)
+        if is_node and _backward_may_follow(training):
+            outputs = _as_node(owner, function, inputs, device, recompute)
+        else:
+            outputs = function(inputs)
+    return outputs if device is None else moved(outputs)
 
-        def backward(saved: Nested, gradients: Nested) -> Nested:
-            with backend.devices.on(device):
-                found = pull(saved, gradients)
-            if backend.autodiff.pullbacks_nest:
-                return found
-            return autodiff.attach((saved, gradients), found, (), refuse)
 
-        def refuse(*_: Any) -> None:
-            raise ValueError(
-                f"A second derivative was asked of stage '{owner.name}', which gives only the "
-                "first on this backend. Leave out `recompute` under a gradient penalty."
-            )
+def moved(value: Nested) -> Nested:
+    """Nested tensors on the device in force, with their masks and their logits."""
+    leaves, skeleton = structure.flatten(value)
+    there = list(map(backend.values.here, leaves))
+    if all(map(operator.is_, there, leaves)):
+        return value
+    behind, origins = logits.split(leaves)
+    behind = list(map(backend.values.here, behind))
+    logits.join(there, behind, origins)
+    return structure.unflatten(skeleton, there)
 
-        state.commit(started.updates)
-        results = recorder.attach(started.sources, started.results, started.saved, backward)
+
+def _as_node(
+    owner: keras.Layer,
+    function: Callable[[Nested], Nested],
+    inputs: Nested,
+    device: str | None,
+    recompute: bool,
+) -> Nested:
+    leaves, skeleton = structure.flatten(inputs)
+    segment = _Segment(owner, lambda flat: function(structure.unflatten(skeleton, flat)))
+    outer = recorder.all_current()
+    if any(one.in_loop for one in outer):
+        return function(inputs)
+    started = (segment.recomputing if recompute else segment.keeping)(leaves, outer)
+    if started is None:
+        return function(inputs)
+    pull = started.pull
+
+    def backward(saved: Nested, gradients: Nested) -> Nested:
+        with backend.devices.on(device):
+            found = pull(saved, gradients)
+        if backend.autodiff.pullbacks_nest:
+            return found
+        return autodiff.attach((saved, gradients), found, (), refuse)
+
+    def refuse(*_: Any) -> None:
+        raise ValueError(
+            f"A second derivative was asked of stage '{owner.name}', which gives only the "
+            "first on this backend. Leave out `recompute` under a gradient penalty."
+        )
+
+    state.commit(started.updates)
+    results = recorder.attach(started.sources, started.results, started.saved, backward)
     outputs, behind, penalties = results
     logits.join(structure.flatten(outputs)[0], behind, segment.origins)
     for index in segment.unmasked:

@@ -16,9 +16,10 @@ from keras_extgrad.protocol.context import Part, Phase
 from keras_extgrad.protocol.hook import Participant, optimizers_of, overrides
 from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.step import loss_scale, parts
-from keras_extgrad.step.logs import SKIPPED, HookLogs
+from keras_extgrad.step.logs import FAILED, SKIPPED, HookLogs
 from keras_extgrad.step.pending import Pending, scaled
 from keras_extgrad.step.plan import Plan
+from keras_extgrad.values import structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 
@@ -37,7 +38,8 @@ class Update:
         participants: Those of the plan that have a part in this step.
         optimizer: What tells the loss scale.
         log: Takes the "log" entries of a ledger, and whether an overflow has spoilt them.
-        optimize: Takes gradients, with the loss scale in them, and their weights.
+        optimize: Takes gradients with the loss scale in them, their weights, and under a dynamic
+            scale, whether they are finite.
         count: Counts an applied step.
     """
 
@@ -45,7 +47,7 @@ class Update:
     participants: list[Participant]
     optimizer: keras.Optimizer
     log: Callable[[dict[Any, Any], Tensor], None]
-    optimize: Callable[[Tensors, list[keras.Variable]], None]
+    optimize: Callable[[Tensors, list[keras.Variable], Tensor], None]
     count: Callable[[], None] = lambda: None
 
 
@@ -96,12 +98,15 @@ def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[st
     agreed = confirm(update.participants, phase, ledger, finite)
     ledger += phase.ledger
 
+    faults, spoilt = ledger.of("fault"), None if finite is None else ops.logical_not(finite)
+    finite, agreed, *counts = backend.values.fetch([finite, agreed, *faults.values()])
+    faults = dict(zip(faults, counts, strict=True))
+
     def change() -> None:
         commit()
-        update.optimize(gradients, weights)
+        update.optimize(gradients, weights, finite)
         _when(finite, lambda: _update_hooks(update, new_phase(), ledger))
 
-    faults, spoilt = ledger.of("fault"), None if finite is None else ops.logical_not(finite)
     if not faults:
         _when(agreed, change)
     elif backend.compiler.can_raise():
@@ -111,6 +116,9 @@ def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[st
         failed = ops.any(ops.stack(list(faults.values())) > 0)
         _when(ops.logical_not(failed), lambda: _when(agreed, change))
         ledger.add("log", (0, SKIPPED, True), (ops.cast(failed, "float32"), ops.ones(())))
+        for message, fault in faults.items():
+            count = ops.cast(fault > 0, "float32")
+            ledger.add("log", (0, FAILED + message, False), (count, ops.ones(())))
         spoilt = failed if spoilt is None else ops.logical_or(spoilt, failed)
     update.log(ledger.of("log"), spoilt)
     return faults
@@ -139,7 +147,7 @@ def _combine_losses(plan: Plan, phase: Phase, pending: Pending) -> Tensors:
         if combined is not None:
             combined = ctx.conform(combined, totals, "The list of weight gradients")
             gradients = [
-                whole if new is None else new + (dense(whole) - total)
+                whole if new is None else autodiff.add(dense(whole) - total, new)
                 for whole, total, new in zip(gradients, totals, combined, strict=True)
             ]
     return gradients
@@ -211,11 +219,14 @@ def confirm(
     return agreed
 
 
-def _optimize(plan: Plan, gradients: Tensors, weights: list[keras.Variable]) -> None:
+def _optimize(
+    plan: Plan, gradients: Tensors, weights: list[keras.Variable], finite: Tensor
+) -> None:
     optimizer = plan.model.optimizer
     if any(gradient is not None for gradient in gradients) or (weights and not plan.supplied):
-        with backend.training.updating(optimizer, weights):
-            backend.training.optimize(optimizer, gradients, weights, gaps=plan.supplied)
+        training = backend.training
+        with training.updating(optimizer, weights), training.knowing(optimizer, finite):
+            training.optimize(optimizer, gradients, weights, gaps=plan.supplied)
     elif not any(overrides(part, "on_update") for part in plan.participants):
         warnings.warn(
             f"Model '{plan.model.name}' does not have any trainable weights that a gradient "
@@ -243,4 +254,5 @@ def tell(participant: Participant, ledger: Ledger, phase: Phase) -> None:
 
 def _totals(participant: Participant, ledger: Ledger) -> dict[str, Nested]:
     gathered = {**ledger.of("total"), **ledger.of("list")}
-    return {key: value for (owner, key), value in gathered.items() if owner == id(participant)}
+    own = {key: value for (owner, key), value in gathered.items() if owner == id(participant)}
+    return structure.map_tensors(backend.values.here, own)

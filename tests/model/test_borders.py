@@ -110,7 +110,7 @@ def test_the_loss_that_a_custom_step_returns_reaches_history(loss):
 
     model = Own(mlp(2))
     model.compile("sgd", loss)
-    assert model.fit(X, Y, batch_size=4, epochs=2, verbose=0).history == {"loss": [7, 7]}
+    assert model.fit(X, Y, batch_size=4, epochs=2, verbose=0).history["loss"] == [7, 7]
 
 
 @pytest.mark.needs("train-step")

@@ -267,6 +267,14 @@ def test_a_run_finished_after_an_update_sees_its_own_weights_or_raises(eager):
             run.backward()
 
 
+@eager_or_not
+def test_the_inputs_gradient_can_be_left_out(eager):
+    model = compiled(mlp(4, 2), "mse", eager=eager)
+    found = model.record(X, Y).backward(inputs=False)
+    assert found.inputs is None
+    assert_close(found.weights, model.record(X, Y).backward().weights, 0)
+
+
 def test_freezing_a_layer_between_runs_is_noticed():
     model = compiled(mlp(4, 2), "mse")
     whole = model.gradients(X, Y)

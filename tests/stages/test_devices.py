@@ -97,6 +97,18 @@ def test_the_compiled_backward_pass_of_an_open_run_stays_on_the_devices():
     assert count(nodes, "MatMul") == dict.fromkeys(DEVICES, 2)
 
 
+def test_compiled_calls_leave_each_weights_gradient_on_its_stages_device():
+    model = kx.ExtGradModel(staged())
+    model.compile("sgd", "mse")
+    run = model.record(X, Y)
+    for found in (model.gradients(X, Y), run.backward(keep=True)):
+        assert [g.device[-5:] for g in found.weights] == list(np.repeat(DEVICES, 2))
+    # What the forward pass has kept has stayed there too: only three gradients arrive.
+    nodes = executed(run.backward)
+    received = [n for n in nodes if n.op == "_Recv" and n.device[-5:] in DEVICES]
+    assert len([n for n in received if "/ctrl/" not in n.attr["tensor_name"].s.decode()]) <= 4
+
+
 def test_the_optimised_graph_keeps_the_recomputation_apart_from_the_first_pass():
     products = {}
     for recompute in (False, True):

@@ -30,6 +30,9 @@ def tracing() -> bool:
 
 
 class Values(interface.Values):
+    def is_on_host(self, tensor: Tensor) -> bool:
+        return jax.default_backend() == "cpu"
+
     def is_sparse(self, tensor: Tensor) -> bool:
         return isinstance(tensor, sparse.BCOO)
 
@@ -178,6 +181,9 @@ class Autodiff(interface.Autodiff):
 
     def detach(self, value: Tensor) -> Tensor:
         return jax.lax.stop_gradient(value)
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        return jax.default_matmul_precision("highest")
 
     def may_differentiate(self, training: bool) -> bool:
         return tracing()

@@ -19,12 +19,17 @@ from keras_extgrad.values.types import Tensors
 from .. import interface
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Rule:
+    """It is callable, since JAX's caches would keep any other parameter alive, with its model."""
+
     values: int
     extras: int
     backward: interface.Backward
     on_tangent: Callable[[], None]
+
+    def __call__(self, saved: Tensors, gradients: Tensors) -> Tensors:
+        return self.backward(saved, gradients)
 
     @property
     def linear(self) -> int:
@@ -86,7 +91,7 @@ def _transpose(arriving: Tensors, *args: Any, rule: _Rule) -> Tensors:
     arriving = [None if isinstance(gradient, ad.Zero) else gradient for gradient in arriving]
     found: Tensors = [None] * len(args)
     if any(gradient is not None for gradient in arriving):
-        found[: rule.linear] = rule.backward(list(args[rule.linear :]), arriving)
+        found[: rule.linear] = rule(list(args[rule.linear :]), arriving)
     return [
         (ad.Zero(arg.aval) if gradient is None else gradient)
         if ad.is_undefined_primal(arg)

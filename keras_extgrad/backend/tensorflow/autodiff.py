@@ -1,8 +1,9 @@
 """Differentiation with `tf.GradientTape`."""
 
+import contextlib
 import contextvars
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,7 +16,7 @@ from keras_extgrad.values import state
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import interface
-from . import graph, operations, scopes
+from . import cudnn, graph, operations, scopes
 from .values import dense, is_differentiable, read
 
 _rehearsing = contextvars.ContextVar("rehearsing", default=False)
@@ -24,6 +25,7 @@ _rehearsing = contextvars.ContextVar("rehearsing", default=False)
 class Pullback:
     def __init__(self, tape: tf.GradientTape, targets: Tensors, sources: Tensors) -> None:
         self.tape, self.targets, self.sources = tape, targets, sources
+        self._is_shared = False
 
     def __call__(self, seeds: Tensors, wanted: Sequence[int], keep: bool) -> Tensors:
         pairs = zip(self.targets, seeds, strict=True)
@@ -31,7 +33,9 @@ class Pullback:
         if not seeded or not wanted:
             return [None] * len(wanted)
         targets, gradients = map(list, zip(*seeded, strict=True))
-        return self.tape.gradient(targets, [self.sources[index] for index in wanted], gradients)
+        self._is_shared |= keep
+        with cudnn.keeping_reserve(self._is_shared):
+            return self.tape.gradient(targets, [self.sources[i] for i in wanted], gradients)
 
     def rehearse(self) -> None:
         """Reads every tensor of the forward pass that any backward pass could read."""
@@ -54,7 +58,9 @@ class Autodiff(interface.Autodiff):
         sources = [p if isinstance(p, tf.Variable) else tf.identity(p) for p in primals]
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(sources)
-            targets, results = function(sources)
+            # The derivative of a `tf.function` inside is traced now, once for all backward passes.
+            with cudnn.keeping_reserve(True):
+                targets, results = function(sources)
         return results, Pullback(tape, targets, sources)
 
     def grad(
@@ -144,6 +150,15 @@ class Autodiff(interface.Autodiff):
                 "with hooks in it gives no second derivative on this backend. Give the layer "
                 "`unroll=True`, or make that call under `kx.paused()`."
             )
+
+    @contextlib.contextmanager
+    def full_precision(self) -> Iterator[None]:
+        before = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            yield
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(before)
 
     def source(self, variable: keras.Variable) -> Tensor:
         return scopes.source(variable)

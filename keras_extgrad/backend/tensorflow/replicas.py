@@ -26,6 +26,13 @@ _Result = TypeVar("_Result")
 
 STRATEGIES = (tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy)
 
+# TensorFlow's NCCL kernels take only float16, float32, float64, int32 and int64.
+_SUMMED_AS = {
+    tf.bfloat16: tf.float32,
+    **dict.fromkeys((tf.bool, tf.int8, tf.uint8, tf.int16, tf.uint16), tf.int32),
+    tf.uint32: tf.int64,
+}
+
 
 def distributed() -> bool:
     return isinstance(tf.distribute.get_strategy(), STRATEGIES)
@@ -42,7 +49,8 @@ def all_sum(values: Tensors) -> Tensors:
     # The values of one reduction may be packed into one tensor.
     kinds: dict[Any, dict[int, Tensor]] = collections.defaultdict(dict)
     for index, value in enumerate(values):
-        kinds[value.dtype, isinstance(value, tf.IndexedSlices)][index] = _placed(value)
+        value = _placed(tf.cast(value, _SUMMED_AS.get(value.dtype, value.dtype)))
+        kinds[value.dtype, isinstance(value, tf.IndexedSlices)][index] = value
     sums = {}
     for kind in kinds.values():
         sums.update(tf.distribute.get_replica_context().all_reduce("SUM", kind))
@@ -82,9 +90,10 @@ class Replicas(interface.Replicas):
     def all_gather(self, value: Tensor) -> Tensor:
         if count() == 1:
             return value
-        gathered = tf.distribute.get_replica_context().all_gather(_placed(value), 0)
+        wide = tf.cast(value, _SUMMED_AS.get(value.dtype, value.dtype))
+        gathered = tf.distribute.get_replica_context().all_gather(_placed(wide), 0)
         gathered.set_shape([None, *value.shape[1:]])
-        return gathered
+        return tf.cast(gathered, value.dtype)
 
     def taking_turns(self) -> AbstractContextManager[Any]:
         return taking_turns()
@@ -111,7 +120,7 @@ class Replicas(interface.Replicas):
                 result = function(commit)
             return lambda: result
 
-        own = _Replica({key: (v, _aggregated(v, value)) for key, (v, value) in updates.items()})
+        own = _Replica({key: (v, self.aggregated(v, x)) for key, (v, x) in updates.items()})
         return tf.distribute.get_replica_context().merge_call(merged, args=(own,))()
 
     def scope_of(self, model: keras.Model) -> AbstractContextManager[Any]:
@@ -154,18 +163,7 @@ def _placed(value: Tensor) -> Tensor:
 def _shaped(total: Tensor, value: Tensor) -> Tensor:
     if isinstance(total, tf.Tensor):
         total.set_shape(value.shape)
-    return total
-
-
-def _aggregated(variable: keras.Variable, value: Tensor) -> Tensor:
-    """What assigning `value` in a replica would store, given the variable's `aggregation`."""
-    if variable.aggregation == "none" or variable.synchronization == "on_read":
-        return value
-    if variable.aggregation == "only_first_replica":
-        first = tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
-        value = tf.where(first, value, tf.zeros_like(value))
-    [total] = all_sum([value])
-    return total / count() if variable.aggregation == "mean" else total
+    return tf.cast(total, value.dtype)
 
 
 def _without_merge_calls(strategy: Any) -> AbstractContextManager[None]:

@@ -27,6 +27,7 @@ class _Trace:
     specs: list[tf.TypeSpec]
     concrete: Any = None
     skeleton: structure.Skeleton = ()
+    is_placed: bool = False
     pullback: Pullback | None = None
     residuals: dict[Hashable, int] = dataclasses.field(default_factory=dict)
 
@@ -64,6 +65,7 @@ def compile(function: Callable[..., Any]) -> Callable[..., Any]:
         with record.stop_recording() if trace else contextlib.nullcontext():
             trace = exact[key] = trace or find((skeleton, forward), leaves, skeleton, forward)
             results, residuals = _run(trace, leaves, suspended)
+            results = list(map(_where_it_is, results)) if trace.is_placed else results
         result = structure.unflatten(trace.skeleton, results)
         return result if trace.pullback is None else (_Suspended(trace, residuals), *result)
 
@@ -84,11 +86,27 @@ def _trace(
             residuals = _residuals(trace.pullback)
             trace.residuals = {tensor.ref(): index for index, tensor in enumerate(residuals)}
         results, trace.skeleton = structure.flatten(result)
+        # TensorFlow now adds an identity for each result, which would be on the default device.
+        placing.enter_context(tf.compat.v1.get_default_graph().device(_beside_input))
         return results, residuals
 
+    placing = contextlib.ExitStack()
     with forward.concrete.graph.as_default() if forward else contextlib.nullcontext():
         trace.concrete = tf.function(flat, autograph=False).get_concrete_function(*specs)
+    trace.is_placed = any(output.device for output in trace.concrete.graph.outputs)
     return trace
+
+
+def _beside_input(operation: tf.Operation) -> str:
+    return operation.inputs[0].device if operation.type == "Identity" else operation.device
+
+
+def _where_it_is(result: Any) -> Any:
+    """The `device` of a function's result is that of the call, wherever its memory is."""
+    if not isinstance(result, tf.Tensor) or result.device == result.backing_device:
+        return result
+    with tf.device(result.backing_device):
+        return tf.identity(result)
 
 
 def _residuals(pullback: Pullback) -> Tensors:

@@ -39,6 +39,9 @@ class Values(interface.Values):
         finite = [tf.reduce_all(tf.math.is_finite(value)) for value in values]
         return finite[0] if len(finite) == 1 else tf.reduce_all(tf.cast(finite, tf.bool))
 
+    def is_on_host(self, tensor: Tensor) -> bool:
+        return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
+
     def is_sparse(self, tensor: Tensor) -> bool:
         return isinstance(tensor, tf.SparseTensor)
 

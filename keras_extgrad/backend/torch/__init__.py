@@ -1,8 +1,9 @@
 """PyTorch: autograd, run operation by operation."""
 
-from ..interface import Devices, Replicas
 from .autodiff import Autodiff
 from .compiler import Compiler
+from .devices import Devices
+from .replicas import Replicas
 from .training import Trainer, Training
 from .values import Values
 

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import torch
 
-from keras_extgrad import private
+from keras_extgrad import private, pytorch
 from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -51,8 +51,17 @@ class _FirstPass(interface.FirstPass):
         # A wrapped module keeps its statistics in buffers, which Keras knows nothing of.
         parts = private.sublayers(layer, recursive=True)
         modules = [p.module for p in parts if isinstance(p, keras.layers.TorchModuleWrapper)]
-        buffers = {id(buffer): buffer for module in modules for buffer in module.buffers()}
-        self._buffers = [(buffer, buffer.clone()) for buffer in buffers.values()]
+        self._places = [
+            (part, name)
+            for module in modules
+            for part in module.modules()
+            for name, _ in part.named_buffers(recurse=False, remove_duplicate=False)
+        ]
+        self._buffers = {id(buffer): buffer.clone() for buffer in self._present_buffers()}
+        self._ids = list(map(id, self._present_buffers()))
+
+    def _present_buffers(self) -> Tensors:
+        return [getattr(*place) for place in self._places]
 
     def watching(self) -> AbstractContextManager[Any]:
         return self._draws.recording()
@@ -66,22 +75,18 @@ class _FirstPass(interface.FirstPass):
 
     def undo(self) -> None:
         self._draws.undo()
-        self._rewind_buffers()
+        for buffer, key in zip(self._present_buffers(), self._ids, strict=True):
+            buffer.data.copy_(self._buffers[key])
 
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
-        later = [(buffer, buffer.data) for buffer, _ in self._buffers]
-        self._rewind_buffers()
-        try:
+        earlier = {key: value.clone() for key, value in self._buffers.items()}
+        with contextlib.ExitStack() as stack:
+            for place, key in zip(self._places, self._ids, strict=True):
+                stack.callback(setattr, *place, getattr(*place))
+                setattr(*place, earlier[key])
             with self._draws.repeating():
                 yield
-        finally:
-            for buffer, value in later:
-                buffer.data = value
-
-    def _rewind_buffers(self) -> None:
-        for buffer, value in self._buffers:
-            buffer.data = value.clone()
 
 
 def _is_parameter(value: Tensor) -> bool:
@@ -120,7 +125,7 @@ def _pull(
     options = {"retain_graph": keep, "create_graph": nests, "allow_unused": True}
     frozen = [source.requires_grad_() for source in inputs if not source.requires_grad]
     try:
-        return list(torch.autograd.grad(outputs, inputs, gradients, **options))
+        return list(pytorch.grad(outputs, inputs, gradients, **options))
     finally:
         for source in frozen:  # Its layer was frozen after the forward pass.
             source.requires_grad_(False)
@@ -161,7 +166,8 @@ class Autodiff(interface.Autodiff):
         self, function: Callable[[Tensors], tuple[Tensor, Tensors]], primals: Tensors
     ) -> tuple[Tensors, Tensors]:
         if nodes.transform_level() is not None:
-            return torch.func.grad(function, has_aux=True)(primals)
+            with torch.autograd.set_multithreading_enabled(False):
+                return torch.func.grad(function, has_aux=True)(primals)
         nests = torch.is_grad_enabled()
         with torch.enable_grad():
             sources = [x.clone().requires_grad_() for x in primals]
@@ -189,6 +195,9 @@ class Autodiff(interface.Autodiff):
     def may_differentiate(self, training: bool) -> bool:
         return torch.is_grad_enabled()
 
+    def in_inference_mode(self, model: keras.Model) -> AbstractContextManager[Any]:
+        return pytorch.differentiable(model.modules())
+
     def rewound(self, held: state.Values, direct: Sequence[keras.Variable]) -> state.Scope:
         # `keras.remat` reads a weight again in the backward pass, and must find it as it was.
         return state.Rewound(
@@ -203,6 +212,9 @@ class Autodiff(interface.Autodiff):
     def as_variable(self, value: Any) -> keras.Variable | None:
         is_variable = isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad
         return private.variable_around(value, "parameter") if is_variable else None
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        return pytorch.full_precision()
 
     def random_state(self) -> Callable[[], AbstractContextManager[Any]]:
         return randomness.random_state()

@@ -1,11 +1,14 @@
 """The autograd nodes whose backward pass calls Python."""
 
+import contextvars
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import torch
 
+from keras_extgrad import private
 from keras_extgrad.values.types import Tensor, Tensors
 
 from .. import interface
@@ -44,6 +47,7 @@ def _prepare(node: Any, saved: Tensors, backward: interface.Backward) -> None:
     node.set_materialize_grads(False)
     # `save_for_backward` would refuse a later `x += y` even if nothing reads the old values.
     node.kept, node.derivative = [(value, version(value)) for value in saved], backward
+    node.home = private.thread_state(), private.torch_device(), contextvars.copy_context()
 
 
 def _pull(node: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
@@ -51,8 +55,22 @@ def _pull(node: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
     if all(gradient is None for gradient in gradients):
         return (None,) * count
     saved = [v if version(v) == then else v.as_subclass(_Overwritten) for v, then in node.kept]
-    found = None, *node.derivative(saved, list(gradients))
+    found = None, *_at_home(node, saved, list(gradients))
     return found + (None,) * (count - len(found))
+
+
+def _at_home(node: Any, saved: Tensors, gradients: Tensors) -> Tensors:
+    """Runs the derivative on the device of the forward pass, and with what its thread knew.
+
+    A `loss.backward()` of the user's own reaches an accelerator's nodes in another thread.
+    """
+    thread, device, context = node.home
+    if thread is private.thread_state() and device == private.torch_device():
+        return node.derivative(saved, gradients)
+    with private.as_in_thread(thread), keras.device(device):
+        if thread is private.thread_state():
+            return node.derivative(saved, gradients)
+        return context.copy().run(node.derivative, saved, gradients)
 
 
 class Attached(torch.autograd.Function):

@@ -10,23 +10,13 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from keras_extgrad import pytorch
 from keras_extgrad.values.types import Tensor
 
 
 def random_state() -> Callable[[], AbstractContextManager[Any]]:
-    generators = [torch.default_generator, *torch.cuda.default_generators]
-    states = [generator.get_state() for generator in generators]
-
-    @contextlib.contextmanager
-    def rewound() -> Iterator[None]:
-        later = [generator.get_state() for generator in generators]
-        try:
-            list(map(torch.Generator.set_state, generators, states))
-            yield
-        finally:
-            list(map(torch.Generator.set_state, generators, later))
-
-    return rewound
+    devices = pytorch.CPU, *pytorch.accelerators()
+    return functools.partial(pytorch.drawing_from, {d: pytorch.get_state(d) for d in devices})
 
 
 class Draws:
@@ -68,12 +58,12 @@ class Draws:
         if _thread.mode is not None:
             _thread.mode.step_back(len(self._draws))
         for draw in reversed(self._draws) if not getattr(_thread.mode, "repeats", False) else ():
-            _set_state(draw.device, draw.state)
+            pytorch.set_state(draw.device, draw.state)
 
 
 class _Draw:
     def __init__(self, device: torch.device) -> None:
-        self.device, self.state = device, _get_state(device)
+        self.device, self.state = device, pytorch.get_state(device)
         self.in_checkpoint = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
@@ -111,7 +101,7 @@ class _Mode(TorchDispatchMode):
         self.position += 1
         result, state = _from_state(op, args, kwargs, device, state)
         if not self.repeats:
-            _set_state(device, state)
+            pytorch.set_state(device, state)
         return result
 
 
@@ -122,30 +112,13 @@ def _from_state(op: Any, args: Any, kwargs: Any, device: torch.device, state: Te
         result = op.overloadpacket(*args, **{**kwargs, "generator": generator})
         return result, generator.get_state()
     # Fused kernels know only the global generator.
-    with _lock:
-        before = _get_state(device)
-        _set_state(device, state)
-        try:
-            return op(*args, **kwargs), _get_state(device)
-        finally:
-            _set_state(device, before)
+    with _lock, pytorch.drawing_from({device: state}):
+        return op(*args, **kwargs), pytorch.get_state(device)
 
 
 @functools.cache
 def _takes_generator(packet: Any) -> bool:
     return any("Generator" in str(getattr(packet, name)._schema) for name in packet.overloads())
-
-
-def _get_state(device: torch.device) -> Tensor:
-    if device.type == "cpu":
-        return torch.get_rng_state()
-    return torch.get_device_module(device).get_rng_state(device)
-
-
-def _set_state(device: torch.device, state: Tensor) -> None:
-    if device.type == "cpu":
-        return torch.set_rng_state(state)
-    return torch.get_device_module(device).set_rng_state(state, device)
 
 
 class _Thread(threading.local):

@@ -1,17 +1,21 @@
 """Keras's training loop on PyTorch."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import torch
 
 from keras_extgrad import private
+from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import interface
+from . import replicas
 from .randomness import random_state
+from .values import Values
 
 
 class Training(interface.Training):
@@ -25,6 +29,11 @@ class Training(interface.Training):
     ) -> None:
         with torch.no_grad():
             super().optimize(optimizer, gradients, weights, gaps=gaps)
+
+    def knowing(self, optimizer: keras.Optimizer, finite: Tensor) -> AbstractContextManager[Any]:
+        if type(optimizer) is not keras.optimizers.LossScaleOptimizer:
+            return contextlib.nullcontext()
+        return private.swapped(optimizer, check_finite=lambda _: finite)
 
     def watches(self, layer: keras.Layer) -> bool:
         forward = layer._forward_hooks or layer._forward_pre_hooks
@@ -47,30 +56,52 @@ class Training(interface.Training):
 
 
 class Trainer(interface.StatefulTrainer):
+    def train_step(self, data: Nested) -> dict[str, Tensor]:
+        return super().train_step(structure.map_tensors(Values().here, data))
+
+    def test_step(self, data: Nested) -> dict[str, Tensor]:
+        return super().test_step(structure.map_tensors(Values().here, data))
+
     def make_train_function(self, force: bool = False) -> None:
-        super().make_train_function(force)
-        if getattr(self, "ddp_model", None) is not None:
-            self.train_function = None
-            raise ValueError(
-                "A `torch.distributed` process group is open, but ExtGradModel does not average "
-                "gradients over processes on the PyTorch backend, as stock `fit` would. Use one "
-                "process, or another backend."
-            )
+        with self._making():
+            super().make_train_function(force)
+        self.train_function = replicas.meeting()(self.train_function)
+
+    def make_test_function(self, force: bool = False) -> None:
+        with self._making():
+            super().make_test_function(force)
+        self.test_function = replicas.meeting()(self.test_function)
+
+    def make_predict_function(self, force: bool = False) -> None:
+        with self._making():
+            super().make_predict_function(force)
+
+    @contextlib.contextmanager
+    def _making(self) -> Iterator[None]:
+        """The replicas sum the gradients. Only a `train_step` of one's own can use `ddp_model`."""
+        is_own = type(self).train_step is not Trainer.train_step
+        ddp = contextlib.nullcontext() if is_own else private.without_ddp(self)
+        with ddp, private.without_jit(self):
+            yield
+
+    def get_metrics_result(self) -> dict[str, Any]:
+        if not torch.distributed.is_initialized() or not torch.distributed.get_rank():
+            return super().get_metrics_result()
+        # Keras sums every variable over the processes, also one that has the whole batch's value.
+        whole = [v for v in self.metrics_variables if v.aggregation == "only_first_replica"]
+        with state.Scope((v, torch.zeros_like(v.value)) for v in whole):
+            return super().get_metrics_result()
 
     def _first_batch(self, iterator: Any) -> Nested:
         # A data loader draws a seed when it starts, which must happen as often as in stock Keras.
         with contextlib.nullcontext() if private.has_unbuilt_parts(self) else random_state()():
             return super()._first_batch(iterator)
 
-    def _guard(self, function: Callable[..., Any], *, uses_host: bool) -> Callable[..., Any]:
-        if self.jit_compile:
-            raise ValueError(
-                "ExtGradModel cannot run under torch.compile, which `jit_compile=True` asks for on "
-                "the PyTorch backend. Compile with `jit_compile=False` or 'auto'."
-            )
-        if keras.distribution.distribution() is not None:
-            raise ValueError(
-                "ExtGradModel does not support `keras.distribution` on the PyTorch backend. "
-                "Use one device, or the JAX backend."
-            )
-        return function
+    def _build_steps(
+        self, batch: Nested, build: Callable[[Nested], None], *, training: bool
+    ) -> None:
+        build(batch)
+        if training or self.train_function is None:
+            slots = self.optimizer.variables if training else []
+            with replicas.meeting():
+                replicas.Replicas().align([*self.variables, *slots])

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from keras_extgrad.values.types import Tensor
+from keras_extgrad import private
+from keras_extgrad.values.types import Tensor, Tensors
 
 from .. import interface
 
@@ -22,16 +23,39 @@ class Values(interface.Values):
         return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
     def scalar(self, value: Any) -> Tensor:
-        return torch.scalar_tensor(value, dtype=torch.float32)
+        if isinstance(value, torch.Tensor):
+            return self.here(value.float())
+        return torch.scalar_tensor(value, dtype=torch.float32, device=private.torch_device())
 
     def ones_like(self, tensor: Tensor) -> Tensor:
         return torch.ones_like(tensor)
+
+    def here(self, value: Any, like: Tensor = None) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.to(private.torch_device() if like is None else like.device)
+
+    def is_on_host(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu
+
+    def fetch(self, scalars: Tensors) -> Tensors:
+        away = [x for x in scalars if torch.is_tensor(x) and not x.is_cpu and not x.ndim]
+        away = [x for x in away if x.dtype in (torch.float32, torch.bool)]
+        if not away:
+            return scalars
+        values = torch.stack([x.detach().to(away[0].device, torch.float32) for x in away]).cpu()
+        fetched = {id(x): value.to(x.dtype) for x, value in zip(away, values, strict=True)}
+        return [fetched.get(id(x), x) for x in scalars]
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + self.here(b, a)
 
     def hold(self, value: Tensor, *, copy: bool) -> Tensor:
         return value.detach().clone() if copy else value
 
     def copy(self, value: Any) -> Any:
-        return value.clone() if isinstance(value, torch.Tensor) else value
+        is_tensor = isinstance(value, torch.Tensor)
+        return value.to(private.torch_device(), copy=True) if is_tensor else value
 
     def version(self, value: Any) -> int:
         return version(value)

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad import host
+from keras_extgrad import backend, host
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import Participant
 from keras_extgrad.split import encodings
@@ -202,6 +202,11 @@ class Linked(Participant):
 
     def _note_step(self, ticket: Any, traffic: Any, ctx: Context) -> None:
         """Hands a ticket on to `confirm_update`, with the bytes that were sent and received."""
+        if backend.replicas.are_apart and (count := backend.replicas.count()) > 1:
+            raise ValueError(
+                f"'{self.name}' is one client of its server, but the model trains in {count} "
+                "processes. Close the process group, and let each be a client of its own."
+            )
         ctx.collect("tickets", ticket)
         ctx.collect("weights", ops.ones((), "float32"))  # `Gradients / 2` scales this too.
         ctx.accumulate("traffic", traffic)

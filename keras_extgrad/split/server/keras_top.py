@@ -8,17 +8,20 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_extgrad import backend, private
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.model import ExtGradModel
 from keras_extgrad.model.run import Run
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.server.top import Batch, Result, accuracy, check_classes
+from keras_extgrad.values import structure
+from keras_extgrad.values.types import Tensors
 
 
 @dataclass
 class _Update:
     gradients: Gradients
-    statistics: list[np.ndarray]
+    statistics: Tensors
 
 
 class _Masked(keras.Layer):
@@ -108,8 +111,9 @@ class KerasTop:
         terms = [u.gradients if weight == 1 else u.gradients * weight for u, weight in pairs]
         self._model.apply_gradients(sum(terms[1:], terms[0]))
         columns = zip(*(update.statistics for update in updates), strict=True)
-        for variable, values in zip(self._top.non_trainable_weights, columns, strict=True):
-            variable.assign(np.mean(values, 0) if values[0].dtype.kind == "f" else values[-1])
+        for variable, values in zip(self._statistics(), columns, strict=True):
+            is_mean = len(values) > 1 and "float" in variable.dtype
+            variable.assign(sum(values) / len(values) if is_mean else values[-1])
 
     def size(self) -> int:
         return sum(4 * int(np.prod(weight.shape)) for weight in self._top.weights)
@@ -156,15 +160,21 @@ class KerasTop:
 
     def _record(
         self, batch: Batch, y: Any = None, weights: Any = None, **options: Any
-    ) -> tuple[Run, list[np.ndarray]]:
+    ) -> tuple[Run, Tensors]:
         """Records a forward pass, and returns the statistics that it would have left."""
-        x, variables = self._inputs(batch), self._top.non_trainable_weights
-        before = [variable.numpy().copy() for variable in variables]
+        x, variables = self._inputs(batch), self._statistics()
+        before = _values(variables)
         try:
             run = self._model.record(x, y, weights, batch.training, **options)
-            return run, [variable.numpy().copy() for variable in variables]
+            return run, _values(variables)
         finally:
             _assign(variables, before)
+
+    def _statistics(self) -> list[keras.Variable]:
+        """The weights that were made to be assigned, and not to be trained or frozen."""
+        layers = [self._top, *private.sublayers(self._top, recursive=True)]
+        parameters = {id(weight) for layer in layers for weight in private.own_parameters(layer)}
+        return [w for w in self._top.non_trainable_weights if id(w) not in parameters]
 
     def _seed_states(self) -> list[keras.Variable]:
         weights = set(map(id, self._top.weights))
@@ -193,21 +203,24 @@ def _metric(metric: Any) -> keras.Metric | None:
     return found if isinstance(found, keras.Metric) else keras.metrics.MeanMetricWrapper(found)
 
 
-def _result(gradients: Gradients, share: float, statistics: list[np.ndarray]) -> Result:
+def _result(gradients: Gradients, share: float, statistics: Tensors) -> Result:
     gradients = gradients if share == 1 else gradients * share
-    for gradient in gradients.weights or ():
-        if gradient is not None and not np.isfinite(_array(gradient)).all():
-            raise SplitError(
-                "A gradient of the server's weights is not finite. Scale the activations down, or "
-                "lower the learning rate.",
-                "not_finite",
-            )
+    if not backend.values.all_finite(structure.present(gradients.weights)):
+        raise SplitError(
+            "A gradient of the server's weights is not finite. Scale the activations down, or "
+            "lower the learning rate.",
+            "not_finite",
+        )
     below = [_array(gradient) for gradient in gradients.inputs["activations"]]
     gradients.inputs = gradients.output = None
     return Result(gradients=below, update=_Update(gradients, statistics))
 
 
-def _assign(variables: list[keras.Variable], values: list[np.ndarray]) -> None:
+def _values(variables: list[keras.Variable]) -> Tensors:
+    return [backend.values.hold(variable.value, copy=True) for variable in variables]
+
+
+def _assign(variables: list[keras.Variable], values: list[Any]) -> None:
     for variable, value in zip(variables, values, strict=True):
         variable.assign(value)
 

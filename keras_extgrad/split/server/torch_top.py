@@ -3,13 +3,14 @@
 import contextlib
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from keras_extgrad import pytorch
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.server.top import Batch, Result, accuracy
 from keras_extgrad.split.server.torch_loss import TorchLoss
@@ -67,7 +68,8 @@ class TorchTop:
         inputs, buffers = self._inputs(batch), self._buffers()
         # Another step may change the parameters before this one's backward pass reads them.
         parameters = {name: p.clone() for name, p in self._parameters().items()}
-        with _seeded(batch.seed, inputs[0].device):
+        is_seeded, device = batch.seed is not None, inputs[0].device
+        with pytorch.seeded(batch.seed or 0, device) if is_seeded else contextlib.nullcontext():
             output = self._call(inputs, batch, buffers | parameters, training=batch.training)
 
         def backward(gradient: np.ndarray) -> Result:
@@ -138,10 +140,12 @@ class TorchTop:
         kwargs = {}
         if batch.mask is not None and self._takes_mask:
             kwargs["mask"] = torch.from_numpy(batch.mask).to(inputs[0].device)
-        if stand_ins:
-            output = torch.func.functional_call(self._module, stand_ins, args, kwargs)
-        else:
-            output = self._module(*args, **kwargs)
+        resting = (part for part in self._module.modules() if not part.training)
+        with pytorch.differentiable(resting if torch.is_grad_enabled() else ()):
+            if stand_ins:
+                output = torch.func.functional_call(self._module, stand_ins, args, kwargs)
+            else:
+                output = self._module(*args, **kwargs)
         if not isinstance(output, torch.Tensor):
             raise SplitError(f"The server's model must return one tensor, not {type(output)}.")
         return output
@@ -169,37 +173,20 @@ def _backward(
 ) -> tuple[list[np.ndarray], Tensors]:
     """Returns the gradients of the inputs and of the parameters, and leaves `.grad` alone."""
     sources = [*inputs, *parameters.values()]
-    found = torch.autograd.grad(
-        output, sources, seed, retain_graph=seed is not None, allow_unused=True
-    )
+    found = pytorch.grad(output, sources, seed, retain_graph=seed is not None, allow_unused=True)
     below = [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=False)]
     named = zip(parameters, found[len(inputs) :], strict=True)
     gradients = {name: gradient for name, gradient in named if gradient is not None}
-    for name, gradient in gradients.items():
-        # A sum is the quickest test; only one that overflows needs the exact one.
-        if not math.isfinite(gradient.sum()) and not gradient.isfinite().all():
+    # A sum is the quickest test; only one that overflows needs the exact one.
+    total = sum(gradient.sum().to(output.device) for gradient in gradients.values())
+    for name, gradient in () if math.isfinite(total) else gradients.items():
+        if not gradient.isfinite().all():
             raise SplitError(
                 f"The gradient of the server's {name!r} is not finite. Scale the activations "
                 "down, or lower the learning rate.",
                 "not_finite",
             )
     return [_array(gradient) for gradient in below], gradients
-
-
-@contextlib.contextmanager
-def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
-    """Draws the random numbers inside from `seed`, and leaves the process's own stream alone."""
-    generators = [] if seed is None else [torch.default_generator]
-    if generators and device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
-    states = [generator.get_state() for generator in generators]
-    for generator in generators:
-        generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
 
 
 def _check_optimizer(optimizer: Any, module: torch.nn.Module) -> None:

@@ -1,0 +1,134 @@
+"""Keeps a stage's weights, and the work on them, on the stage's device."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import torch
+
+from keras_extgrad import private, pytorch
+from keras_extgrad.values.types import Tensors
+
+from .. import interface
+
+# Marks a variable of an optimizer that belongs to one weight.
+_SLOT = "_extgrad_slot"
+
+
+def _by_name() -> dict[str, torch.device]:
+    """The names are TensorFlow's, so that a saved model finds its devices on either backend."""
+    return {"CPU:0": pytorch.CPU} | {f"GPU:{d.index}": d for d in pytorch.accelerators()}
+
+
+def _name(kind: str, index: Any) -> str:
+    is_accelerator = any(device.type == kind.lower() for device in pytorch.accelerators())
+    return f"{'GPU' if is_accelerator else kind.upper()}:{index or 0}"
+
+
+class Devices(interface.Devices):
+    derivatives_follow = True
+
+    def find(self, name: str) -> str:
+        kind, _, index = name.partition(":")
+        if (short := _name(kind, index)) not in (present := list(_by_name())):
+            raise ValueError(f"There is no device {name!r}. The devices present are {present}.")
+        _teach_keras()
+        return short
+
+    def check_placeable(self, subject: str) -> None:
+        if torch.distributed.is_initialized():
+            raise ValueError(
+                f"{subject} has a device, but a `torch.distributed` process group is open, in "
+                "which each process has one. Leave out the device, or the process group."
+            )
+
+    def of(self, variable: keras.Variable) -> str | None:
+        value = private.stored_value(variable)
+        return None if value is None else _name(value.device.type, value.device.index)
+
+    def move(self, variable: keras.Variable, device: str | None) -> None:
+        value = private.stored_value(variable)
+        with self.on(device):
+            moved = value.detach().to(private.torch_device())
+        # The layers list this very object among their parameters.
+        torch.utils.swap_tensors(value, torch.nn.Parameter(moved, value.requires_grad))
+
+    def on(self, name: str | None) -> AbstractContextManager[Any]:
+        if name is None or (private.symbolic() and private.torch_device() == "meta"):
+            return contextlib.nullcontext()
+        return keras.device(str(_by_name()[name]))
+
+    def for_seeds(self) -> AbstractContextManager[Any]:
+        return self.on("CPU:0")
+
+
+@functools.cache
+def _teach_keras() -> None:
+    """Makes optimizers and variables, which expect one device, work on several."""
+    add_slot = keras.Optimizer.add_variable_from_reference
+
+    @functools.wraps(add_slot)
+    def beside_weight(optimizer: Any, reference_variable: Any, *args: Any, **kwargs: Any) -> Any:
+        with keras.device(_home(reference_variable)):
+            slot = add_slot(optimizer, reference_variable, *args, **kwargs)
+        vars(slot)[_SLOT] = True
+        return slot
+
+    keras.Optimizer.add_variable_from_reference = beside_weight
+    private.around_updates(_beside_weights, clip=_on_one_device, change=_device_by_device)
+    keras.Variable.__torch_function__ = classmethod(_following(keras.Variable.__torch_function__))
+
+
+def _following(torch_function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets `tensor + variable` work across devices, as `keras.ops` does."""
+
+    def wrapper(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and isinstance(args[0], torch.Tensor):
+            device = args[0].device
+            args = [a.value.to(device) if isinstance(a, keras.Variable) else a for a in args]
+        return torch_function(function, types, args, kwargs)
+
+    return wrapper
+
+
+def _home(weight: Any) -> str:
+    value = private.stored_value(weight) if isinstance(weight, keras.Variable) else weight
+    return str(getattr(value, "device", private.torch_device()))
+
+
+def _beside_weights(gradients: Tensors, weights: list[Any]) -> Tensors:
+    pairs = zip(gradients, weights, strict=True)
+    return [g.to(_home(weight)) if torch.is_tensor(g) else g for g, weight in pairs]
+
+
+def _on_one_device(optimizer: keras.Optimizer, clip: Callable[..., Any], gradients: Tensors) -> Any:
+    if optimizer.global_clipnorm:
+        gradients = [keras.ops.convert_to_tensor(g, g.dtype) for g in gradients]
+    return clip(gradients)
+
+
+def _device_by_device(
+    optimizer: keras.Optimizer, change: Callable[..., None], weights: list[Any], *others: Any
+) -> None:
+    groups = collections.defaultdict(list)
+    for place, weight in enumerate(weights):
+        groups[_home(weight)].append(place)
+    # An update may move on a number that all weights share, as Nadam's does.
+    shared = [v for v in optimizer.variables if not v.shape and _SLOT not in vars(v)]
+    before = [(v, v.value.clone()) for v in shared if groups.keys() != {_home(v)}]
+    for device, places in groups.items():
+        for variable, value in before:
+            variable.assign(value)
+        with keras.device(device):
+            own = [_share(other, places) for other in others]
+            change([weights[place] for place in places], *own)
+
+
+def _share(value: Any, places: list[int]) -> Any:
+    if isinstance(value, list | tuple):
+        return [_share(value[place], places) for place in places]
+    return keras.ops.convert_to_tensor(value, value.dtype) if hasattr(value, "dtype") else value
