@@ -8,7 +8,7 @@ BENCHMARKS ?= core backends anywhere stages toolbox derivatives split split_load
 # Packages are installed uncompiled, so that only the modules in use are compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-backends test-docs test-slow test-fuzz test-pretrained test-versions \
+.PHONY: demo test test-backends test-device test-docs test-slow test-fuzz test-pretrained test-versions \
 	test-install lint docs bench
 
 demo: $(VENV)/.demo  ## Train on handwritten digits through hooks.
@@ -20,6 +20,10 @@ test: $(VENV)/.dev  ## The test suite, on the backend that KERAS_BACKEND names o
 test-backends: $(VENV)/.dev  ## The same suite on JAX and PyTorch.
 	for backend in $(BACKENDS); do KERAS_BACKEND=$$backend \
 		$(PYTEST) -n 2 --dist worksteal -m "not slow and not docs and not once" || exit 1; done
+
+test-device: $(VENV)/.dev  ## The PyTorch backend on a simulated GPU. TESTS=tests runs the whole suite there.
+	KERAS_BACKEND=torch KERAS_TORCH_DEVICE=sim \
+		$(PYTEST) -n 2 --dist worksteal -m "not slow and not docs and not once" $(or $(TESTS),tests/device)
 
 test-docs: $(VENV)/.dev  ## Every notebook, and every Python block in the README and docs.
 	$(PYTEST) -n 2 --dist worksteal -m "docs and not slow"

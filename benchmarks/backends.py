@@ -3,6 +3,7 @@
 import json
 import statistics
 import sys
+from collections.abc import Iterator
 
 from benchmarks.harness import TIME_COLUMNS, compare, print_table, rows_from, seconds, time_row
 
@@ -32,12 +33,47 @@ def measure() -> None:
         def steps(model: kx.ExtGradModel = model, x: object = x) -> None:
             for _ in range(16):
                 run = model.record(x)
-                model.apply_gradients(run.backward(run.output / 1000))
+                model.apply_gradients(run.backward(run.output / 1000, inputs=False))
             model.weights[0].numpy()
 
         name = f"`record`, `backward`, `apply_gradients`, {work.name}"
         milliseconds[name] = 1000 * statistics.median(seconds(steps) for _ in range(21)) / 16
-    print(json.dumps([rows, milliseconds]))
+    print(json.dumps([[*rows, *by_hand_rows()], milliseconds]))
+
+
+def by_hand_rows() -> Iterator[tuple[str, ...]]:
+    import keras
+    import torch
+
+    import keras_extgrad as kx
+    from benchmarks.models import LARGE
+
+    batches = [(x, x[:, :10] / 1000) for x, _ in LARGE.batches()]
+    net, theirs = LARGE.torch_net(), keras.tree.map_structure(torch.tensor, batches)
+    optimizer = torch.optim.Adam(net.parameters())
+    ours = keras.tree.map_structure(keras.ops.convert_to_tensor, batches)
+
+    def in_pytorch() -> None:
+        for x, gradient in theirs:
+            optimizer.zero_grad()
+            net(x).backward(gradient)
+            optimizer.step()
+
+    backend = keras.config.backend()
+    target = {"tensorflow": 1.25, "jax": 1.0}.get(backend)
+    for jit in ["auto"] if backend == "jax" else ["auto", True]:
+        model = kx.ExtGradModel(LARGE.net())
+        model.compile("adam", jit_compile=jit)
+
+        def by_hand(model: kx.ExtGradModel = model) -> None:
+            for x, gradient in ours:
+                model.apply_gradients(model.record(x).backward(gradient, inputs=False))
+            model.weights[0].numpy()
+
+        name = f"`record`, `backward`, `apply_gradients`, large MLP, {backend}"
+        name += ", `jit_compile=True`" * (jit is True)
+        found = compare(by_hand, in_pytorch)
+        yield time_row(name, "PyTorch's `backward` and `step`", found, target, steps=LARGE.steps)
 
 
 def main() -> None:

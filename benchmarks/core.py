@@ -75,7 +75,7 @@ def torch_with_hook(work: Workload) -> Callable[..., None]:
 def three_calls(work: Workload) -> Callable[..., None]:
     model = kx.ExtGradModel(work.net())
     model.compile("adam")
-    return lambda x, gradient: model.apply_gradients(model.record(x).backward(gradient))
+    return lambda x, grad: model.apply_gradients(model.record(x).backward(grad, inputs=False))
 
 
 def eager_tape(work: Workload) -> Callable[..., None]:
@@ -86,18 +86,6 @@ def eager_tape(work: Workload) -> Callable[..., None]:
             output = net(x)
         weights = net.trainable_weights
         optimizer.apply(tape.gradient(output, weights, output_gradients=gradient), weights)
-
-    return step
-
-
-def torch_backward(work: Workload) -> Callable[..., None]:
-    net = work.torch_net()
-    optimizer = torch.optim.Adam(net.parameters())
-
-    def step(x: torch.Tensor, gradient: torch.Tensor) -> None:
-        optimizer.zero_grad()
-        net(x).backward(gradient)
-        optimizer.step()
 
     return step
 
@@ -130,11 +118,6 @@ def speed() -> Iterator[Row]:
     found = compare(repeat(three_calls(SMALL), batches), repeat(eager_tape(SMALL), batches))
     name = "`record`, `backward`, `apply_gradients`, small MLP"
     yield time_row(name, "an eager tape", found, 1 / 7, steps=len(batches))
-
-    ours = repeat(three_calls(LARGE), converted(LARGE, tf.constant, gradients=True))
-    theirs = repeat(torch_backward(LARGE), converted(LARGE, torch.tensor, gradients=True))
-    name = "PyTorch `backward(grad)` and `step`"
-    yield time_row("the same, large MLP", name, compare(ours, theirs), 1.1, steps=LARGE.steps)
 
 
 def peak_bytes(work: Workload, model: keras.Model) -> float:

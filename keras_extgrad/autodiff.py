@@ -31,13 +31,14 @@ class Floats:
         self.places = [place for place, leaf in enumerate(leaves) if differentiable(leaf)]
 
     def pick(self, leaves: Tensors) -> Tensors:
-        return [backend.values.entries(leaves[place]) for place in self.places]
+        floats = [leaves[place] for place in self.places]
+        return floats if backend.values.are_all_dense else list(map(backend.values.entries, floats))
 
     def put(self, floats: Tensors, leaves: Tensors) -> Tensors:
         """The reverse of `pick`: `leaves` with these floats."""
-        leaves = list(leaves)
-        for place, value in zip(self.places, floats, strict=True):
-            leaves[place] = backend.values.with_entries(leaves[place], value)
+        leaves, values = list(leaves), backend.values
+        for place, new in zip(self.places, floats, strict=True):
+            leaves[place] = new if values.are_all_dense else values.with_entries(leaves[place], new)
         return leaves
 
     def spread(self, gradients: Tensors) -> Tensors:

@@ -53,12 +53,15 @@ BOOKKEEPING = frozenset(
 )
 
 
+MASK = "_keras_mask"
+
+
 def get_mask(tensor: Any) -> Any:
-    return get_attribute(tensor, "_keras_mask")
+    return get_attribute(tensor, MASK)
 
 
 def set_mask(tensor: Any, mask: Any) -> None:
-    set_attribute(tensor, "_keras_mask", mask)
+    set_attribute(tensor, MASK, mask)
 
 
 def get_logits(tensor: Any) -> Any:

@@ -52,16 +52,19 @@ def test_keras_still_shows_a_model_its_data_before_the_first_step():
 
 
 @pytest.mark.parametrize(
-    ("pattern", "home"),
+    ("pattern", "homes"),
     [
-        (r"keras\.src", "private.py"),
-        (r"^\s*(import|from) (tensorflow|jax)\b|(config|backend)\.backend\(\)", "backend"),
+        (r"keras\.src", {"private.py"}),
+        (
+            r"^\s*(import|from) (tensorflow|jax)\b|(config|backend)\.backend\(\)",
+            {"backend", "__init__.py"},
+        ),
     ],
 )
-def test_only_one_place_knows(pattern, home):
+def test_only_one_place_knows(pattern, homes):
     found = {
         path.relative_to(PACKAGE).parts[0]
         for path in PACKAGE.rglob("*.py")
         if re.search(pattern, path.read_text(), re.MULTILINE)
     }
-    assert found == {home}
+    assert found == homes

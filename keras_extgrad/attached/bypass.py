@@ -1,7 +1,7 @@
 """Stops a step of a subclass's own that would train past the model's hooks."""
 
 import contextlib
-import contextvars
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -18,7 +18,12 @@ from keras_extgrad.step.node import Node
 from keras_extgrad.step.plan import Plan, sees_gradients
 from keras_extgrad.values.types import Nested, Tensors
 
-_guard: contextvars.ContextVar["Guard | None"] = contextvars.ContextVar("guard", default=None)
+
+class _Thread(threading.local):
+    guard: "Guard | None" = None
+
+
+_thread = _Thread()
 
 
 class Guard:
@@ -84,13 +89,13 @@ def guarded(model: keras.Model, plan: Callable[[], Plan | None], step: Any) -> C
             h for h in model.hooks if sees_gradients(h) or any(overrides(h, m) for m in methods)
         ]
         guard, layers = Guard(model, hooks), _around_sites(model, plan()) if hooks else []
-        token = _guard.set(guard if hooks else None)
+        outer, _thread.guard = _thread.guard, guard if hooks else None
         try:
             for layer in layers:
                 interception.mark(layer, guard)
             result = step(*args)
         finally:
-            _guard.reset(token)
+            _thread.guard = outer
             for layer in layers:
                 interception.unmark(layer, guard)
         if guard.is_bypassed and not guard.has_applied:
@@ -104,23 +109,23 @@ def _around_sites(model: keras.Model, plan: Plan | None) -> list[keras.Layer]:
     """The layers that are, or call, a hooked site. Without a plan, any may."""
     if plan is None:
         return [model, *private.sublayers(model, recursive=True)]
-    keys, inside = (
-        {key for places in plan.places.values() for key in places},
-        plan.network.outline.inside,
-    )
+    keys = {key for places in plan.places.values() for key in places} - {MODEL_OUTPUT}
+    inside = plan.network.outline.inside
     whole = [model, model.wrapped] if model.wrapped is not None else [model]
-    keys.discard(MODEL_OUTPUT)
-    reached = lambda key: {("output", key), ("input", key), *inside.get(key, ())}  # noqa: E731
-    return whole + [one for one in plan.layers if keys & reached(id(one)) and one not in whole]
+
+    def reaches(key: int) -> bool:
+        return not keys.isdisjoint([("output", key), ("input", key), *inside.get(key, ())])
+
+    return whole + [layer for layer in plan.layers if reaches(id(layer)) and layer not in whole]
 
 
 def is_guarding() -> bool:
-    return _guard.get() is not None
+    return _thread.guard is not None
 
 
 def check(weights: list[Any]) -> None:
     """Raises if `weights` are about to get gradients that went past the hooks."""
-    guard = _guard.get()
+    guard = _thread.guard
     if guard is not None and guard.is_bypassed and among(weights, guard.model.weights):
         guard.refuse()
 
@@ -128,7 +133,7 @@ def check(weights: list[Any]) -> None:
 @contextlib.contextmanager
 def applying(model: keras.Model, *, is_from_pass: bool) -> Iterator[None]:
     """The context of the model's own update, which runs the hooks that see only weights."""
-    guard = _guard.get()
+    guard = _thread.guard
     if guard is None or guard.model is not model:
         yield
         return

@@ -26,10 +26,15 @@ _is_applying = contextvars.ContextVar("is_applying", default=False)
 Optimize = Callable[[Tensors], None]
 
 
+def _is_watched() -> bool:
+    # `torch.compile` has to break its graph at a context variable, so that comes last.
+    return (bool(live) or bypass.is_guarding()) and not _is_applying.get()
+
+
 def _applying(apply: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(apply)
     def wrapper(optimizer: keras.Optimizer, grads: Any, trainable_variables: Any = None) -> Any:
-        if _is_applying.get() or not (live or bypass.is_guarding()) or not len(grads):
+        if not _is_watched() or not len(grads):
             return apply(optimizer, grads, trainable_variables)
         given = None if trainable_variables is None else list(trainable_variables)
         weights = private.optimized_variables(optimizer) if given is None else given
@@ -46,7 +51,7 @@ def _applying_stateless(apply: Callable[..., Any]) -> Callable[..., Any]:
         groups = private.optimized_variables(optimizer), optimizer.variables
         given = trainable_variables, optimizer_variables
         fits = list(map(len, groups)) == list(map(len, given)) and len(grads) == len(groups[0])
-        if _is_applying.get() or not (live or bypass.is_guarding()) or not fits:
+        if not _is_watched() or not fits:
             return apply(optimizer, optimizer_variables, grads, trainable_variables)
 
         def now() -> tuple[Tensors, ...]:
@@ -67,6 +72,7 @@ def _applying_stateless(apply: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+@backend.compiler.opaque
 def _apply(
     optimizer: keras.Optimizer, gradients: Tensors, weights: list[Any], optimize: Optimize
 ) -> None:
@@ -131,10 +137,7 @@ def _through(
             optimize(list(whole.values()))
 
     scale = loss_scale.of(optimizer)["loss_scale"]
-    true = [
-        loss_scale.unscale(gradients[i], None if w.overwrite_with_gradient else scale)
-        for i, w in own.items()
-    ]
+    true = loss_scale.of_weights([gradients[i] for i in own], list(own.values()), scale)
     waiting = [h for h in acting if sees_gradients(h) and not overrides(h, "on_weight_gradients")]
     idle = {id(hook) for hook in waiting} - left.reached
     plan, hooks = attachment.plan, [hook for hook in acting if id(hook) not in idle]

@@ -28,6 +28,9 @@ class Values(abc.ABC):
     # Whether `x *= 2` changes the tensor that `x` names.
     writes_in_place = False
 
+    # Whether the backend has neither ragged nor sparse tensors.
+    are_all_dense = False
+
     def is_differentiable(self, value: Any) -> bool:
         """Whether `value` is a floating-point or complex tensor."""
         return ops.is_tensor(value) and tensors.is_float(value)
@@ -333,6 +336,10 @@ class Compiler:
         """
         return function
 
+    def opaque(self, function: _Function) -> _Function:
+        """Hides `function` from a compiler that interprets its Python, and may get it wrong."""
+        return function
+
     def plain(self, function: _Function) -> _Function:
         """Protects `function`, and what it calls, from having its source rewritten by a tracer."""
         return function
@@ -549,8 +556,17 @@ class Training:
         weights: list[keras.Variable],
         *,
         gaps: bool,
+        jit: bool,
     ) -> None:
-        """Applies gradients as stock `fit` does. With `gaps`, a `None` is no surprise."""
+        """Applies gradients as stock `fit` does.
+
+        Args:
+            optimizer: The optimizer.
+            gradients: With the loss scale in them.
+            weights: Their weights.
+            gaps: Whether a `None` is no surprise.
+            jit: Whether the model has `jit_compile=True`.
+        """
         with private.skipping_gaps(optimizer) if gaps else contextlib.nullcontext():
             optimizer.apply(gradients, weights)
 

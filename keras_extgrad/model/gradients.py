@@ -55,8 +55,8 @@ class Gradients:
     ) -> None:
         self.weights, self.inputs, self.loss, self.output = weights, inputs, loss, output
         self._at = at or {}
-        # The rest of the step, the model that it is of, and whether only `fit` ever sees it.
-        self._rest, self._model, self._is_private = Pending(None), None, False
+        # The rest of the step, and the model that it is of.
+        self._rest, self._model = Pending(None), None
 
     @property
     def at(self) -> dict[str, Nested]:
@@ -126,25 +126,29 @@ def _unstacked(calls: Nested) -> Nested:
     )
 
 
-def wrap(result: Result, output: Nested, model: Any, *, is_private: bool = False) -> Gradients:
-    """`is_private` promises that the gradients are applied once, and seen by no one after."""
+def wrap(result: Result, output: Nested, model: Any) -> Gradients:
     pending = result.pending
     gradients = Gradients(pending.weights, result.inputs, result.at, pending.loss, output)
     gradients._rest = dataclasses.replace(pending, weights=None, loss=None)
-    gradients._model, gradients._is_private = model, is_private
+    gradients._model = model
     return gradients
 
 
 def unwrap(given: Any, model: keras.Model) -> Pending:
     """What `apply_gradients` was given, checked, as a step for the weights of `model`."""
     if not isinstance(given, Gradients):
+        if backend.replicas.are_apart and backend.replicas.count() > 1:
+            raise ValueError(
+                "`apply_gradients` sums over the processes, and got a plain list, which may be "
+                "meant to be averaged. Pass `grads.replace(weights=...)`, or `Gradients(weights)` "
+                "with this process's part of the whole batch's gradient."
+            )
         pending = Pending(given, from_outside=True)
     elif given.weights is None:
         raise ValueError("These gradients were computed with `weights=False`. Leave that out.")
     else:
         pending = given._pending()
-        if not given._is_private:
-            pending = dataclasses.replace(pending, ledger=copies.own(pending.ledger))
+        pending = dataclasses.replace(pending, ledger=copies.own(pending.ledger))
     weights = tuple(model.trainable_weights)
     if not isinstance(pending.weights, list | tuple) or len(pending.weights) != len(weights):
         raise ValueError(

@@ -11,7 +11,7 @@ import keras
 
 from keras_extgrad import backend, private
 from keras_extgrad.attached import bypass, fitting, steps
-from keras_extgrad.model import gradients, loops, run, saving, submodels
+from keras_extgrad.model import applying, gradients, loops, run, saving, submodels
 from keras_extgrad.model.binding import Binding
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.traces import Traces
@@ -21,6 +21,7 @@ from keras_extgrad.protocol.hook import GradientHook, overrides
 from keras_extgrad.step import interception, parts, recorder, train, update
 from keras_extgrad.step.backward import Result
 from keras_extgrad.step.logs import with_callbacks
+from keras_extgrad.step.pending import Pending
 from keras_extgrad.step.plan import SteppedNetwork
 from keras_extgrad.step.pull import Route
 from keras_extgrad.values import tensors
@@ -54,7 +55,6 @@ class ExtGradModel(Wrapper):
 
     _binding: Binding
     _micro_batches: int
-    _jit_request: Any = "auto"
     # Hooks that were set during `fit`, and wait for its end.
     _next_hooks: tuple[GradientHook, ...] | None = None
     # The losses that the training step in progress has applied, or `None` outside one.
@@ -140,8 +140,10 @@ class ExtGradModel(Wrapper):
         else:
             masked = self._binding.has_masks(x)
             pending, output = train.split_step(plan, part, self.micro_batches, masked=masked)
-        result = Result(pending, None, {})
-        self.apply_gradients(gradients.wrap(result, output, self, is_private=True))
+        if redefines(self, "apply_gradients", ExtGradModel):
+            self.apply_gradients(gradients.wrap(Result(pending, None, {}), output, self))
+        else:
+            self._apply(pending, is_from_pass=True)
         return _logs(self.compute_metrics(x, y, output, sample_weight), pending.loss)
 
     def _train_on(self, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
@@ -264,11 +266,15 @@ class ExtGradModel(Wrapper):
         Args:
             grads: `Gradients`, or a list aligned with `trainable_weights`.
         """
+        is_from_pass = getattr(grads, "_model", None) is not None
+        self._apply(gradients.unwrap(grads, self), is_from_pass=is_from_pass)
+
+    def _apply(self, pending: Pending, *, is_from_pass: bool) -> None:
         if backend.replicas.distributed():
             backend.replicas.check(self, self._state_by_owner())
-        run.apply(self._binding, self._traces, grads)
+        applying.apply(self._binding, self._traces, pending, is_from_pass=is_from_pass)
         if self._applied is not None:
-            self._applied.append(getattr(grads, "loss", None))
+            self._applied.append(pending.loss)
 
     def _request(
         self, method: str, data: run.Data, training: bool, at: Any, loss: Any
@@ -356,7 +362,7 @@ class ExtGradModel(Wrapper):
         backend.replicas.check(self, {})
         with backend.replicas.scope_of(self):
             super().compile(**options)
-        self._jit_request = jit_request
+        self._binding.network.jit_request = jit_request
         self._binding.forget_shapes()
         self._traces.clear()
 
@@ -414,7 +420,8 @@ class ExtGradModel(Wrapper):
 
     def _settle_jit(self) -> None:
         """Hooks may have come since `compile`, and `predict` needs no `compile` at all."""
-        if not loops.may_jit(self, self._all_hooks(), demanded=self._jit_request is True):
+        demanded = self._binding.network.jit_request is True
+        if not loops.may_jit(self, self._all_hooks(), demanded=demanded):
             self.jit_compile = False
 
     def _all_hooks(self) -> list[GradientHook]:
@@ -552,7 +559,7 @@ class ExtGradModel(Wrapper):
     def get_compile_config(self) -> dict[str, Any]:
         # Keras saves what "auto" came to, which may not suit the backend that loads the file.
         config = private.portable(super().get_compile_config())
-        return {**config, "jit_compile": self._jit_request} if config else config
+        return config and {**config, "jit_compile": self._binding.network.jit_request}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         if redefines(self, "compile", ExtGradModel):

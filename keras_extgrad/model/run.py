@@ -1,6 +1,5 @@
-"""Forward pass, backward pass and update, as separate calls."""
+"""The forward pass and the backward pass, as separate calls."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad import autodiff, backend, private
-from keras_extgrad.attached import bypass
+from keras_extgrad import autodiff, backend
 from keras_extgrad.backend.interface import Pullback
+from keras_extgrad.model import compiled
 from keras_extgrad.model import gradients as results
 from keras_extgrad.model.binding import Binding
 from keras_extgrad.model.gradients import Gradients
@@ -19,11 +18,9 @@ from keras_extgrad.step import (
     backward,
     forward,
     interception,
-    loss_scale,
     parts,
     recorder,
     segments,
-    update,
 )
 from keras_extgrad.step.backward import Result
 from keras_extgrad.step.plan import Plan, Watched
@@ -79,15 +76,17 @@ class Request:
     @property
     def in_place(self) -> bool:
         """Whether not to compile. A loss function may read anything, and be new in each call."""
-        return self.create_graph or callable(self.loss) or _in_place(self.plan)
+        return self.create_graph or callable(self.loss) or compiled.in_place(self.plan)
 
     def route(self, *, nestable: bool = False) -> Route:
-        options = {
-            "watched": self.watched,
-            "loss": self.loss,
-            "create_graph": nestable or self.create_graph,
-        }
-        return Route(self.plan, training=self.training, by_hand=True, **options)
+        return Route(
+            self.plan,
+            training=self.training,
+            by_hand=True,
+            watched=self.watched,
+            loss=self.loss,
+            create_graph=nestable or self.create_graph,
+        )
 
 
 class Run:
@@ -149,7 +148,10 @@ class Run:
         # The pullback is kept until this call has succeeded, so that a refused one can be retried.
         arguments = *kept, output_gradient, True, weights, regularize, inputs
         if self._is_compiled or (function is _replay and not self._request.in_place):
-            result, output = _traced(self._plan, self._traces, function, *arguments), self.output
+            result, output = (
+                compiled.call(self._plan, self._traces, function, *arguments),
+                self.output,
+            )
             result = _sealed(result, self._request)
         elif create_graph:
             result, output = function(*arguments), self._output
@@ -200,7 +202,7 @@ class Run:
                 "This run was recorded outside the compiled function that calls its `backward`. "
                 "Call `record` and `backward` in the same function, or both outside it."
             )
-        now = self._snapshot and snapshot(_parts_of(self._plan))
+        now = self._snapshot and snapshot(compiled.parts_of(self._plan))
         if self._snapshot and now and (change := self._traces.change(self._snapshot, now)):
             raise RuntimeError(
                 f"This run's backward pass repeats its forward pass, but {change} has changed "
@@ -216,24 +218,21 @@ def record(request: Request, traces: Traces, *, recompute: bool, copy: bool) -> 
     run._request, run._was_taped = request, backend.autodiff.is_taped()
     if not (recompute or any(segments.is_stage(s) and s.recompute for s in plan.layers)):
         return _keep(run, request)
-    with traces.running(_parts_of(plan)):
+    with traces.running(compiled.parts_of(plan)):
         if not (recompute and _start_recomputing(run, request, copy)):
             _keep(run, request)
-    run._snapshot = snapshot(_parts_of(plan))
+    run._snapshot = snapshot(compiled.parts_of(plan))
     return run
 
 
 def _keep(run: Run, request: Request) -> Run:
     run._is_compiled = not (request.in_place or run._was_taped)
     if run._is_compiled:
-        pullback, passed = _traced(request.plan, run._traces, _record, request)
+        pullback, passed = compiled.call(request.plan, run._traces, _record, request)
     else:
         pullback, passed = _record(request)
-    run._output, run.output, run.batch_size = (
-        passed.output,
-        _released(passed.output),
-        passed.part.size,
-    )
+    run._output, run.output = passed.output, _released(passed.output)
+    run.batch_size = passed.part.size
     run._finish = backward.run, (pullback, passed)
     run._versions = _versions(list(map(state.current, passed.weights)))
     return run
@@ -256,10 +255,8 @@ def _versions(values: list[Tensor]) -> list[tuple[Tensor, int]]:
 def gradients(request: Request, traces: Traces, *, per_loss: bool, create_graph: bool) -> Any:
     if per_loss and request.loss is not None:
         raise ValueError("`per_loss=True` needs the compiled losses, so leave out `loss`.")
-    plan, request = (
-        request.plan,
-        dataclasses.replace(request, create_graph=create_graph or _is_differentiated()),
-    )
+    plan = request.plan
+    request = dataclasses.replace(request, create_graph=create_graph or _is_differentiated())
     with backend.autodiff.random_state()():
         result, output = _call(request, traces, _both_passes, request, per_loss)
     if not request.in_place:
@@ -267,56 +264,6 @@ def gradients(request: Request, traces: Traces, *, per_loss: bool, create_graph:
     if per_loss:
         return {name: _checked(found, output, plan) for name, found in result.items()}
     return _checked(result, output, plan)
-
-
-def apply(binding: Binding, traces: Traces, given: Any) -> None:
-    model = binding.model
-    if getattr(model, "optimizer", None) is None:
-        raise ValueError(
-            f"Model '{model.name}' has no optimizer. Call `compile(optimizer=...)` first."
-        )
-    if backend.replicas.are_apart and backend.replicas.count() > 1:
-        _check_is_part(given)
-    pending = results.unwrap(given, model)
-    attachment = binding.attachment
-    if binding.plan is None and binding.hooks and attachment is None:
-        raise ValueError(
-            f"The hooks of model '{model.name}' are not built yet, as it has seen no data. "
-            "Call `record`, `gradients` or `fit` first."
-        )
-    update.build_optimizer(model)
-    plan = binding.plan or binding.plan_without_data
-    with contextlib.ExitStack() as stack:
-        is_from_pass = getattr(given, "_model", None) is not None
-        stack.enter_context(bypass.applying(model, is_from_pass=is_from_pass))
-        if attachment is not None and binding.plan is not None:
-            stack.enter_context(private.swapped(attachment, is_resting=True))
-            pending = dataclasses.replace(
-                pending, ledger=pending.ledger + attachment.inbox.take()[0].ledger
-            )
-        arguments = plan, binding.logs, pending
-        is_compiled = not _in_place(plan) and (attachment is None or attachment.is_resting)
-        faults = (
-            _traced(plan, traces, update.apply, *arguments)
-            if is_compiled
-            else update.apply(*arguments)
-        )
-    if not backend.compiler.tracing():
-        backend.compiler.asserting(faults)
-
-
-def _check_is_part(given: Any) -> None:
-    if not isinstance(given, Gradients):
-        raise ValueError(
-            "`apply_gradients` sums over the processes, and got a plain list, which may be meant "
-            "to be averaged. Pass `grads.replace(weights=...)`, or `kx.Gradients(weights)` with "
-            "this process's part of the whole batch's gradient."
-        )
-
-
-def _in_place(plan: Plan) -> bool:
-    """Whether not to compile. Attached hooks come and go, and are no part of a trace's key."""
-    return runs_in_place(plan.model) or any(map(interception.guests_of, plan.layers))
 
 
 def _is_differentiated() -> bool:
@@ -344,25 +291,9 @@ def _sealed(value: Nested, request: Request) -> Nested:
 
 
 def _call(request: Request, traces: Traces, function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args) if request.in_place else _traced(request.plan, traces, function, *args)
-
-
-def _traced(plan: Plan, traces: Traces, function: Callable[..., Any], *args: Any) -> Any:
-    optimizer: Any = getattr(plan.model, "optimizer", None)
-    matters = function is update.apply or loss_scale.scales(optimizer)
-    optimizers = [optimizer, *private.workers(optimizer)] if matters else []
-    return traces.call([*_parts_of(plan), *optimizers], function, *args)
-
-
-def _parts_of(plan: Plan) -> list[Any]:
-    """The objects whose attributes decide what a forward pass computes."""
-    model = plan.model
-    layers = [model, *private.sublayers(model, recursive=True), *plan.hooks]
-    weights = [weight for layer in layers for weight in private.own_variables(layer)]
-    given = keras.tree.flatten(getattr(model, "loss", None))
-    losses = [loss for loss in given if isinstance(loss, keras.Loss)]
-    settings = [hook._settings for hook in plan.hooks]
-    return [*layers, *weights, *losses, *settings]
+    if request.in_place:
+        return function(*args)
+    return compiled.call(request.plan, traces, function, *args)
 
 
 def _checked(result: Result, output: Nested, plan: Plan) -> Gradients:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Any
 
 from keras import ops
 
@@ -136,16 +135,11 @@ class Backward(Pull):
             recorder.seeds(forward.tokens),
         )
         x = part.x if route.by_hand and inputs else None
-        of_weights: Any = list(forward.weights) if weights else None
-        wanted = None if weights and inputs else (of_weights, x, True)
+        wanted = None if weights and inputs else (forward.weights if weights else None, x, True)
         with route.pulled_by(self):
             of_weights, of_x, _ = forward.layout.pull(pullback, seeds, keep=keep, wanted=wanted)
 
-        # What overwrites a weight is its next value, which no loss scale is in.
-        of_weights = [
-            loss_scale.unscale(gradient, None if weight.overwrite_with_gradient else scale)
-            for gradient, weight in zip(of_weights, forward.weights, strict=True)
-        ]
+        of_weights = loss_scale.of_weights(of_weights, forward.weights, scale)
         pending = Pending(
             parts.values_of(part, of_weights) if weights else None,
             forward.weights,

@@ -212,6 +212,7 @@ def unmark(layer: keras.Layer, guest: Guest) -> None:
         del vars(layer)[_MARK]
 
 
+@backend.compiler.opaque
 def _call(call: Callable[..., Nested], layer: keras.Layer, args: Any, kwargs: Any) -> Nested:
     if _MARK in vars(layer) and not _thread.state.muted and not private.symbolic():
         inside = [observer.owner for observer in _thread.state.guests]

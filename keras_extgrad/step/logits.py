@@ -65,6 +65,8 @@ def note_loss(loss: Any, output: Tensor) -> None:
 def split(leaves: Tensors) -> tuple[Tensors, dict[int, Origin]]:
     """The logits behind some of `leaves`, and by the place of each such leaf, its origin."""
     found = {place: pair for place, leaf in enumerate(leaves) if (pair := _behind(leaf))}
+    if not found:
+        return [], {}
     return [z for z, _ in found.values()], {place: origin for place, (_, origin) in found.items()}
 
 

@@ -1,5 +1,6 @@
 """Takes the optimizer's loss scale out of a gradient for users, and puts it back."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -7,7 +8,7 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend
 from keras_extgrad.values import tensors
-from keras_extgrad.values.types import Tensor
+from keras_extgrad.values.types import Tensor, Tensors
 
 
 def scales(optimizer: keras.Optimizer | None) -> bool:
@@ -25,6 +26,14 @@ def of(optimizer: Any) -> dict[str, Any]:
 
 def _like(scale: Tensor, values: Tensor) -> Tensor:
     return backend.values.here(ops.cast(scale, values.dtype), values)
+
+
+def of_weights(gradients: Tensors, weights: Sequence[keras.Variable], scale: Tensor) -> Tensors:
+    """`unscale` for each. What overwrites a weight is its next value, which no loss scale is in."""
+    if scale is None and {weight.dtype for weight in weights} == {"float32"}:
+        return gradients
+    pairs = zip(gradients, weights, strict=True)
+    return [unscale(g, None if weight.overwrite_with_gradient else scale) for g, weight in pairs]
 
 
 def unscale(gradient: Tensor, scale: Tensor) -> Tensor:

@@ -59,7 +59,12 @@ class SteppedNetwork(Network):
         call: Its method that runs it on inputs in a mode, as stock `fit` would.
         counter: The number of steps applied so far.
         has_own_loss: Whether `compute_loss` is overridden.
+
+    Attributes:
+        jit_request: The `jit_compile` that the model was compiled with.
     """
+
+    jit_request: Any = "auto"
 
     def __init__(
         self,

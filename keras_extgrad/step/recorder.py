@@ -137,9 +137,9 @@ class Recorder(interception.Observer):
 
         def pulled(saved: Nested, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
             with pulling(saved[1]) as pull:
-                return gradients if pull is None else node.pull(
-                    pull, saved[0], leaves, gradients
-                ), []
+                if pull is not None:
+                    gradients = node.pull(pull, saved[0], leaves, gradients)
+            return gradients, []
 
         saved, on_tangent = (index, self.saved_part), self.on_tangent(node.key)
         activation, token = node.attach(activation, anchor, waiting, saved, pulled, on_tangent)

@@ -99,8 +99,9 @@ def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[st
     ledger += phase.ledger
 
     faults, spoilt = ledger.of("fault"), None if finite is None else ops.logical_not(finite)
-    finite, agreed, *counts = backend.values.fetch([finite, agreed, *faults.values()])
-    faults = dict(zip(faults, counts, strict=True))
+    if faults or finite is not None:
+        finite, agreed, *counts = backend.values.fetch([finite, agreed, *faults.values()])
+        faults = dict(zip(faults, counts, strict=True))
 
     def change() -> None:
         commit()
@@ -180,8 +181,9 @@ def _for_optimizer(
     phase: Phase, gradients: Tensors, weights: list[keras.Variable], ledger: Ledger
 ) -> tuple[Tensors, Tensor]:
     """The gradients with the loss scale in them, and whether a dynamic scale will take them."""
+    scale = phase.loss_scale
     gradients = [
-        loss_scale.rescale(g, None if w.overwrite_with_gradient else phase.loss_scale, w)
+        loss_scale.rescale(g, None if scale is None or w.overwrite_with_gradient else scale, w)
         for g, w in zip(gradients, weights, strict=True)
     ]
     if not phase.skips_overflow:
@@ -226,7 +228,8 @@ def _optimize(
     if any(gradient is not None for gradient in gradients) or (weights and not plan.supplied):
         training = backend.training
         with training.updating(optimizer, weights), training.knowing(optimizer, finite):
-            training.optimize(optimizer, gradients, weights, gaps=plan.supplied)
+            jit = plan.network.jit_request is True and plan.model.jit_compile
+            training.optimize(optimizer, gradients, weights, gaps=plan.supplied, jit=jit)
     elif not any(overrides(part, "on_update") for part in plan.participants):
         warnings.warn(
             f"Model '{plan.model.name}' does not have any trainable weights that a gradient "

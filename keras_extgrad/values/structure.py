@@ -69,7 +69,7 @@ def _flatten(value: Nested, leaves: Tensors) -> Skeleton:
     tag = _tags.get(kind) or _tag(value)
     if tag == _TENSOR:
         leaves.append(value)
-        mask = private.get_mask(value)
+        mask = private.get_attribute(value, private.MASK)
         if mask is None:
             return (_TENSOR,)
         leaves.append(mask)
@@ -100,7 +100,7 @@ def tensors_only(skeleton: Skeleton) -> Skeleton:
 
 
 def unflatten(skeleton: Skeleton, leaves: Iterable[Tensor]) -> Nested:
-    return _unflatten(skeleton, iter(leaves))
+    return next(iter(leaves)) if skeleton[0] == _TENSOR else _unflatten(skeleton, iter(leaves))
 
 
 def _unflatten(skeleton: Skeleton, leaves: Iterator[Tensor]) -> Nested:
@@ -115,7 +115,7 @@ def _unflatten(skeleton: Skeleton, leaves: Iterator[Tensor]) -> Nested:
     _, kind, children = skeleton
     if tag == _STATIC:
         return children.value if kind is _Same else children
-    items = [_unflatten(child, leaves) for child in children]
+    items = [next(leaves) if c[0] == _TENSOR else _unflatten(c, leaves) for c in children]
     if tag == _DICT:
         return dict(zip(kind, items, strict=True))
     return kind(*items) if tag == _RECORD or hasattr(kind, "_fields") else kind(items)
@@ -142,8 +142,8 @@ def flatten_like(skeleton: Skeleton, value: Nested) -> Tensors:
 
 def map_tensors(function: Callable[..., Tensor], *values: Nested) -> Nested:
     """Applies `function` to the tensors, masks included, of values that share a structure."""
-    flat = [flatten(value) for value in values]
-    return unflatten(flat[0][1], map(function, *(leaves for leaves, _ in flat)))
+    leaves, skeletons = zip(*map(flatten, values), strict=True)
+    return unflatten(skeletons[0], map(function, *leaves))
 
 
 def map_like(function: Callable[[Tensor, Tensor], Tensor], value: Nested, like: Nested) -> Nested:

@@ -83,8 +83,9 @@ def batch_size(batch: Nested) -> int | Tensor:
 
 def is_symbolic(value: Nested) -> bool:
     """Whether `value` holds a `keras.KerasTensor`."""
-    leaves = [value] if structure.is_tensor(value) else keras.tree.flatten(value)
-    return any(isinstance(leaf, keras.KerasTensor) for leaf in leaves)
+    if structure.is_tensor(value):
+        return isinstance(value, keras.KerasTensor)
+    return any(isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten(value))
 
 
 def spec_of(value: Nested) -> Nested:

@@ -1,20 +1,27 @@
-"""The PyTorch backend in two processes, against one process on the same global batches."""
+"""The PyTorch backend in two processes against one, and under `torch.compile`."""
 
 import os
 import pickle
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
+import keras
 import pytest
+import torch
+from keras import layers, ops
 
+import keras_extgrad as kx
+from tests import native
 from tests.backend import processes
 from tests.backend.test_distribute import assert_same_logs
-from tests.oracles import assert_close
+from tests.oracles import ScaleGradient, after_steps, assert_close, seeded
 
 pytestmark = pytest.mark.needs("processes")
 
+X, Y = processes.X, processes.Y
 ROOT = Path(__file__).parents[2]
 LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -55,6 +62,64 @@ def test_the_example_trains_both_processes_to_the_same_weights():
     first, second = re.findall(r"loss (\S+) -> (\S+), weights ([\d.]+)", output)
     assert first == second
     assert float(first[1]) < float(first[0]) / 2
+
+
+def penalized(*between):
+    stack = [layers.Dense(4, "tanh", activity_regularizer="l2", name="d1"), *between]
+    return keras.Sequential([keras.Input((3,)), *stack, layers.Dropout(0.5), layers.Dense(2)])
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The graphs that `torch.compile` makes. They are run as they are, which needs no compiler."""
+    found, compile = [], torch.compile
+    torch.compiler.reset()
+    monkeypatch.setattr(
+        torch, "compile", partial(compile, backend=lambda g, _: found.append(g) or g)
+    )
+    return found
+
+
+@pytest.mark.parametrize("is_traced", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_jit_compile_gives_the_eager_result_and_compiles_the_update(is_traced, request):
+    from keras_extgrad.backend.torch import training
+
+    training._compiled_apply.cache_clear()
+    graphs = request.getfixturevalue("graphs") if is_traced else [None]
+
+    def trained(**mode):
+        model = kx.ExtGradModel(seeded(penalized), hooks=[kx.Scale(0.5, at="d1"), kx.Monitor()])
+        steps = after_steps(model, X, Y, 3, optimizer=keras.optimizers.Adam(0.1), **mode)
+        return steps[1], model.evaluate(X, Y, verbose=0), model.predict(X, verbose=0)
+
+    assert_close(trained(jit_compile=True), trained(), 1e-4)
+    assert len(graphs) == 1
+
+
+def test_attached_hooks_are_right_under_a_torch_compile_of_ones_own(graphs):
+    def gradients(net):
+        def loss():
+            return ops.mean(ops.square(net(torch.tensor(X)))) + sum(net.losses)
+
+        return native.gradients(loss, net.trainable_weights)
+
+    net = seeded(penalized)
+    kx.attach(net, kx.Scale(0.5, at="d1"))
+    assert_close(torch.compile(gradients)(net), gradients(seeded(penalized, ScaleGradient(0.5))))
+
+
+def test_a_stock_step_is_still_one_graph():
+    code = """
+import keras, numpy as np, torch, keras_extgrad as kx
+kx.ExtGradModel
+graphs, compile = [], torch.compile
+torch.compile = lambda step: compile(step, backend=lambda graph, _: graphs.append(graph) or graph)
+net = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, "softmax")])
+net.compile("sgd", "categorical_crossentropy", jit_compile=True)
+net.train_on_batch(np.ones((2, 3)), np.eye(2))
+assert len(graphs) == 1
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)  # No model has hooks attached there.
 
 
 def test_keras_3_15_is_refused_at_import():

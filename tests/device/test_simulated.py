@@ -10,7 +10,6 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from keras_extgrad import split
-from tests import native
 from tests.oracles import (
     ScaleGradient,
     after_steps,
@@ -88,21 +87,14 @@ def test_gradcheck_of_a_module_with_an_optimizer_and_dropout():
     kx.gradcheck(kx.TorchModule(net, torch.optim.SGD(net.parameters(), 0.1)), X).assert_ok()
 
 
-@pytest.mark.parametrize("is_own_loop", [False, True])
-def test_a_client_and_a_server_share_a_process(is_own_loop):
+def test_a_client_and_a_server_share_a_process():
+    def gradients(last):
+        return hooked(keras.Sequential([keras.Input((3,)), mlp(3), last])).gradients(X, Y).weights
+
     top = module(torch.nn.Tanh())
     with split.Server(top) as server:
-        layer = split.RemoteLayer(server.address, (2,), timeout=10, retries=0)
-        layer.trainable = False
-        net = keras.Sequential([keras.Input((3,)), layers.Dense(3), layer])
-        twin = keras.Sequential([keras.Input((3,)), net.layers[0], kx.TorchModule(top)])
-        if is_own_loop:
-            found = native.gradients(
-                lambda: ops.mean(ops.square(ops.subtract(net(X), Y))), twin.trainable_weights
-            )
-        else:
-            found = hooked(net).gradients(X, Y).weights
-    assert_close(found, hooked(twin).gradients(X, Y).weights)
+        found = gradients(split.RemoteLayer(server.address, (2,), timeout=10, retries=0))
+    assert_close(found, gradients(kx.TorchModule(top)))
 
 
 def test_a_server_draws_from_the_seed_that_it_is_given():

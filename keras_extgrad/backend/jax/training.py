@@ -25,12 +25,13 @@ class Training(interface.Training):
         weights: list[keras.Variable],
         *,
         gaps: bool,
+        jit: bool,
     ) -> None:
         if not gaps:
             pairs = zip(gradients, weights, strict=True)
             gradients = [keras.ops.zeros(w.shape, w.dtype) if g is None else g for g, w in pairs]
         if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-            return super().optimize(optimizer, gradients, weights, gaps=gaps)
+            return super().optimize(optimizer, gradients, weights, gaps=gaps, jit=jit)
         # Its `apply` assigns variables inside a conditional, which JAX cannot trace.
         given = dict(zip(map(id, weights), gradients, strict=True))
         weights = private.optimized_variables(optimizer)

@@ -1,6 +1,7 @@
 """Keras's optimizers and its training loop, on one device or under a `tf.distribute` strategy."""
 
 import contextlib
+import functools
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +14,7 @@ from keras_extgrad.values import state, tensors
 from keras_extgrad.values.types import Nested, Tensors
 
 from .. import interface
-from . import replicas, steps
+from . import graph, replicas, steps
 from .graph import as_raised
 
 _NOTHING = "_no_logs"
@@ -27,10 +28,18 @@ class Training(interface.Training):
         weights: list[keras.Variable],
         *,
         gaps: bool,
+        jit: bool,
     ) -> None:
         blind = replicas.distributed()
+        apply = functools.partial(
+            super().optimize, optimizer, gradients, weights, gaps=gaps, jit=jit
+        )
+        is_sparse = any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients)
+        if jit and graph.current() is not None and not (graph.under_xla() or blind or is_sparse):
+            # The calls by hand are graphs, which can raise. XLA makes the update one kernel.
+            apply = tf.function(apply, jit_compile=True, autograph=False)
         with private.blind_to_replicas(optimizer) if blind else contextlib.nullcontext():
-            super().optimize(optimizer, gradients, weights, gaps=gaps)
+            apply()
 
     def guard(
         self, model: keras.Model, function: Callable[..., Any], *, uses_host: bool

@@ -33,6 +33,13 @@ def _leaves(results: Tensors, stop: interface.Backward | None = None) -> Tensors
     return list(leaves.values())
 
 
+def _modules_in(layer: keras.Layer) -> list[torch.nn.Module]:
+    """PyTorch's own modules, at any depth."""
+    parts = layer, *private.sublayers(layer, recursive=True)
+    wrappers = [part for part in parts if isinstance(part, keras.layers.TorchModuleWrapper)]
+    return [module for wrapper in wrappers for module in wrapper.module.modules()]
+
+
 def _is_plain_float(value: Tensor) -> bool:
     return type(value) is torch.Tensor and value.is_floating_point()
 
@@ -49,12 +56,9 @@ class _FirstPass(interface.FirstPass):
         super().__init__(subject, layer)
         self._draws = randomness.Draws(subject)
         # A wrapped module keeps its statistics in buffers, which Keras knows nothing of.
-        parts = private.sublayers(layer, recursive=True)
-        modules = [p.module for p in parts if isinstance(p, keras.layers.TorchModuleWrapper)]
         self._places = [
             (part, name)
-            for module in modules
-            for part in module.modules()
+            for part in _modules_in(layer)
             for name, _ in part.named_buffers(recurse=False, remove_duplicate=False)
         ]
         self._buffers = {id(buffer): buffer.clone() for buffer in self._present_buffers()}
@@ -196,7 +200,7 @@ class Autodiff(interface.Autodiff):
         return torch.is_grad_enabled()
 
     def in_inference_mode(self, model: keras.Model) -> AbstractContextManager[Any]:
-        return pytorch.differentiable(model.modules())
+        return pytorch.differentiable(_modules_in(model))
 
     def rewound(self, held: state.Values, direct: Sequence[keras.Variable]) -> state.Scope:
         # `keras.remat` reads a weight again in the backward pass, and must find it as it was.

@@ -1,11 +1,24 @@
-"""Nothing is compiled, but tensors do not leave a transformation of `torch.func` either."""
+"""Keeps `torch.compile` out of the passes, whose Python therefore runs anew in each step.
 
-from typing import Any
+Dynamo cannot follow the scope of a forward pass: it has been seen to lose an added loss there.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
 
 from .. import interface
 from .nodes import transform_level
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 
 class Compiler(interface.Compiler):
+    def opaque(self, function: _Function) -> _Function:
+        return torch.compiler.disable(function)
+
+    plain = opaque
+
     def trace_identity(self) -> Any:
-        return transform_level()
+        return transform_level()  # No tensor leaves a transformation of `torch.func`.

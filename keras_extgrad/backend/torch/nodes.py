@@ -50,6 +50,7 @@ def _prepare(node: Any, saved: Tensors, backward: interface.Backward) -> None:
     node.home = private.thread_state(), private.torch_device(), contextvars.copy_context()
 
 
+@torch.compiler.disable
 def _pull(node: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
     count = len(node.needs_input_grad)
     if all(gradient is None for gradient in gradients):

@@ -1,6 +1,7 @@
 """Keras's training loop on PyTorch."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -18,6 +19,11 @@ from .randomness import random_state
 from .values import Values
 
 
+@functools.cache
+def _compiled_apply() -> Callable[..., None]:
+    return torch.compile(lambda optimizer, *args: optimizer.apply(*args))
+
+
 class Training(interface.Training):
     def optimize(
         self,
@@ -26,9 +32,12 @@ class Training(interface.Training):
         weights: list[keras.Variable],
         *,
         gaps: bool,
+        jit: bool,
     ) -> None:
         with torch.no_grad():
-            super().optimize(optimizer, gradients, weights, gaps=gaps)
+            if jit and not gaps:
+                return _compiled_apply()(optimizer, gradients, weights)
+            return super().optimize(optimizer, gradients, weights, gaps=gaps, jit=jit)
 
     def knowing(self, optimizer: keras.Optimizer, finite: Tensor) -> AbstractContextManager[Any]:
         if type(optimizer) is not keras.optimizers.LossScaleOptimizer:
@@ -56,6 +65,9 @@ class Training(interface.Training):
 
 
 class Trainer(interface.StatefulTrainer):
+    train_function: Any
+    test_function: Any
+
     def train_step(self, data: Nested) -> dict[str, Tensor]:
         return super().train_step(structure.map_tensors(Values().here, data))
 

@@ -1,5 +1,6 @@
 """Tensors that can be written to in place."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,13 +10,15 @@ from keras_extgrad.values.types import Tensor, Tensors
 
 from .. import interface
 
+_device = functools.cache(torch.device)
+
 
 def version(value: Any) -> int:
     return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else -1
 
 
 class Values(interface.Values):
-    writes_in_place = True
+    writes_in_place = are_all_dense = True
 
     # Every step needs the first three, and Keras's versions take many times as long.
 
@@ -33,7 +36,8 @@ class Values(interface.Values):
     def here(self, value: Any, like: Tensor = None) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        return value.to(private.torch_device() if like is None else like.device)
+        device = _device(private.torch_device()) if like is None else like.device
+        return value if value.device == device else value.to(device)
 
     def is_on_host(self, tensor: Tensor) -> bool:
         return tensor.is_cpu
