@@ -14,7 +14,7 @@ import keras_extgrad as kx
 from tests.fuzz.races import functions_run_by
 from tests.oracles import assert_close, mlp, normal, stock_gradients
 
-pytestmark = pytest.mark.needs("stage-devices")
+pytestmark = pytest.mark.needs("logical-cpus")
 
 DEVICES = ["CPU:1", "CPU:2", "CPU:3"]
 X, Y = normal(4, 10), np.zeros((4, 1), "float32")

@@ -13,7 +13,7 @@ import keras_extgrad as kx
 from tests.oracles import array, assert_close, mlp, normal, stock_gradients
 
 THREE = ["CPU:1", "CPU:2", "CPU:3"]
-placed = pytest.mark.needs("stage-devices")
+placed = pytest.mark.needs("logical-cpus")
 
 
 def options_for(count):

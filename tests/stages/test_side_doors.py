@@ -34,7 +34,7 @@ def unstaged(layer):
 
 
 stagings = pytest.mark.parametrize(
-    "wrap", [recomputed, pytest.param(placed, marks=pytest.mark.needs("stage-devices"))]
+    "wrap", [recomputed, pytest.param(placed, marks=pytest.mark.needs("logical-cpus"))]
 )
 
 
@@ -160,7 +160,7 @@ def test_a_tensor_that_enters_by_a_side_door_gets_its_gradient_or_is_refused(eag
             after_steps(model, X, Y, run_eagerly=eager)
 
 
-@pytest.mark.needs("stage-devices")
+@pytest.mark.needs("logical-cpus")
 @modes
 def test_a_tensor_that_enters_a_placed_stage_by_a_side_door_gets_its_gradient(eager):
     model = kx.ExtGradModel(seeded(Passing, lambda layer: kx.Stage(layer, "CPU:0"), "in"))

@@ -9,7 +9,7 @@ from tests.oracles import array, assert_close, mlp, normal, stock_gradients
 
 PLACEMENTS = [
     pytest.param({"recompute": True}, id="recomputed"),
-    pytest.param({"device": "CPU:1"}, id="placed", marks=pytest.mark.needs("stage-devices")),
+    pytest.param({"device": "CPU:1"}, id="placed", marks=pytest.mark.needs("logical-cpus")),
 ]
 placements = pytest.mark.parametrize("options", PLACEMENTS)
 NEEDS_3_16 = pytest.mark.skipif(OLD_KERAS, reason="Stock Keras 3.15 cannot do it.")

@@ -84,6 +84,7 @@ class Compiler(interface.Compiler):
         numbers: dict[Hashable, int] = {}
         inputs: list[tuple[_Layout, list[keras.Variable]]] = []
         outputs: list[tuple[_Layout, _Layout]] = []
+        waits: dict[int, bool] = {}
 
         @functools.partial(jax.jit, static_argnums=0)
         def pure(number: int, values: Tensors, arrays: Any) -> dict[int, Any]:
@@ -104,7 +105,12 @@ class Compiler(interface.Compiler):
             number = numbers[key]
             with errors.as_raised(), explaining_leaks():
                 values = [state.current(variable) for variable in inputs[number][1]]
-                [(number, found)] = jax.block_until_ready(pure(number, values, arrays)).items()
+                if number not in waits:
+                    waits[number] = bool(pure.trace(number, values, arrays).jaxpr.effects)
+                results = pure(number, values, arrays)
+                # An error in a host call shows only when the results are waited for.
+                results = jax.block_until_ready(results) if waits[number] else results
+            [(number, found)] = results.items()
             result, updates = map(_unpack, found, outputs[number])
             state.commit(updates)
             return result
