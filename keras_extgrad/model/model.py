@@ -521,6 +521,16 @@ class ExtGradModel(Wrapper):
 
     # Saving
 
+    @functools.wraps(keras.Model.save)
+    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        with saving.writing(filepath):
+            return super().save(filepath, *args, **kwargs)
+
+    @functools.wraps(keras.Model.save_weights)
+    def save_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        with saving.writing(filepath):
+            return super().save_weights(filepath, *args, **kwargs)
+
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """Exports for inference, as `keras.Model.export`. The result does not need this package."""
         binding = self._binding

@@ -1,6 +1,10 @@
 """What an `ExtGradModel` adds to a `.keras` or weights file."""
 
+import contextlib
+import contextvars
 import json
+import os
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -16,6 +20,21 @@ from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested
 
 FORMAT = 1
+
+# The file that a model's `save` or `save_weights` is writing, for a hook or a layer that keeps a
+# part of its state somewhere else.
+destination = contextvars.ContextVar[str | None]("destination", default=None)
+
+
+@contextlib.contextmanager
+def writing(filepath: Any) -> Iterator[None]:
+    token = destination.set(
+        os.fspath(filepath) if isinstance(filepath, str | os.PathLike) else None
+    )
+    try:
+        yield
+    finally:
+        destination.reset(token)
 
 
 def get_config(binding: Binding, arguments: configs.Arguments) -> dict[str, Any]:

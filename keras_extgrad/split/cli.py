@@ -1,4 +1,4 @@
-"""The command `keras-extgrad serve module:factory`."""
+"""The commands `keras-extgrad serve` and `keras-extgrad export`."""
 
 import argparse
 import dataclasses
@@ -19,12 +19,32 @@ _TOKEN_VARIABLE = "KERAS_EXTGRAD_TOKEN"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Serves until SIGTERM or Ctrl-C."""
     parser = _parser()
     options = vars(parser.parse_args(argv))
     _log_to_stderr()
+    command = options.pop("command")
+    command(_call_factory(options.pop("factory"), parser), options, parser)
+
+
+def _export(
+    arguments: Mapping[str, Any], options: dict[str, Any], parser: argparse.ArgumentParser
+) -> None:
+    from keras_extgrad.split.server.export import export
+
+    if (folder := options["checkpoint_dir"] or arguments.get("checkpoint_dir")) is None:
+        parser.error("the factory names no checkpoint_dir, so give --checkpoint-dir")
+    try:
+        step = export(arguments.get("top"), Path(folder), options["out"], options["step"])
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        parser.exit(1, f"{parser.prog}: error: {error}\n")
+    print(f"Wrote the model of step {step} to {options['out']}")
+
+
+def _serve(
+    arguments: Mapping[str, Any], options: dict[str, Any], parser: argparse.ArgumentParser
+) -> None:
+    """Serves until SIGTERM or Ctrl-C."""
     grace = options.pop("grace")
-    arguments = _call_factory(options.pop("factory"), parser)
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
@@ -50,13 +70,36 @@ def _log_to_stderr() -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="keras-extgrad")
-    serve = parser.add_subparsers(required=True, metavar="serve").add_parser(
+    commands = parser.add_subparsers(required=True, metavar="{serve,export}")
+    _add_serve(commands)
+    _add_export(commands)
+    return parser
+
+
+def _add_export(commands: Any) -> None:
+    export = commands.add_parser(
+        "export",
+        help="write a server's trained model to a file",
+        description="Write the model in a checkpoint to a file that loads without keras_extgrad.",
+        allow_abbrev=False,
+    )
+    export.set_defaults(command=_export)
+    add = export.add_argument
+    add("factory", help="module:function, as for serve")
+    add("out", type=Path, help=".pt or .safetensors for PyTorch; .keras or .weights.h5 for Keras")
+    add("--checkpoint-dir", help="the server's (default: the factory's)")
+    add("--step", type=int, help="the server's step (default: that of the newest checkpoint)")
+
+
+def _add_serve(commands: Any) -> None:
+    serve = commands.add_parser(
         "serve",
         help="run a split-learning server",
         description="Run a split-learning server. Options override what the factory returns.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
+    serve.set_defaults(command=_serve)
     add = serve.add_argument
     add("factory", help="module:function, returning a dict of split.Server's arguments")
     add("--host", help="the address to listen on (default: 127.0.0.1)")
@@ -68,6 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--checkpoint-dir", help="where to write checkpoints, and resume from")
     add("--checkpoint-every", type=int, metavar="STEPS", help="also checkpoint this often")
     add("--keep-checkpoints", type=int, metavar="N", help="how many of the newest stay")
+    add("--keep-saved", type=int, metavar="N", help="for how many saved clients one stays too")
     add("--log-every", type=int, metavar="STEPS", help="the steps between lines of progress")
     add("--grace", type=float, default=10.0, metavar="SECONDS", help="for open steps at SIGTERM")
     for limit in dataclasses.fields(Limits):
@@ -78,7 +122,6 @@ def _parser() -> argparse.ArgumentParser:
             metavar="N",
             help=f"Limits.{limit.name} (default: {limit.default})",
         )
-    return parser
 
 
 def _call_factory(name: str, parser: argparse.ArgumentParser) -> Mapping[str, Any]:

@@ -17,7 +17,7 @@ X, Y = data(160, 6)  # 20 steps.
 
 def served_weights(folder):
     """What the server wrote at the end of the client's epoch."""
-    newest = next(iter(checkpoints.Checkpoints(folder, 1)))
+    newest = checkpoints.newest_first(folder)[0]
     assert checkpoints.read_progress(newest)["step"] == 20
     return list(checkpoints.read_state(newest)["model"].values())
 

@@ -170,3 +170,27 @@ def test_a_server_without_an_optimizer_gives_gradients_and_stays_as_it_is():
 def test_bad_arguments_are_refused_at_once(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         serve(**options)
+
+
+def own_loss(output, labels):
+    return F.cross_entropy(output, labels.long(), label_smoothing=0.1)
+
+
+@pytest.mark.parametrize(
+    ("loss", "last", "label", "message"),
+    [
+        (nn.BCELoss(), nn.Sigmoid(), np.full(10, -1.0), "labels range from -1 to -1"),
+        (nn.BCELoss(), nn.Identity(), np.ones(10), "server's outputs range from"),
+        (lambda p, y: F.binary_cross_entropy(p, y), nn.Sigmoid(), np.full(10, 2.0), "from 2 to 2"),
+        (own_loss, nn.Identity(), 10, "has 10 classes"),
+        (nn.MultiMarginLoss(), nn.Identity(), -1, "has 10 classes"),
+        (lambda p, y: (p * F.one_hot(y, 10)).sum(1), nn.Identity(), 10, "has 10 classes"),
+    ],
+)
+def test_values_that_a_kernel_would_assert_on_never_reach_it(loss, last, label, message):
+    rows = batch(labels=np.array([label] * 8))
+    with serve(nn.Sequential(top(), last), loss=loss) as server:
+        for call in (ask, lambda client, rows: client.evaluate(rows)):
+            with pytest.raises(split.SplitError, match=message) as refusal:
+                call(connect(server.address), rows)
+            assert refusal.value.code == "batch" and "RuntimeError" not in str(refusal.value)

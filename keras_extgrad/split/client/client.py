@@ -1,6 +1,7 @@
 """The protocol's requests as NumPy calls."""
 
 import threading
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from keras_extgrad.split.client.connection import Connection, Endpoint, Request
 from keras_extgrad.split.errors import SplitError
+from keras_extgrad.split.position import Position
 from keras_extgrad.split.wire import Message
 
 
@@ -48,8 +50,6 @@ class Answer:
 class Client:
     """One client's conversation with a server. It connects at the first request.
 
-    A `position` is the client's name and the number of steps that it has committed.
-
     Attributes:
         wait_for_commits: If false, `commit` returns once the request is on its way, and the next
             call that waits for a reply checks its outcome. That saves a round trip a step.
@@ -83,21 +83,23 @@ class Client:
         """Returns how many steps the server lets this client have open."""
         return Message(self.hello().get("limits", dict)).get("open_steps", int)
 
-    def start_step(self, position: tuple[str, int], rows: Rows) -> Request:
+    def start_step(self, position: Position, rows: Rows) -> Request:
         """Asks for the loss and its gradients, which `finish_step` collects."""
         return self._open_step("step", self._message(rows, self._gradient_encoding), position)
 
     def finish_step(self, request: Request) -> Answer:
         return self._answer(request, "gradient")
 
-    def evaluate(self, rows: Rows) -> Answer:
-        return self._answer(self._send("evaluate", self._message(rows, None)), None)
+    def evaluate(self, rows: Rows, position: Position | None = None) -> Answer:
+        return self._answer(self._send("evaluate", self._message(rows, None), position), None)
 
-    def predict(self, rows: Rows, *, encode_output: bool = False) -> Answer:
+    def predict(
+        self, rows: Rows, position: Position | None = None, *, encode_output: bool = False
+    ) -> Answer:
         message = self._message(rows, self._activation_encoding if encode_output else None)
-        return self._answer(self._send("predict", message), "output")
+        return self._answer(self._send("predict", message, position), "output")
 
-    def forward(self, position: tuple[str, int], rows: Rows, seed: int | None = None) -> Answer:
+    def forward(self, position: Position, rows: Rows, seed: int | None = None) -> Answer:
         """Returns the output of the middle of a U, whose random layers start from `seed`."""
         message = self._message(rows, self._activation_encoding)
         message.header["seed"] = seed
@@ -111,13 +113,16 @@ class Client:
 
     def commit(
         self,
-        position: tuple[str, int],
+        position: Position,
         tickets: Sequence[int],
         weights: Sequence[float],
         *,
         ready: bool = True,
+        history: int | None = None,
     ) -> bool:
         """Has the server take one optimizer step on the weighted sum of these open steps.
+
+        `history` is that of the position which follows.
 
         Returns:
             False if this client or another party is not `ready`. The steps are then dropped.
@@ -125,9 +130,8 @@ class Client:
         with self._lock:
             if ready and self._committed == (position, tickets):  # Each replica asks for the step.
                 return True
-            request = self._send(
-                "commit", None, position, tickets=tickets, weights=weights, ready=ready
-            )
+            fields = {"tickets": tickets, "weights": weights, "ready": ready}
+            request = self._send("commit", None, position, next_history=history, **fields)
             for ticket in tickets:
                 self._open.pop(self._open.pop(ticket, None) or 0, None)
             if self.wait_for_commits or self._party is not None:
@@ -143,13 +147,20 @@ class Client:
             while self._unconfirmed:
                 self._connection.wait(self._unconfirmed.pop(0))
 
-    def resume(self, position: tuple[str, int], *, force: bool = False) -> None:
+    def resume(self, position: Position, *, force: bool = False) -> None:
         """Brings the server to the client's step."""
         self._committed = None
         self._wait(self._send("resume", None, position, force=force))
 
     def checkpoint(self) -> None:
         self._wait(self._send("checkpoint"))
+
+    def keep(self, position: Position, file: str) -> None:
+        """Has the server keep its half for a file of the client. It waits for no restart."""
+        with self._lock:
+            self.confirm()
+            request = self._send("checkpoint", None, position, file=file)
+            self._connection.wait(request, is_patient=False)
 
     def close(self) -> None:
         """Frees the open steps on the server, and hangs up."""
@@ -172,7 +183,7 @@ class Client:
         self,
         op: str,
         message: Message,
-        position: tuple[str, int] | None = None,
+        position: Position | None = None,
         parent: int | None = None,
     ) -> Request:
         with self._lock:
@@ -190,12 +201,12 @@ class Client:
         self,
         op: str,
         message: Message | None = None,
-        position: tuple[str, int] | None = None,
+        position: Position | None = None,
         **fields: Any,
     ) -> Request:
         message = message or Message()
         if position is not None:
-            fields["client"], fields["step"] = position
+            fields.update(Position(*position).fields())
         header = {"op": op, "party": self._party, **fields, **message.header}
         message.header = {name: value for name, value in header.items() if value is not None}
         with self._lock:
@@ -206,11 +217,14 @@ class Client:
             try:
                 while self._unconfirmed and self._unconfirmed[0].number < request.number:
                     self._connection.wait(self._unconfirmed.pop(0))
-                return self._connection.wait(request)
+                reply = self._connection.wait(request)
             except SplitError as error:
                 if error.code != "unreachable":
                     self._open.pop(request.number, None)
                 raise
+        if warning := reply.get("warning", str, None):
+            warnings.warn(warning, stacklevel=2)
+        return reply
 
     def _answer(self, request: Request, series: str | None) -> Answer:
         reply = self._wait(request)

@@ -13,6 +13,7 @@ from pathlib import Path
 import grpc
 
 from keras_extgrad.split import wire
+from keras_extgrad.split.client.options import Options
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.limits import Limits
 from keras_extgrad.split.security import Token
@@ -34,8 +35,8 @@ class Endpoint:
     address: str
     token: Token | None = None
     tls: bool | str = False
-    timeout: float = 60.0
-    retries: int = 7
+    timeout: float = Options.timeout
+    retries: int = Options.retries
     limits: Limits = field(default_factory=Limits)
 
 
@@ -44,7 +45,7 @@ class Request:
     """A request on its way. `number` is also the ticket of a step that it opens."""
 
     number: int
-    data: bytes
+    message: wire.Message | None
     size: int
     outcome: wire.Message | SplitError | None = None
 
@@ -62,18 +63,17 @@ class Connection:
     def send(self, message: wire.Message) -> Request:
         """Sends a request without waiting for its reply."""
         number = self._count + 1
-        oldest = min(self._unanswered, default=number)
-        message.header.update(session=self._session, id=number, oldest=oldest)
-        data = wire.pack(message)
+        message.header.update(session=self._session, id=number)
+        data = self._pack(message)
         stream = self._open()
         self._count = number
-        self._unanswered[number] = request = Request(number, data, len(data))
+        self._unanswered[number] = request = Request(number, message, len(data))
         stream.outbox.put(data)
         return request
 
-    def wait(self, request: Request) -> wire.Message:
-        """Returns the reply, or raises the server's refusal."""
-        failures = 0
+    def wait(self, request: Request, *, is_patient: bool = True) -> wire.Message:
+        """Returns the reply, or raises the server's refusal. Without patience it retries once."""
+        failures, retries = 0, self.endpoint.retries if is_patient else 1
         deadline = time.monotonic() + self.endpoint.timeout
         while request.outcome is None:
             try:
@@ -84,7 +84,7 @@ class Connection:
                 failures += 1
                 if error.code != "unreachable":
                     self._fail_all(error)
-                elif failures > self.endpoint.retries:
+                elif failures > retries:
                     self._fail_all(self._unreachable(error, failures))
                 else:
                     time.sleep(_pause(failures))
@@ -99,12 +99,18 @@ class Connection:
             self._stream.close()
             self._stream = None
 
+    def _pack(self, message: wire.Message) -> bytes:
+        """Made anew for each stream, since a restarted server begins to count at `oldest`."""
+        message.header["oldest"] = min(self._unanswered, default=message.header["id"])
+        return wire.pack(message)
+
     def _open(self) -> "_Stream":
         if self._stream is None:
             # gRPC's threads keep a copy of the context, and with it the step that is under way.
             self._stream = contextvars.Context().run(_Stream, self.endpoint)
             for request in self._unanswered.values():
-                self._stream.outbox.put(request.data)
+                assert request.message is not None
+                self._stream.outbox.put(self._pack(request.message))
         return self._stream
 
     def _receive(self, deadline: float) -> bool:
@@ -124,14 +130,14 @@ class Connection:
             raise SplitError(f"Bad reply. {error}", code) from None
         if request is None:
             return False
-        request.data, request.outcome = b"", reply
+        request.message, request.outcome = None, reply
         if "error" in reply.header:
             request.outcome = SplitError(str(reply.header["error"]), str(reply.header.get("code")))
         return True
 
     def _fail_all(self, error: SplitError) -> None:
         for request in self._unanswered.values():
-            request.data, request.outcome = b"", error
+            request.message, request.outcome = None, error
         self._unanswered.clear()
 
     def _unreachable(self, error: SplitError, tries: int) -> SplitError:

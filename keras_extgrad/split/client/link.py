@@ -1,6 +1,7 @@
-"""What `Remote` and `RemoteLayer` share: the connection, the step count and the commit."""
+"""What `Remote` and `RemoteLayer` share: the connection, the position and the commit."""
 
 import dataclasses
+import hashlib
 import os
 import secrets
 import warnings
@@ -10,59 +11,44 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad import backend, host
+from keras_extgrad import backend, host, private
+from keras_extgrad.model import saving
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import Participant
-from keras_extgrad.split import encodings
-from keras_extgrad.split.client.client import Client
+from keras_extgrad.split.client.client import Answer, Client
 from keras_extgrad.split.client.connection import Endpoint
+from keras_extgrad.split.client.options import Options
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.limits import Limits
+from keras_extgrad.split.position import Position
 from keras_extgrad.split.security import Token, host_of, require_protection
 
 # A saved model must not be able to switch a protection off, or to give a secret away.
 UNSAVED = ("token", "insecure", "limits")
 
-# What a host call returns besides tensors: a ticket, and the bytes that were sent and received.
-TICKET, TRAFFIC = keras.KerasTensor((), "int32"), keras.KerasTensor((2,), "float32")
+# What a host call returns besides tensors: a ticket with a random number, and the bytes that were
+# sent and received. The largest random number of a step is the next `Position.history`.
+TICKET, TRAFFIC = keras.KerasTensor((2,), "int32"), keras.KerasTensor((2,), "float32")
+NO_TICKET = 0, 0
+
+
+def ticket_of(answer: Answer) -> tuple[int, int]:
+    return (answer.ticket, 1 + secrets.randbelow(2**31 - 1)) if answer.ticket else NO_TICKET
 
 
 class Link:
-    """A client's options, checked, and its `Client`. `Remote` describes the arguments."""
+    """A client's options, and its `Client`."""
 
-    def __init__(
-        self,
-        address: str,
-        *,
-        party: str | None = None,
-        client: str | None,
-        encoding: str | None,
-        gradient_encoding: str | None,
-        token: str | None,
-        tls: bool | str | os.PathLike,
-        insecure: bool,
-        timeout: float,
-        retries: int,
-        limits: Limits | None,
-    ) -> None:
-        if not timeout > 0 or not isinstance(retries, int) or retries < 0:
-            raise ValueError(
-                f"`timeout` must be positive and `retries` a whole number from 0, but they are "
-                f"{timeout!r} and {retries!r}."
-            )
-        for label, name in (("party", party), ("client", client)):
-            if name is not None and not (isinstance(name, str) and name):
-                raise ValueError(f"`{label}` is a name, such as 'clinic'; got {name!r}.")
-        self.party, self.name, self.encoding = party, client, encoding
-        self.gradient_encoding = encoding if gradient_encoding == "same" else gradient_encoding
-        for name in {self.encoding, self.gradient_encoding} - {None}:
-            encodings.get(str(name))
-        self.identity = [0, 0] if party or client else [secrets.randbits(31) for _ in range(2)]
+    def __init__(self, address: str, options: Options) -> None:
+        self.party, self.name = options.party, options.client
+        self.encoding, self.gradient_encoding = options.encoding, options.of_gradients
+        is_named, limits = self.party or self.name, options.limits or Limits()
+        self.identity = [0, 0] if is_named else [secrets.randbits(31) for _ in range(2)]
         self.endpoint = Endpoint(
-            address, timeout=timeout, retries=retries, limits=limits or Limits()
+            address, timeout=options.timeout, retries=options.retries, limits=limits
         )
         self._client: Client | None = None
-        self.point_at(address, token, tls, insecure)
+        self.point_at(address, options.token, options.tls, options.insecure)
 
     def point_at(
         self, address: str, token: str | None, tls: bool | str | os.PathLike, insecure: bool
@@ -94,10 +80,23 @@ class Link:
             )
         return self._client
 
-    def position(self, state: np.ndarray) -> tuple[str, int]:
-        """The client's name and step. Until its first step, copies of one model are strangers."""
-        step, *identity = state.tolist()
-        return self.name or "{:08x}{:08x}".format(*identity if step else self.identity), step
+    def position(self, state: np.ndarray) -> Position:
+        """Until its first step, copies of one model are strangers."""
+        step, *identity, history = state.tolist()
+        name = self.name or "{:08x}{:08x}".format(*identity if step else self.identity)
+        return Position(name, step, history)
+
+    def keep(self, state: np.ndarray) -> None:
+        """Has the server keep its half for the file that is being saved, if the two have met."""
+        if self._client is None:
+            return
+        path = saving.destination.get() or secrets.token_hex()
+        label = hashlib.sha256(os.fsencode(os.path.abspath(path))).hexdigest()[:16]
+        try:
+            self._client.keep(self.position(state), label)
+        except SplitError as error:
+            message = f"The client is saved, but the server may not keep its half. {error}"
+            warnings.warn(message, stacklevel=2)
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -122,10 +121,10 @@ class Linked(Participant):
 
     def _set_link(self: Any, link: Link) -> None:
         self._link = link
-        # The steps committed and a random name. As a weight, it is in every kind of backup.
+        # The step, a random name and the history. As a weight, it is in every kind of backup.
         self._position = self.add_weight(
             name="position",
-            shape=(3,),
+            shape=(4,),
             dtype="int32",
             initializer="zeros",
             trainable=False,
@@ -141,15 +140,15 @@ class Linked(Participant):
         self,
         address: str,
         *,
-        token: str | None = None,
-        tls: bool | str | os.PathLike = False,
-        insecure: bool = False,
+        token: str | None = Options.token,
+        tls: bool | str | os.PathLike = Options.tls,
+        insecure: bool = Options.insecure,
     ) -> None:
         """Sets the server to use from the next call on, as a loaded model may need."""
         self._link.point_at(address, token, tls, insecure)
 
     def resume(self, *, force: bool = False) -> None:
-        """Takes the server back to its checkpoint of this client's step. `fit` does so itself.
+        """Has the server load the half that belongs to this client's. `fit` does so itself.
 
         Args:
             force: Whether to go on with the server's weights as they are, instead.
@@ -175,9 +174,10 @@ class Linked(Participant):
         link, trains = self._link, self.trainable
 
         def commit(state: np.ndarray, tickets: np.ndarray, weights: np.ndarray, ready: Any) -> bool:
-            ready, real = bool(ready) and trains, tickets > 0
-            chosen = tickets[real].tolist(), weights[real].tolist()
-            return link.client.commit(link.position(state), *chosen, ready=ready) or not ready
+            ready, real = bool(ready) and trains, tickets[:, 0] > 0
+            chosen = link.position(state), tickets[real, 0].tolist(), weights[real].tolist()
+            history = int(tickets[:, 1].max())
+            return link.client.commit(*chosen, ready=ready, history=history) or not ready
 
         arguments = self._state(), totals["tickets"], totals["weights"], ready
         agreed = host.call(commit, arguments, keras.KerasTensor((), "bool"))
@@ -189,15 +189,27 @@ class Linked(Participant):
 
     def on_update(self, totals: dict[str, Any], ctx: Context) -> None:
         if self.trainable:
-            state = self._state()
-            first = ops.convert_to_tensor([0, *self._link.identity], "int32")
-            step = ops.convert_to_tensor([1, 0, 0], "int32")
-            self._position.assign(ops.where(state[0] > 0, state, first) + step)
+            state, history = self._state(), ops.max(totals["tickets"][:, 1])
+            new = ops.convert_to_tensor(self._link.identity, "int32")
+            identity = ops.where(state[0] > 0, state[1:3], new)
+            self._position.assign(ops.concatenate([state[:1] + 1, identity, history[None]]))
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)  # type: ignore[misc]
+        if self.trainable:
+            self._link.keep(self._position.numpy())
+
+    def load_own_variables(self, store: Any) -> None:
+        values = {key: np.asarray(store[key]) for key in store.keys()}  # noqa: SIM118
+        key = str([id(v) for v in private.own_variables(self)].index(id(self._position)))
+        if key in values and values[key].shape == (3,):  # It was saved without a history.
+            values[key] = np.pad(values[key], (0, 1))
+        super().load_own_variables(values)  # type: ignore[misc]
 
     def _state(self) -> Any:
         return ops.convert_to_tensor(self._position.value)
 
-    def _position_now(self) -> tuple[str, int]:
+    def _position_now(self) -> Position:
         return self._link.position(self._position.numpy())
 
     def _note_step(self, ticket: Any, traffic: Any, ctx: Context) -> None:
@@ -207,7 +219,7 @@ class Linked(Participant):
                 f"'{self.name}' is one client of its server, but the model trains in {count} "
                 "processes. Close the process group, and let each be a client of its own."
             )
-        ctx.collect("tickets", ticket)
+        ctx.collect("tickets", ticket[None])
         ctx.collect("weights", ops.ones((), "float32"))  # `Gradients / 2` scales this too.
         ctx.accumulate("traffic", traffic)
 

@@ -15,7 +15,8 @@ from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.split.client import link as links
 from keras_extgrad.split.client.client import Answer, Rows, check_gradients
-from keras_extgrad.split.client.connection import Endpoint, Request
+from keras_extgrad.split.client.connection import Request
+from keras_extgrad.split.client.options import Options
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.limits import Limits
 
@@ -55,35 +56,22 @@ class Remote(links.Linked, GradientHook):
         address: str,
         *,
         at: Any = None,
-        party: str | None = None,
-        client: str | None = None,
-        encoding: str | None = None,
-        gradient_encoding: str | None = "same",
-        token: str | None = None,
-        tls: bool | str | os.PathLike = False,
-        insecure: bool = False,
-        timeout: float = Endpoint.timeout,
-        retries: int = Endpoint.retries,
-        limits: Limits | None = None,
+        party: str | None = Options.party,
+        client: str | None = Options.client,
+        encoding: str | None = Options.encoding,
+        gradient_encoding: str | None = Options.gradient_encoding,
+        token: str | None = Options.token,
+        tls: bool | str | os.PathLike = Options.tls,
+        insecure: bool = Options.insecure,
+        timeout: float = Options.timeout,
+        retries: int = Options.retries,
+        limits: Limits | None = Options.limits,
         output_shape: Sequence[int | None] | None = None,
         name: str = "remote",
     ) -> None:
         super().__init__(at=at, name=name)
         self._check_one_site(len(self.at))
-        link = links.Link(
-            address,
-            party=party,
-            client=client,
-            encoding=encoding,
-            gradient_encoding=gradient_encoding,
-            token=token,
-            tls=tls,
-            insecure=insecure,
-            timeout=timeout,
-            retries=retries,
-            limits=limits,
-        )
-        self._set_link(link)
+        self._set_link(links.Link(address, Options.among(locals())))
         self._row_shape = None if output_shape is None else tuple(output_shape)
         self.__dict__.update(_found_shapes={}, _sent_ahead=None)
 
@@ -120,7 +108,7 @@ class Remote(links.Linked, GradientHook):
             return (
                 check_gradients(answer, [activation.shape for activation in activations]),
                 _scores(answer, names),
-                answer.ticket,
+                links.ticket_of(answer),
                 answer.traffic,
             )
 
@@ -148,21 +136,23 @@ class Remote(links.Linked, GradientHook):
     def _evaluate(self, activation: Any, ctx: Context) -> None:
         names = self._metric_names()
 
-        def evaluate(activations: list, extras: dict) -> Any:
-            return _scores(self._link.client.evaluate(Rows(activations, extras)), names)
+        def evaluate(activations: list, extras: dict, state: np.ndarray) -> Any:
+            rows, position = Rows(activations, extras), self._link.position(state)
+            return _scores(self._link.client.evaluate(rows, position), names)
 
         leaves = _leaves(activation)
-        scores = host.call(evaluate, (leaves, _extras(ctx)), _vector(1 + len(names)))
+        scores = host.call(evaluate, (leaves, _extras(ctx), self._state()), _vector(1 + len(names)))
         self._report(scores, names, leaves[0], ctx)
 
     def _predict(self, activation: Any, ctx: Context) -> Any:
-        def predict(activations: list, extras: dict) -> np.ndarray:
-            return self._link.client.predict(Rows(activations, extras)).tensors[0]
+        def predict(activations: list, extras: dict, state: np.ndarray) -> np.ndarray:
+            rows, position = Rows(activations, extras), self._link.position(state)
+            return self._link.client.predict(rows, position).tensors[0]
 
         leaves, extras = _leaves(activation), _extras(ctx)
         shape = self._find_shape(leaves, extras) if self._row_shape is None else self._row_shape
         like = keras.KerasTensor((None, *shape), keras.config.floatx())
-        return host.call(predict, (leaves, extras), like, what="The server's output")
+        return host.call(predict, (leaves, extras, self._state()), like, what="The server's output")
 
     def _find_shape(self, leaves: list[Any], extras: dict[str, Any]) -> tuple[int | None, ...]:
         """Asks the server. A dimension is open if it moves with one that the trace leaves open."""

@@ -14,7 +14,7 @@ from keras_extgrad.protocol.context import Context
 from keras_extgrad.split import encodings
 from keras_extgrad.split.client import link as links
 from keras_extgrad.split.client.client import Answer, Rows, check_gradients
-from keras_extgrad.split.client.connection import Endpoint
+from keras_extgrad.split.client.options import Options
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.limits import Limits
 from keras_extgrad.split.privacy import check_defense, max_norm_noise
@@ -45,15 +45,15 @@ class RemoteLayer(links.Linked, keras.Layer):
         *,
         defense: str | None = None,
         seed: int | None = None,
-        client: str | None = None,
-        encoding: str | None = None,
-        gradient_encoding: str | None = "same",
-        token: str | None = None,
-        tls: bool | str | os.PathLike = False,
-        insecure: bool = False,
-        timeout: float = Endpoint.timeout,
-        retries: int = Endpoint.retries,
-        limits: Limits | None = None,
+        client: str | None = Options.client,
+        encoding: str | None = Options.encoding,
+        gradient_encoding: str | None = Options.gradient_encoding,
+        token: str | None = Options.token,
+        tls: bool | str | os.PathLike = Options.tls,
+        insecure: bool = Options.insecure,
+        timeout: float = Options.timeout,
+        retries: int = Options.retries,
+        limits: Limits | None = Options.limits,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -61,19 +61,7 @@ class RemoteLayer(links.Linked, keras.Layer):
         self.defense, self.seed = defense, seed
         self.row_shape = (output_shape,) if isinstance(output_shape, int) else tuple(output_shape)
         self.seed_generator = keras.random.SeedGenerator(seed)
-        link = links.Link(
-            address,
-            client=client,
-            encoding=encoding,
-            gradient_encoding=gradient_encoding,
-            token=token,
-            tls=tls,
-            insecure=insecure,
-            timeout=timeout,
-            retries=retries,
-            limits=limits,
-        )
-        self._set_link(link)
+        self._set_link(links.Link(address, Options.among(locals())))
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
         first = input_shape[0] if isinstance(input_shape[0], list | tuple) else input_shape
@@ -98,13 +86,15 @@ class RemoteLayer(links.Linked, keras.Layer):
         if ctx is not None and ctx.recording:
             return self._record(leaves, extras, like, bool(training) and self.trainable, ctx)
 
-        def predict(activations: list, extras: dict) -> np.ndarray:
+        def predict(activations: list, extras: dict, state: np.ndarray) -> np.ndarray:
             if training and ctx is None:
                 self._refuse()
-            answer = self._link.client.predict(Rows(activations, extras), encode_output=True)
+            rows, position = Rows(activations, extras), self._link.position(state)
+            answer = self._link.client.predict(rows, position, encode_output=True)
             return self._output(answer, activations)
 
-        return recorder.attach(leaves, host.call(predict, (leaves, extras), like), (), self._refuse)
+        output = host.call(predict, (leaves, extras, self._state()), like)
+        return recorder.attach(leaves, output, (), self._refuse)
 
     def get_config(self) -> dict[str, Any]:
         link = {key: value for key, value in self._link.get_config().items() if key != "party"}
@@ -131,7 +121,8 @@ class RemoteLayer(links.Linked, keras.Layer):
 
         seed = keras.random.randint((), 0, 2**31 - 1, seed=self.seed_generator)
         arguments = leaves, extras, ctx.batch_size, self._state(), seed
-        output, ticket, traffic = host.call(forward, arguments, (like, links.TICKET, links.TRAFFIC))
+        results = like, keras.KerasTensor((), "int32"), links.TRAFFIC
+        output, ticket, traffic = host.call(forward, arguments, results)
         saved = leaves, output, ticket, traffic
         backward = functools.partial(self._backward, recorder.coming_pull())
         return recorder.attach(leaves, output, saved, backward)
@@ -150,7 +141,7 @@ class RemoteLayer(links.Linked, keras.Layer):
 
         def backward(gradient: np.ndarray, ticket: Any, shapes: list) -> Any:
             shapes = [tuple(shape.tolist()) for shape in shapes]
-            skipped = [np.full(shape, np.nan) for shape in shapes], 0, (0, 0)
+            skipped = [np.full(shape, np.nan) for shape in shapes], links.NO_TICKET, (0, 0)
             if not ticket or (skips_overflow and not np.isfinite(gradient).all()):
                 return skipped
             try:
@@ -160,7 +151,7 @@ class RemoteLayer(links.Linked, keras.Layer):
                 if not links.is_overflow(error, skips_overflow):
                     raise
                 return skipped
-            return check_gradients(answer, shapes), answer.ticket, answer.traffic
+            return check_gradients(answer, shapes), links.ticket_of(answer), answer.traffic
 
         shapes = [ops.convert_to_tensor(ops.shape(leaf), "int32") for leaf in leaves]
         floats = [keras.KerasTensor(tuple(leaf.shape), _at_least_float32(leaf)) for leaf in leaves]

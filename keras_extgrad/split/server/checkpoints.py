@@ -14,41 +14,78 @@ FORMAT = 1
 
 
 class Checkpoints:
-    """A folder of numbered checkpoints, of which the newest `keep` stay."""
+    """A folder of numbered checkpoints.
 
-    def __init__(self, folder: str | os.PathLike, keep: int) -> None:
-        self.folder = Path(folder)
-        self.keep = keep
+    Args:
+        folder: The folder.
+        keep: How many of the newest stay.
+        keep_saved: How many more stay for the files that clients have saved last.
+        is_temporary: Whether no one has asked for the folder.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike, keep: int, keep_saved: int, *, is_temporary: bool = False
+    ) -> None:
+        self.folder, self.is_temporary = Path(folder), is_temporary
+        self._keep, self._keep_saved = keep, keep_saved
         self.folder.mkdir(parents=True, exist_ok=True)
+        # For each file of a client, the oldest first, the name of its checkpoint.
+        self._index = self.folder / "saved.json"
+        self._pins = json.loads(self._index.read_text()) if self._index.exists() else {}
 
     def __iter__(self) -> Iterator[Path]:
-        """The files, newest first."""
-        return iter(sorted(self.folder.glob(f"server-{'[0-9]' * 8}.safetensors"), reverse=True))
+        return iter(newest_first(self.folder))
 
-    def write(self, progress: dict[str, Any], state: Any) -> Path:
-        """Writes `progress`, which is JSON, and `state`, which is a tree of arrays and numbers."""
-        older = list(self)
-        number = int(older[0].stem.removeprefix("server-")) + 1 if older else 1
+    def write(self, progress: dict[str, Any], state: Any, named: dict[str, np.ndarray]) -> Path:
+        """Writes a checkpoint.
+
+        Args:
+            progress: JSON.
+            state: A tree of arrays and numbers.
+            named: Those of its arrays that have names of their own. The others get their paths.
+        """
+        newest = next(iter(self), None)
+        number = int(newest.stem.removeprefix("server-")) + 1 if newest else 1
         path = self.folder / f"server-{number:08d}.safetensors"
         tensors: dict[str, np.ndarray] = {}
+        tree = _flatten(state, "", {id(array): name for name, array in named.items()}, tensors)
         metadata = {
             "format": str(FORMAT),
             "progress": json.dumps(progress),
-            "state": json.dumps(_flatten(state, tensors)),
+            "state": json.dumps(tree),
         }
-        unfinished = self.folder / "unfinished.tmp"
+        _write_whole(path, safetensors.numpy.save(tensors, metadata))
+        for stale in list(self)[self._keep :]:
+            if stale.name not in self._pins.values():
+                stale.unlink()
+        return path
+
+    def pin(self, path: Path, label: str) -> None:
+        """Keeps a checkpoint for a client's file, in place of the one that the file had before."""
+        others = [pin for pin in self._pins.items() if pin[0] != label]
+        pins = dict([*others, (label, path.name)][-self._keep_saved :])
+        _write_whole(self._index, json.dumps(pins, indent=1).encode())
+        self._pins = pins
+
+
+def newest_first(folder: Path) -> list[Path]:
+    return sorted(folder.glob(f"server-{'[0-9]' * 8}.safetensors"), reverse=True)
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    unfinished = path.with_name("unfinished.tmp")
+    try:
         with unfinished.open("wb") as file:
-            file.write(safetensors.numpy.save(tensors, metadata))
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         unfinished.replace(path)
-        for stale in older[self.keep - 1 :]:
-            stale.unlink()
-        return path
+    finally:
+        unfinished.unlink(missing_ok=True)
 
 
 def read_progress(path: Path) -> dict[str, Any]:
-    """Returns a checkpoint's step counts without reading its tensors."""
+    """Returns a checkpoint's positions without reading its tensors."""
     with _open(path) as file:
         return json.loads(file.metadata()["progress"])
 
@@ -75,17 +112,22 @@ def _open(path: Path) -> Any:
     return file
 
 
-def _flatten(tree: Any, tensors: dict[str, np.ndarray]) -> Any:
+def _flatten(tree: Any, path: str, names: dict[int, str], tensors: dict[str, np.ndarray]) -> Any:
     """Returns `tree` as JSON, with its arrays moved into `tensors`."""
+
+    def below(key: Any, value: Any) -> Any:
+        return _flatten(value, f"{path}/{key}" if path else str(key), names, tensors)
+
     if isinstance(tree, np.ndarray | np.generic):
-        name = str(len(tensors))
+        name = names.get(id(tree), path)
+        name = f"{name}#{len(tensors)}" if name in tensors else name
         tensors[name] = np.asarray(tree, order="C")
         return {"tensor": name}
     if isinstance(tree, dict):  # As pairs, because an optimizer's keys are integers.
-        return {"dict": [[key, _flatten(value, tensors)] for key, value in tree.items()]}
+        return {"dict": [[key, below(key, value)] for key, value in tree.items()]}
     if isinstance(tree, list | tuple):
         kind = "list" if isinstance(tree, list) else "tuple"
-        return {kind: [_flatten(value, tensors) for value in tree]}
+        return {kind: [below(*item) for item in enumerate(tree)]}
     return tree
 
 

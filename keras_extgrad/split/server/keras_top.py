@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -62,7 +63,7 @@ class KerasTop:
                 "A server cannot skip a step by itself, as LossScaleOptimizer does. Give its "
                 "optimizer a fixed `loss_scale_factor` instead."
             )
-        self._top, self._model, self._trains = top, _Served(top), optimizer is not None
+        self._top, self._model, self.trains = top, _Served(top), optimizer is not None
         self._loss = None if loss is None else keras.losses.get(loss)
         self._model.compile(optimizer=optimizer, loss=self._loss, auto_scale_loss=False)
         self._metrics = {name: _metric(metric) for name, metric in metrics.items()}
@@ -105,7 +106,7 @@ class KerasTop:
         return _array(run.output), backward
 
     def apply(self, updates: list[_Update], weights: list[float]) -> None:
-        if not self._trains:
+        if not self.trains:
             return
         pairs = zip(updates, weights, strict=True)
         terms = [u.gradients if weight == 1 else u.gradients * weight for u, weight in pairs]
@@ -120,7 +121,7 @@ class KerasTop:
 
     def state(self) -> Any:
         optimizer = self._model.optimizer
-        slots = optimizer.variables if self._trains and optimizer.built else []
+        slots = optimizer.variables if self.trains and optimizer.built else []
         return {
             "shapes": self._shapes,
             "variables": [_array(variable) for variable in self._top.variables],
@@ -131,10 +132,17 @@ class KerasTop:
         if state["shapes"] is not None:
             self._inputs(Batch([np.zeros(shape, "float32") for shape in state["shapes"]]))
         _assign(self._top.variables, state["variables"])
-        if self._trains and state["optimizer"]:
+        if self.trains and state["optimizer"]:
             if not self._model.optimizer.built:
                 self._model.optimizer.build(self._model.trainable_variables)
             _assign(self._model.optimizer.variables, state["optimizer"])
+
+    def named(self, state: Any) -> dict[str, np.ndarray]:
+        pairs = zip(self._top.variables, state["variables"], strict=True)
+        return {variable.path: value for variable, value in pairs}
+
+    def export(self, path: Path) -> None:
+        (self._top.save_weights if path.name.endswith(".weights.h5") else self._top.save)(path)
 
     def _inputs(self, batch: Batch) -> dict[str, Any]:
         x: dict[str, Any] = {"activations": [_tensor(array) for array in batch.activations]}

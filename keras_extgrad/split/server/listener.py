@@ -44,7 +44,7 @@ class Listener:
     ) -> None:
         self.sessions = Sessions(limits)
         self._service, self._limits, self._token = service, limits, token
-        self._stopping = threading.Event()
+        self._stopping, self._starting = threading.Event(), threading.Lock()
         # A stream holds a thread. The spare ones serve reconnections, refusals and health checks.
         threads = 2 * limits.clients + 8
         self._pool = _DaemonThreads()
@@ -79,7 +79,8 @@ class Listener:
 
     def stop(self, grace: float) -> None:
         """Starts no new step, lets those under way finish for `grace` seconds, and hangs up."""
-        self._stopping.set()
+        with self._starting:  # A step has either been refused, or is waited for.
+            self._stopping.set()
         self._health.enter_graceful_shutdown()
         deadline = time.monotonic() + grace
         while time.monotonic() < deadline and any(
@@ -123,9 +124,10 @@ class Listener:
         number, op = request.get("id", int), request.get("op", str)
 
         def answer() -> bytes:
-            if self._stopping.is_set() and op in _MID_STEP and not session.mid_step:
-                raise SplitError("The server is stopping.", "unreachable")
-            session.mid_step |= op in _MID_STEP
+            with self._starting:
+                if self._stopping.is_set() and op in _MID_STEP and not session.mid_step:
+                    raise SplitError("The server is stopping.", "unreachable")
+                session.mid_step |= op in _MID_STEP
             try:
                 reply = self._service.answer(Call(session, request))
             except SplitError as error:

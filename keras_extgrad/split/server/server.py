@@ -63,6 +63,8 @@ class Server:
             keeps them in a temporary folder while the server runs.
         checkpoint_every: Also writes one every so many steps.
         keep_checkpoints: How many of the newest stay.
+        keep_saved: For how many of the files that clients have saved last a checkpoint stays too.
+            A file that is saved again counts once.
         limits: What the server accepts.
         log_every: The steps between two lines of progress.
     """
@@ -89,6 +91,7 @@ class Server:
         checkpoint_dir: str | os.PathLike | None = None,
         checkpoint_every: int | None = None,
         keep_checkpoints: int = 12,
+        keep_saved: int = 32,
         limits: Limits | None = None,
         log_every: int = 100,
     ) -> None:
@@ -98,6 +101,7 @@ class Server:
         _check_counts(
             checkpoint_every=checkpoint_every,
             keep_checkpoints=keep_checkpoints,
+            keep_saved=keep_saved,
             log_every=log_every,
         )
         if not 0 <= port < 2**16:
@@ -111,9 +115,9 @@ class Server:
         self._token = None if token is None else Token(token)
         self._tls = _read_tls(certificate, private_key)
         self._limits = limits or Limits()
-        self._top = _wrap(top, loss, optimizer, _by_name(metrics), scheduler)
-        self._keep = keep_checkpoints
-        checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, self._keep)
+        self._top = as_top(top, loss, optimizer, _by_name(metrics), scheduler)
+        self._keep = keep_checkpoints, keep_saved
+        checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, *self._keep)
         self._counts = Counts(self._top, checkpoints, checkpoint_every)
         self._progress = Progress(log_every, measure_leaks)
         self._service = Service(
@@ -125,7 +129,6 @@ class Server:
             parties=tuple(parties),
             noise=np.random.default_rng(seed) if defense else None,
         )
-        self._frozen = optimizer is None
         self._listener: Listener | None = None
         self._scratch: tempfile.TemporaryDirectory | None = None
 
@@ -165,12 +168,19 @@ class Server:
         )
         self._port = self._listener.port
         if self._counts.checkpoints is None and self._top.size() <= _SMALL_MODEL_BYTES:
-            self._scratch = tempfile.TemporaryDirectory(prefix="keras-extgrad-")
-            self._counts.use(Checkpoints(self._scratch.name, self._keep))
+            self._use_temporary_folder()
         logger.info("Listening on %s, at step %d", self.address, self.step)
-        if self._frozen:
+        if not self._top.trains:
             logger.info("There is no optimizer, so the server's model will not change")
         return self
+
+    def _use_temporary_folder(self) -> None:
+        try:
+            self._scratch = tempfile.TemporaryDirectory(prefix="keras-extgrad-")
+        except OSError as error:
+            logger.warning("There will be no checkpoints, for lack of a folder: %s", error)
+        else:
+            self._counts.use(Checkpoints(self._scratch.name, *self._keep, is_temporary=True))
 
     def stop(self, grace: float = 2.0) -> None:
         """Waits up to `grace` seconds for the steps under way, writes a checkpoint, and stops."""
@@ -197,7 +207,7 @@ class Server:
         self.stop()
 
 
-def _wrap(top: Any, loss: Any, optimizer: Any, metrics: dict[str, Any], scheduler: Any) -> Top:
+def as_top(top: Any, loss: Any, optimizer: Any, metrics: dict[str, Any], scheduler: Any) -> Top:
     # A model's framework is loaded already, and the other one should stay out of the process.
     keras, torch = sys.modules.get("keras"), sys.modules.get("torch")
     if keras is not None and isinstance(top, keras.Model):

@@ -12,6 +12,7 @@ import numpy as np
 from keras_extgrad.split import encodings
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.limits import Limits
+from keras_extgrad.split.position import Position
 from keras_extgrad.split.privacy import max_norm_noise
 from keras_extgrad.split.server import batches
 from keras_extgrad.split.server.counts import Counts
@@ -46,6 +47,11 @@ class Call:
         if len(name) > 200:
             raise malformed("a client's name has at most 200 characters")
         return name
+
+    @property
+    def position(self) -> Position:
+        request = self.request
+        return Position(self.client, request.get("step", int), request.get("history", int, 0))
 
 
 class Service:
@@ -98,12 +104,14 @@ class Service:
         return [Message({**fields, "limits": asdict(self._limits)})]
 
     def predict(self, calls: list[Call]) -> list[Message]:
+        notes = list(map(self._check_pair, calls))
         output = self._guarded(self._top.infer, self._batch(calls, scored=False)).output
-        return [self._reply(call, {}, "output", [output]) for call in calls]
+        return [self._reply(*pair, "output", [output]) for pair in zip(calls, notes, strict=True)]
 
     def evaluate(self, calls: list[Call]) -> list[Message]:
+        notes = list(map(self._check_pair, calls))
         result = self._guarded(self._top.infer, self._batch(calls, scored=True))
-        return [Message(_scores(result)) for _ in calls]
+        return [Message(_scores(result) | note) for note in notes]
 
     def step(self, calls: list[Call]) -> list[Message]:
         self._check_may_open(calls)
@@ -166,7 +174,8 @@ class Service:
             self._check_steps(calls)
             steps, weights = _committed(calls)
             self._top.apply([step.update for step in steps], weights)
-            self._counts.record(commits)
+            histories = {c.client: c.request.get("next_history", int, 0) for c in calls}
+            self._counts.record(commits, histories)
             self._progress.step(self._counts.step, [step.loss for step in steps])
         for call in calls:
             for ticket in call.request.get_list("tickets", int):
@@ -175,20 +184,39 @@ class Service:
         return [Message({"applied": ready}) for _ in calls]
 
     def resume(self, calls: list[Call]) -> list[Message]:
-        client, request = calls[0].client, calls[0].request
-        if request.get("force", bool, False):
-            self._counts.adopt(client, request.get("step", int))
+        if calls[0].request.get("force", bool, False):
+            self._counts.adopt(calls[0].position)
         else:
-            self._counts.resume(client, request.get("step", int), alone=not self._parties)
+            self._counts.resume(calls[0].position, alone=not self._parties)
         return [Message()]
 
     def checkpoint(self, calls: list[Call]) -> list[Message]:
-        self._counts.save()
+        if (label := calls[0].request.get("file", str, None)) is None:
+            self._counts.save()
+            return [Message({"warning": self._counts.trouble})]
+        if len(label) > 200:
+            raise malformed("a file's label has at most 200 characters")
+        if self._top.trains:
+            self._counts.keep(calls[0].position, label)
         return [Message()]
+
+    def _check_pair(self, call: Call) -> dict[str, str]:
+        """Checks a client that only reads, if its half was trained. Returns fields to reply."""
+        if not self._top.trains or not call.request.get("step", int, 0):
+            return {}
+        if self._counts.knows(call.client):
+            self._counts.check(call.position)
+            return {}
+        warning = (
+            "The client has been trained, but not with this server as far as that knows. Start "
+            "the server with the `checkpoint_dir` of that training. If its model is the right "
+            "one, call the hook's `resume(force=True)`, or serve it without an optimizer."
+        )
+        return {"warning": warning}
 
     def _check_steps(self, calls: list[Call]) -> None:
         for call in calls:
-            self._counts.check(call.client, call.request.get("step", int))
+            self._counts.check(call.position)
 
     def _check_may_open(self, calls: list[Call]) -> None:
         self._check_steps(calls)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -49,6 +50,7 @@ class Top(Protocol):
 
     metric_names: list[str]
     has_loss: bool
+    trains: bool
 
     def infer(self, batch: Batch) -> Result:
         """Gives the output in inference mode, with the loss and metrics if there are labels."""
@@ -70,6 +72,12 @@ class Top(Protocol):
 
     def load(self, state: Any) -> None:
         """Sets what `state` gave."""
+
+    def named(self, state: Any) -> dict[str, np.ndarray]:
+        """Gives the model's own arrays in `state`, by the names that it has for them."""
+
+    def export(self, path: Path) -> None:
+        """Writes the model to a file that its framework reads."""
 
 
 def check_classes(labels: np.ndarray, count: int) -> None:

@@ -11,7 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from keras_extgrad.split.errors import SplitError
-from keras_extgrad.split.server.top import Batch, check_classes
+from keras_extgrad.split.server.top import Batch
+from keras_extgrad.split.server.torch_checks import RangeChecks
 
 _BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss, F.cross_entropy, F.nll_loss)
 _OF_PROBABILITY = (nn.BCELoss, F.binary_cross_entropy)
@@ -57,16 +58,16 @@ class TorchLoss:
                     "batch",
                 )
             labels = _reshape(labels, shape[:1] + shape[2:], shape)
-            check_classes(labels[labels != self._options.get("ignore_index", -100)], shape[1])
         dtype = output.dtype if is_float else torch.int64
         return torch.tensor(labels, dtype=dtype, device=output.device)
 
     def __call__(self, output: torch.Tensor, labels: torch.Tensor, batch: Batch) -> torch.Tensor:
         """Returns the loss, reduced as Keras reduces it."""
         mask = batch.mask if batch.mask is not None and output.ndim > batch.mask.ndim else None
-        if mask is None and batch.sample_weight is None:
-            return self._loss(output, labels).mean()
-        losses = self._unreduced(output, labels)
+        with RangeChecks():
+            if mask is None and batch.sample_weight is None:
+                return self._loss(output, labels).mean()
+            losses = self._unreduced(output, labels)
         if not losses.ndim:
             raise SplitError(
                 "The batch has sample weights or a mask, but the server's loss gives one number "

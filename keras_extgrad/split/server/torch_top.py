@@ -5,14 +5,17 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 
 from keras_extgrad import pytorch
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.server.top import Batch, Result, accuracy
+from keras_extgrad.split.server.torch_checks import RangeChecks
 from keras_extgrad.split.server.torch_loss import TorchLoss
 
 Tensors = dict[str, torch.Tensor]
@@ -43,7 +46,7 @@ class TorchTop:
         self._metrics = metrics
         self._takes_mask = "mask" in inspect.signature(module.forward).parameters
         self.metric_names = list(metrics)
-        self.has_loss = loss is not None
+        self.has_loss, self.trains = loss is not None, optimizer is not None
         # Layers that were put in eval mode inside a training model (frozen statistics) stay so.
         self._frozen = [m for m in module.modules() if module.training and not m.training]
 
@@ -113,6 +116,16 @@ class TorchTop:
             if name in state:
                 part.load_state_dict(state[name])
 
+    def named(self, state: Any) -> dict[str, np.ndarray]:
+        return {name: v for name, v in state["model"].items() if isinstance(v, np.ndarray)}
+
+    def export(self, path: Path) -> None:
+        state = _map(self._module.state_dict(), torch.Tensor, lambda t: t.to("cpu", copy=True))
+        if path.suffix == ".safetensors":
+            safetensors.torch.save_file({name: t.contiguous() for name, t in state.items()}, path)
+        else:
+            torch.save(state, path)
+
     def _parts(self) -> dict[str, Any]:
         parts = {"model": self._module, "optimizer": self._optimizer, "scheduler": self._scheduler}
         return {name: part for name, part in parts.items() if part is not None}
@@ -163,7 +176,8 @@ class TorchTop:
                 mask = batch.mask if output.ndim > 2 else None
                 value = accuracy(_array(output), batch.labels, mask, axis=axis, threshold=threshold)
             else:
-                value = torch.as_tensor(metric(output.detach(), labels)).float().mean().item()
+                with RangeChecks():
+                    value = torch.as_tensor(metric(output.detach(), labels)).float().mean().item()
             result.metrics[name] = value
         return objective, result
 
