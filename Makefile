@@ -28,8 +28,8 @@ test-device: $(VENV)/.dev  ## The PyTorch backend on a simulated GPU. TESTS=test
 test-docs: $(VENV)/.dev  ## Every notebook, and every Python block in the README and docs.
 	$(PYTEST) -n 2 --dist worksteal -m "docs and not slow"
 
-test-slow: $(VENV)/.dev  ## Large models and long runs.
-	$(PYTEST) -m "slow and not pretrained and not fuzz"
+test-slow: $(VENV)/.dev  ## Large models, long runs and the rarer modes, on KERAS_BACKEND.
+	$(PYTEST) -n 2 --dist worksteal -m "slow and not pretrained and not fuzz"
 
 test-fuzz: $(VENV)/.dev  ## Random models and every stock layer against stock `fit`, on each backend.
 	for backend in tensorflow $(BACKENDS); do KERAS_BACKEND=$$backend \

@@ -60,16 +60,16 @@ def pipelining(workload, address, depth):
     return lambda: split.fit_pipelined(model, x, y, **options)
 
 
-def rows(peers):
+def large_row(peers, name, target):
     remote = fitting(LARGE, split.Remote(peers.server(LARGE.width)))
     found = harness.compare(remote, in_one_process(LARGE))
-    yield harness.time_row(
-        "`Remote` on loopback, large MLP",
-        "both halves in one process",
-        found,
-        1.3,
-        steps=LARGE.steps,
-    )
+    return harness.time_row(name, "both halves in one process", found, target, steps=LARGE.steps)
+
+
+def rows(peers):
+    yield large_row(peers, "`Remote` on loopback, large MLP", 1.3)
+    with Peers(spins=True) as spinning:
+        yield large_row(spinning, "the same, without `OMP_WAIT_POLICY=PASSIVE`", None)
 
     small = dataclasses.replace(SMALL, steps=96)
     remote = fitting(small, split.Remote(peers.server(small.width)))

@@ -2,9 +2,11 @@
 
 import contextlib
 import multiprocessing
+import os
 import pickle
 import socket
 import threading
+from unittest import mock
 
 import torch
 from torch import nn
@@ -39,15 +41,20 @@ def local_step(width):
 
 
 class Peers:
-    """Starts servers in a child process. Each method returns a loopback address."""
+    """Starts servers in a child process. Each method returns a loopback address.
 
-    def __init__(self):
+    Unless it `spins`, its idle threads sleep, as those of `keras-extgrad serve` do.
+    """
+
+    def __init__(self, spins=False):
+        self._environment = {} if spins else {"OMP_WAIT_POLICY": "PASSIVE"}
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self.process = context.Process(target=_obey, args=(theirs,), daemon=True)
 
     def __enter__(self):
-        self.process.start()
+        with mock.patch.dict(os.environ, self._environment):
+            self.process.start()
         return self
 
     def __exit__(self, *exception):

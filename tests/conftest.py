@@ -38,13 +38,18 @@ def supports(feature):
     return _support()[feature]
 
 
+@pytest.hookimpl(tryfirst=True)  # Ahead of the choice by marks.
 def pytest_collection_modifyitems(items):
     gc.freeze()  # Tracing makes many objects, and each collection would walk the frameworks too.
     gc.set_threshold(50_000)
     support = _support()
     if BACKEND == "jax" and int(metadata.version("tensorflow").split(".")[1]) < 22:
         support["saved-model"] = False
+    rare_mode = {"tensorflow": {"jit_compile": True}, "jax": {"run_eagerly": True}}.get(BACKEND, {})
     for item in items:
+        mode = item.callspec.params.get("mode") if hasattr(item, "callspec") else None
+        if mode == rare_mode and item.get_closest_marker("default_modes"):
+            item.add_marker(pytest.mark.slow)
         for mark in item.iter_markers("needs"):
             if not support[mark.args[0]]:
                 item.add_marker(pytest.mark.skip(f"docs/backends.md: no {mark.args[0]}"))

@@ -22,6 +22,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     options = vars(parser.parse_args(argv))
     _log_to_stderr()
+    # PyTorch's idle threads would spin, and take the cores from a client on the same machine.
+    # OpenMP reads this when it loads, which is when the factory imports PyTorch.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     command = options.pop("command")
     command(_call_factory(options.pop("factory"), parser), options, parser)
 

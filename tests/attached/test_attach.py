@@ -14,6 +14,8 @@ from tests import native
 from tests.conftest import BACKEND
 from tests.oracles import ScaleGradient, after_steps, array, assert_close, mlp, normal
 
+pytestmark = pytest.mark.default_modes
+
 X, Y = normal(8, 3), normal(8, 2, seed=1)
 pure = pytest.mark.skipif(BACKEND != "jax", reason="Only JAX compiles pure functions.")
 

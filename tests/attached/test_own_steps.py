@@ -14,6 +14,8 @@ from tests import native
 from tests.conftest import BACKEND
 from tests.oracles import ScaleGradient, array, assert_close, mlp, normal, seeded, state_of
 
+pytestmark = pytest.mark.default_modes
+
 X = normal(8, 3)
 
 

@@ -60,6 +60,7 @@ def test_a_pytorch_server_runs_without_keras_and_finishes_its_step_at_sigterm(tm
 def test_a_mistake_ends_with_a_message_and_no_traceback(arguments, message, capsys, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr(cli, "_log_to_stderr", lambda: None)
+    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # The command would leave it set.
     monkeypatch.setattr("sys.path", cli.sys.path.copy())
     with pytest.raises(SystemExit) as stop:
         cli.main(["serve", *arguments])

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.once
 @pytest.fixture
 def export(monkeypatch):
     monkeypatch.setattr(cli, "_log_to_stderr", lambda: None)
+    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # The command would leave it set.
     monkeypatch.setattr("sys.path", sys.path.copy())
     return lambda *arguments: cli.main(["export", *map(str, arguments)])
 

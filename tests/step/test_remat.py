@@ -10,6 +10,8 @@ from tests import native
 from tests.conftest import BACKEND
 from tests.oracles import ScaleGradient, after_steps, assert_close, normal, seeded
 
+pytestmark = pytest.mark.default_modes
+
 X, Y = normal(8, 3), normal(8, 2, seed=1)
 
 
