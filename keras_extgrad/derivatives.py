@@ -88,9 +88,8 @@ class _Effects(backend.autodiff.scope):  # type: ignore[name-defined]
 
     def add_loss(self, loss: Tensor) -> None:
         super().add_loss(loss)
-        self._owners[id(loss)] = private.call_in_progress()[0] or getattr(
-            interception.current(), "model", None
-        )
+        layer, _ = private.call_in_progress()
+        self._owners[id(loss)] = layer or getattr(interception.current(), "model", None)
 
     def tensors(self) -> Tensors:
         return [*self.losses, *(value for _, value in self.updates.values())]
@@ -99,9 +98,8 @@ class _Effects(backend.autodiff.scope):  # type: ignore[name-defined]
         for loss, value in zip(self.losses, results, strict=False):
             private.forget_losses(self._owners[id(loss)], [loss])
             self._owners[id(loss)].add_loss(value)
-        for (variable, _), value in zip(
-            self.updates.values(), results[len(self.losses) :], strict=True
-        ):
+        assigned = results[len(self.losses) :]
+        for (variable, _), value in zip(self.updates.values(), assigned, strict=True):
             variable.assign(value)
 
 

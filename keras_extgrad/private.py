@@ -438,7 +438,11 @@ def without_reduction(optimizer: keras.Optimizer, strategy: Any) -> Iterator[Non
 
 
 def around_updates(
-    place: Callable[..., Any], *, clip: Callable[..., Any], change: Callable[..., None]
+    place: Callable[..., Any],
+    *,
+    clip: Callable[..., Any],
+    change: Callable[..., None],
+    decorate: Callable[..., Any],
 ) -> None:
     """Has every optimizer run the parts of its update through these functions.
 
@@ -447,6 +451,7 @@ def around_updates(
         clip: Takes the optimizer, its clipping and the gradients.
         change: Takes the optimizer, its weight decay or its update, the weights, and the further
             arguments of that function: none, or the gradients and the learning rate.
+        decorate: Wraps the whole.
     """
     apply_gradients = keras.Optimizer._backend_apply_gradients
 
@@ -464,7 +469,7 @@ def around_updates(
         ):
             apply_gradients(optimizer, place(grads, weights), weights)
 
-    keras.Optimizer._backend_apply_gradients = wrapper
+    keras.Optimizer._backend_apply_gradients = decorate(wrapper)
 
 
 def without_ddp(model: keras.Model) -> contextlib.AbstractContextManager[None]:

@@ -9,7 +9,8 @@ import torch
 
 CPU = torch.device("cpu")
 
-_flags = threading.RLock()
+# One entry for each pass that has cuDNN off. The last to end puts back what the first has found.
+_lock, _cudnn_before = threading.Lock(), list[bool]()
 
 
 def grad(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -26,6 +27,11 @@ def accelerators() -> list[torch.device]:
     kind = torch.accelerator.current_accelerator(check_available=True)
     count = 0 if kind is None else torch.get_device_module(kind).device_count()
     return [torch.device(kind.type, index) for index in range(count) if kind]
+
+
+def can_rewind(device: torch.device) -> bool:
+    """A plug-in's device need not give its generator's state."""
+    return device.type == "cpu" or hasattr(torch.get_device_module(device), "get_rng_state")
 
 
 def get_state(device: torch.device) -> torch.Tensor:
@@ -54,10 +60,17 @@ def drawing_from(states: dict[torch.device, torch.Tensor]) -> Iterator[None]:
             set_state(device, state)
 
 
-def seeded(seed: int, device: torch.device) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """A context in which the random numbers of the CPU and of `device` follow from `seed`."""
-    devices = {CPU, device}
-    return drawing_from({d: torch.Generator(d).manual_seed(seed).get_state() for d in devices})
+    devices = set(filter(can_rewind, (CPU, device)))
+    with drawing_from({device: get_state(device) for device in devices}):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        elif devices != {CPU}:
+            torch.get_device_module(device).manual_seed(seed)
+        yield
 
 
 @contextlib.contextmanager
@@ -69,22 +82,24 @@ def differentiable(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
     if not any(isinstance(module, torch.nn.RNNBase) for module in modules):
         yield
         return
-    with _flags, _assigned([(torch.backends.cudnn, "enabled", False)]):
+    with _lock:
+        _cudnn_before.append(torch.backends.cudnn.enabled)
+        torch.backends.cudnn.enabled = False
+    try:
         yield
+    finally:
+        with _lock:
+            torch.backends.cudnn.enabled = _cudnn_before.pop()
 
 
-def full_precision() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
     """A context in which no float32 operation rounds its inputs, as TF32 does."""
     backends: Any = torch.backends
     kernels = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     kernels += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-    return _assigned([(kernel, "fp32_precision", "ieee") for kernel in kernels])
-
-
-@contextlib.contextmanager
-def _assigned(settings: list[tuple[Any, str, Any]]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for holder, name, value in settings:
-            stack.callback(setattr, holder, name, getattr(holder, name))
-            setattr(holder, name, value)
+        for kernel in kernels:
+            stack.callback(setattr, kernel, "fp32_precision", kernel.fp32_precision)
+            kernel.fp32_precision = "ieee"
         yield

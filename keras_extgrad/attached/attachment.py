@@ -51,7 +51,8 @@ class Attachment:
     def __init__(
         self, model: keras.Model, hooks: tuple[GradientHook, ...], *, is_own: bool = False
     ) -> None:
-        list(map(_check_suits, hooks))
+        for hook in hooks:
+            _check_suits(hook)
         self.hooks, self.is_own, self.given = hooks, is_own, list[keras.Optimizer]()
         self.network, self.logs = Network(model, self._step), RunningLogs()
         self.inbox = Inbox(self)
@@ -157,19 +158,13 @@ class Attachment:
             self._take(self.survey | self._survey_of(layer, args, {**kwargs, **mode}))
             self._surveyed.add((id(layer), training))
             self.start()
-        self.build(
-            [
-                hook
-                for hooks in self.plan.forward.values()
-                for hook, _ in hooks
-                if hook.spec and hook.spec.sites
-            ]
-        )
+        placed = [hook for hooks in self.plan.forward.values() for hook, _ in hooks]
+        self.build([hook for hook in placed if hook.spec and hook.spec.sites])
         if training and not self.optimizers():
-            list(map(_check_needs_no_optimizer, self.hooks))
-        return Entry(
-            self.inbox, layer, next(iter([*args, *kwargs.values()]), None), training
-        ).running()
+            for hook in self.hooks:
+                _check_needs_no_optimizer(hook)
+        first = next(iter([*args, *kwargs.values()]), None)
+        return Entry(self.inbox, layer, first, training).running()
 
     # The optimizer
 

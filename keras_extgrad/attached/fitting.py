@@ -104,6 +104,18 @@ def _fitting(fit: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+def _exporting(export: Callable[..., Any]) -> Callable[..., Any]:
+    """A SavedModel would hold the derivative of each node, and with it the hooks."""
+
+    @functools.wraps(export)
+    def wrapper(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+        with interception.paused():
+            return export(model, *args, **kwargs)
+
+    return wrapper
+
+
+keras.Model.export = _exporting(keras.Model.export)
 keras.Model.fit = _fitting(keras.Model.fit)
 for _phase in ("train", "test", "predict"):
     _name = f"make_{_phase}_function"

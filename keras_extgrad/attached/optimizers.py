@@ -54,18 +54,19 @@ def _applying_stateless(apply: Callable[..., Any]) -> Callable[..., Any]:
         if not _is_watched() or not fits:
             return apply(optimizer, optimizer_variables, grads, trainable_variables)
 
+        variables = [*groups[0], *groups[1]]
+
         def now() -> tuple[Tensors, ...]:
             return tuple(list(map(state.current, group)) for group in groups)
 
         def optimize(gradients: Tensors) -> None:
             weights, slots = now()
-            for group, values in zip(
-                groups, apply(optimizer, slots, gradients, weights), strict=True
-            ):
-                list(map(keras.Variable.assign, group, values))
+            new_weights, new_slots = apply(optimizer, slots, gradients, weights)
+            for variable, value in zip(variables, [*new_weights, *new_slots], strict=True):
+                variable.assign(value)
 
         values = [getattr(v, "value", v) for group in given for v in group]
-        with state.Scope(zip([*groups[0], *groups[1]], values, strict=True)):
+        with state.Scope(zip(variables, values, strict=True)):
             _apply(optimizer, list(grads), groups[0], optimize)
             return now()
 
@@ -142,16 +143,12 @@ def _through(
     idle = {id(hook) for hook in waiting} - left.reached
     plan, hooks = attachment.plan, [hook for hook in acting if id(hook) not in idle]
     counters = map(private.step_counter, [optimizer, *attachment.optimizers()])
-    step = backend.values.hold(
-        functools.reduce(ops.maximum, [c.value for c in counters]), copy=True
-    )
+    latest = functools.reduce(ops.maximum, [counter.value for counter in counters])
+    step = backend.values.hold(latest, copy=True)
+    pending = Pending(true, (*own.values(),), rows=left.rows, ledger=left.ledger)
     with private.swapped(plan.network, step=lambda: step):
         target = update.Update(plan, hooks, optimizer, attachment.logs.add, with_the_others)
-        update.run(
-            target,
-            Pending(true, (*own.values(),), rows=left.rows, ledger=left.ledger),
-            lambda: None,
-        )
+        update.run(target, pending, lambda: None)
 
 
 def _left_for(attachment: Attachment) -> Left:

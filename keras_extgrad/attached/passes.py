@@ -83,10 +83,8 @@ class Inbox:
 
     def _confirmed(self, phase: Phase) -> Ledger:
         """What hooks make of their totals where no update is going to follow."""
-        ledger, scaling = (
-            phase.ledger,
-            {"loss_scale": phase.loss_scale, "skips_overflow": phase.skips_overflow},
-        )
+        ledger = phase.ledger
+        scaling = {"loss_scale": phase.loss_scale, "skips_overflow": phase.skips_overflow}
         owners = {owner for owner, _ in ledger.of("total") | ledger.of("list")}
         last = Phase(Part(size=phase.part.size), phase.step, **scaling)
         update.confirm([h for h in self.attachment.hooks if id(h) in owners], last, ledger, None)
@@ -98,9 +96,8 @@ class Inbox:
         usable = [left for left in self._left if _encloses(left.graphs, graphs)]
         is_lost = not usable and any(left.ledger.entries for left in self._left)
         for left in usable:
-            found = Left(
-                graphs, found.ledger + left.ledger, found.reached | left.reached, left.rows
-            )
+            ledger, reached = found.ledger + left.ledger, found.reached | left.reached
+            found = Left(graphs, ledger, reached, left.rows)
         self._left, self.scaling, self.passes = [], None, 0
         return found, is_lost
 
@@ -132,9 +129,8 @@ class _Route(Route):
     @contextlib.contextmanager
     def pulling(self, part: Part | None, scaling: dict[str, Any] | None = None) -> Iterator[Pull]:
         is_inner = self._step is not None and self._step.is_idle
-        pull = self._new_pull(
-            part or Part(), scaling or (loss_scale.of(None) if is_inner else self._scaling())
-        )
+        scaling = scaling or (loss_scale.of(None) if is_inner else self._scaling())
+        pull = self._new_pull(part or Part(), scaling)
         pull.output_gradient = self.output_gradient
         yield pull
         self.output_gradient = pull.output_gradient

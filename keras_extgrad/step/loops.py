@@ -254,11 +254,9 @@ class _Lane:
                         gradients[0] = ops.zeros_like(leaves[0])
             return gradients, []
 
-        scale = self.read.loss_scale
-
-        anchor = outer.anchor if outer.is_reachable else None
-        outputs, token = Node(("gate", None), 0).attach(
-            outputs, anchor, [], scale, pulled, lambda: None
+        gate, anchor = Node(("gate", None), 0), outer.anchor if outer.is_reachable else None
+        outputs, token = gate.attach(
+            outputs, anchor, [], self.read.loss_scale, pulled, lambda: None
         )
         outer.tokens += [] if token is None else [token]
         return outputs
@@ -312,12 +310,8 @@ def run(
     steps = ops.shape(sequences)[1]
     in_order: Any = functools.partial(ops.flip, axis=1) if layer.go_backwards else lambda x: x
     weights = [backend.autodiff.source(weight) for weight in layer.trainable_weights]
-    ties = list(
-        filter(
-            backend.values.is_differentiable,
-            [sequences, *keras.tree.flatten(initial_state), *weights],
-        )
-    )
+    sources = sequences, *keras.tree.flatten(initial_state), *weights
+    ties = list(filter(backend.values.is_differentiable, sources))
     time = in_order(ops.reshape(ops.arange(steps, dtype="int32"), (1, -1, 1)))
     inputs = _Inputs(sequences, time, [lane.sinks(steps, ties, in_order) for lane in lanes])
 

@@ -71,7 +71,8 @@ class Recomputation:
             warnings.warn(
                 f"{self._pass.subject} keeps its activations after all. It reads a tensor or a "
                 "weight that a second run could not be given, as through an attribute, a "
-                "`tf.function` or a closure. To save the memory, pass that as an argument.",
+                "`tf.function` or a closure, or it draws random numbers that cannot be repeated. "
+                "To save the memory, pass such a tensor as an argument.",
                 stacklevel=2,
             )
         return autodiff.detach(results), updates, held

@@ -227,7 +227,8 @@ def standing_in(recorders: list[Recorder]) -> Iterator[None]:
         for recorder in recorders:
             recorder.begin()
             stack.enter_context(recorder.route.pulled_by(None))
-        stack.enter_context(interception.standing_in(recorders)) if recorders else None
+        if recorders:
+            stack.enter_context(interception.standing_in(recorders))
         yield
 
 

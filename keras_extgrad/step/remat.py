@@ -33,12 +33,14 @@ def _hookable(remat: Callable[..., Any]) -> Callable[..., Any]:
                 anew = remat(functools.partial(function)) if interception.observers() else native
                 return anew(*args, **kwargs)
             owner = _layer_of(function) or hooked[-1].model
-            options: Any = {
-                "device": None,
-                "recompute": True,
-                "training": hooked[-1].route.training,
-            }
-            return segments.run(owner, lambda x: function(*x[0], **x[1]), (args, kwargs), **options)
+            return segments.run(
+                owner,
+                lambda given: function(*given[0], **given[1]),
+                (args, kwargs),
+                device=None,
+                recompute=True,
+                training=hooked[-1].route.training,
+            )
 
         return rematerialized
 

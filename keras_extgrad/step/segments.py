@@ -163,7 +163,8 @@ class _Segment:
             return None
         (results, tokens), (updates, inner), pullback = ran
         count = len(tokens)
-        list(map(Recorder.absorb, outer, inner))
+        for one, fork in zip(outer, inner, strict=True):
+            one.absorb(fork)
 
         def pull(_: Nested, gradients: Nested) -> Nested:
             return pullback((gradients, recorder.seeds(count)), keep=True)[:2]
@@ -183,7 +184,8 @@ class _Segment:
         (results, _), updates, held = twice.first(lambda x: self._forward(x, (), inner), inputs)
         if not twice.is_possible:
             return None
-        list(map(Recorder.absorb, outer, inner))
+        for one, fork in zip(outer, inner, strict=True):
+            one.absorb(fork)
         weights = recompute.weights_in(held)
         sources = inputs, list(map(backend.autodiff.source, weights))
         trained = set(map(id, weights))

@@ -1,5 +1,6 @@
 """Attached hooks under stock `fit` and under loops of a user's own."""
 
+import contextlib
 import gc
 import warnings
 import weakref
@@ -345,6 +346,49 @@ def test_a_compiled_model_under_an_eager_tape_has_its_hooks_and_logs():
         found = native.gradients(lambda: mse(forward), net.weights)
     assert_close(found, native.gradients(lambda: mse(twin), twin.weights))
     assert attached.logs()["monitor/d2/norm"] > 0
+
+
+@pytest.mark.needs("tf-distribute")
+def test_under_a_mirrored_strategy_a_hook_acts_or_is_refused():
+    import tensorflow as tf
+
+    def trained(scope, *hooks):
+        with scope:
+            kx.attach(net := mlp(4, 2), hooks)
+            net.compile("sgd", "mse")
+        net.fit(X, Y, batch_size=4, shuffle=False, verbose=0)
+        return net.get_weights()
+
+    def clip():
+        return kx.Clip(norm=0.1, per_example=True, at="d1")
+
+    devices = ["CPU:0", "CPU:1"]
+    strategy = tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
+    assert_close(trained(strategy.scope(), clip()), trained(contextlib.nullcontext(), clip()))
+    with pytest.raises(ValueError, match="cannot be summed over replicas"):
+        trained(strategy.scope(), kx.Monitor())
+
+
+@pytest.mark.needs("attached-state")
+@pytest.mark.parametrize("kind", [kx.SyntheticGradient, kx.DirectFeedback])
+def test_a_published_method_trains_attached_as_it_does_in_an_extgradmodel(kind):
+    def trained(is_attached):
+        net, hook = mlp(4, 2), kind(at="d1")
+        model = net if is_attached and kx.attach(net, hook) else kx.ExtGradModel(net, hooks=hook)
+        after_steps(model, X, Y, 4)
+        return net.get_weights()
+
+    assert_close(trained(True), trained(False), 1e-4)
+
+
+@pytest.mark.needs("saved-model")
+def test_a_model_with_attached_hooks_can_be_exported(tmp_path):
+    import tensorflow as tf
+
+    kx.attach(net := mlp(4, 2), [kx.Scale(0.5, at="d1"), kx.Monitor()])
+    after_steps(net, X, Y)
+    net.export(tmp_path / "served", verbose=False)
+    assert_close(tf.saved_model.load(tmp_path / "served").serve(X).numpy(), net(X))
 
 
 def test_attached_hooks_are_not_saved(tmp_path):

@@ -72,19 +72,20 @@ def penalized(*between):
 @pytest.fixture
 def graphs(monkeypatch):
     """The graphs that `torch.compile` makes. They are run as they are, which needs no compiler."""
+    from keras_extgrad.backend.torch import training
+
     found, compile = [], torch.compile
+    training._compiled_apply.cache_clear()
     torch.compiler.reset()
     monkeypatch.setattr(
         torch, "compile", partial(compile, backend=lambda g, _: found.append(g) or g)
     )
-    return found
+    yield found
+    training._compiled_apply.cache_clear()
 
 
 @pytest.mark.parametrize("is_traced", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_jit_compile_gives_the_eager_result_and_compiles_the_update(is_traced, request):
-    from keras_extgrad.backend.torch import training
-
-    training._compiled_apply.cache_clear()
     graphs = request.getfixturevalue("graphs") if is_traced else [None]
 
     def trained(**mode):
@@ -94,6 +95,17 @@ def test_jit_compile_gives_the_eager_result_and_compiles_the_update(is_traced, r
 
     assert_close(trained(jit_compile=True), trained(), 1e-4)
     assert len(graphs) == 1
+
+
+def test_a_compiled_update_skips_an_overflow_as_the_eager_one_does(graphs):
+    def trained(**mode):
+        optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1), 2.0**127)
+        model = kx.ExtGradModel(seeded(penalized), hooks=kx.Scale(16.0))
+        return after_steps(model, X, Y, 8, optimizer=optimizer, **mode), optimizer.dynamic_scale
+
+    found = trained(jit_compile=True)
+    assert 2.0**119 < found[1].numpy() < 2.0**127
+    assert_close(found, trained(), 1e-4)
 
 
 def test_attached_hooks_are_right_under_a_torch_compile_of_ones_own(graphs):

@@ -39,6 +39,8 @@ class _Module(backend_registration._DummyBackendModule):
     def manual_seed_all(self, seed):
         _generator.manual_seed(seed)
 
+    manual_seed = manual_seed_all
+
 
 backend_registration._setup_privateuseone_for_python_backend("sim", _Module())
 DEVICE = torch.device("sim", 0)

@@ -64,6 +64,15 @@ def test_a_recomputed_stage_draws_the_same_numbers_again(random, wrap):
     assert_close(found, expected)
 
 
+def test_a_stage_is_kept_if_the_devices_generator_cannot_be_rewound(monkeypatch):
+    monkeypatch.delattr(type(torch.sim), "get_rng_state")
+    stage = kx.Stage(layers.Dropout(0.5), recompute=True)
+    model = kx.ExtGradModel(keras.Sequential([keras.Input((3,)), stage]))
+    with pytest.warns(UserWarning, match="keeps its activations"):
+        run = model.record(X)
+    assert_close(run.backward(X).inputs, run.output)  # Both are X times the mask.
+
+
 def test_gradients_leave_the_devices_generator_alone():
     model = hooked(random_net(lambda: layers.Dropout(0.5), False))
     assert_close(model.gradients(X, Y).weights, model.gradients(X, Y).weights, 0)

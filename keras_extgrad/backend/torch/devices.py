@@ -79,7 +79,12 @@ def _teach_keras() -> None:
         return slot
 
     keras.Optimizer.add_variable_from_reference = beside_weight
-    private.around_updates(_beside_weights, clip=_on_one_device, change=_device_by_device)
+    private.around_updates(
+        _beside_weights,
+        clip=_on_one_device,
+        change=_device_by_device,
+        decorate=torch.compiler.disable,
+    )
     keras.Variable.__torch_function__ = classmethod(_following(keras.Variable.__torch_function__))
 
 

@@ -15,7 +15,9 @@ from keras_extgrad.values.types import Tensor
 
 
 def random_state() -> Callable[[], AbstractContextManager[Any]]:
-    devices = pytorch.CPU, *pytorch.accelerators()
+    # Asking CUDA for a state would start it, also for a model on the CPU.
+    started = [d for d in pytorch.accelerators() if d.type != "cuda" or torch.cuda.is_initialized()]
+    devices = pytorch.CPU, *filter(pytorch.can_rewind, started)
     return functools.partial(pytorch.drawing_from, {d: pytorch.get_state(d) for d in devices})
 
 
@@ -52,18 +54,20 @@ class Draws:
     @property
     def can_repeat(self) -> bool:
         """A `torch.utils.checkpoint` repeats its own draws, from the global generator."""
-        return not any(draw.in_checkpoint for draw in self._draws)
+        return not any(draw.in_checkpoint or draw.state is None for draw in self._draws)
 
     def undo(self) -> None:
         if _thread.mode is not None:
             _thread.mode.step_back(len(self._draws))
         for draw in reversed(self._draws) if not getattr(_thread.mode, "repeats", False) else ():
-            pytorch.set_state(draw.device, draw.state)
+            if draw.state is not None:
+                pytorch.set_state(draw.device, draw.state)
 
 
 class _Draw:
     def __init__(self, device: torch.device) -> None:
-        self.device, self.state = device, pytorch.get_state(device)
+        self.device = device
+        self.state = pytorch.get_state(device) if pytorch.can_rewind(device) else None
         self.in_checkpoint = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
@@ -99,6 +103,8 @@ class _Mode(TorchDispatchMode):
             self.draws.append(_Draw(device))
         state = self.draws[min(self.position, len(self.draws) - 1)].state
         self.position += 1
+        if state is None:
+            return op(*args, **kwargs)
         result, state = _from_state(op, args, kwargs, device, state)
         if not self.repeats:
             pytorch.set_state(device, state)
@@ -107,11 +113,11 @@ class _Mode(TorchDispatchMode):
 
 def _from_state(op: Any, args: Any, kwargs: Any, device: torch.device, state: Tensor) -> Any:
     """The result of a random operation, and the state that it leaves."""
-    if _takes_generator(op.overloadpacket):
+    if device.type in ("cpu", "cuda") and _takes_generator(op.overloadpacket):
         generator = torch.Generator(device).set_state(state)
         result = op.overloadpacket(*args, **{**kwargs, "generator": generator})
         return result, generator.get_state()
-    # Fused kernels know only the global generator.
+    # Fused kernels, and some devices, know only the global generator.
     with _lock, pytorch.drawing_from({device: state}):
         return op(*args, **kwargs), pytorch.get_state(device)
 
