@@ -388,7 +388,8 @@ def test_a_model_with_attached_hooks_can_be_exported(tmp_path):
     kx.attach(net := mlp(4, 2), [kx.Scale(0.5, at="d1"), kx.Monitor()])
     after_steps(net, X, Y)
     net.export(tmp_path / "served", verbose=False)
-    assert_close(tf.saved_model.load(tmp_path / "served").serve(X).numpy(), net(X))
+    loaded = tf.saved_model.load(tmp_path / "served")
+    assert_close(loaded.serve(X).numpy(), net(X))
 
 
 def test_attached_hooks_are_not_saved(tmp_path):

@@ -206,6 +206,7 @@ def test_a_pytorch_module_with_dropout_and_statistics_is_recomputed_alike():
     assert_close(*(trained(make(wrap), X, Y, 2) for wrap in (staging(recompute=True), unstaged)))
 
 
+@pytest.mark.filterwarnings("ignore:.*keeps its activations")  # It does on TensorFlow.
 def test_a_layer_that_reads_the_backends_variable_itself_gets_its_gradient():
     class Direct(layers.Dense):
         def call(self, x):
