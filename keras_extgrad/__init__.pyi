@@ -1,3 +1,4 @@
+from . import explain as explain
 from . import split as split
 from .check.gradcheck import gradcheck as gradcheck
 from .check.report import GradcheckReport as GradcheckReport
@@ -9,7 +10,7 @@ from .hooks.basic import Scale as Scale
 from .hooks.basic import Stop as Stop
 from .hooks.clip import Clip as Clip
 from .hooks.feedback import DirectFeedback as DirectFeedback
-from .hooks.monitor import Monitor as Monitor
+from .hooks.monitor.hook import Monitor as Monitor
 from .hooks.noise import Noise as Noise
 from .hooks.pcgrad import PCGrad as PCGrad
 from .hooks.schedules import DANNSchedule as DANNSchedule

@@ -32,13 +32,13 @@ class RunningLogs:
         key = "val_" if phase == "test" else "", tuple(entries)
         if key not in self._groups:
             logs.enrol(entries, self._owners, self.quiet)
-            self._groups[key] = backend.compiler.running_sum((2, len(entries)))
+            self._groups[key] = backend.compiler.running_sum((2, len(logs.labels(entries))))
         self._groups[key].add(logs.stacked(entries, overflow))
 
     def read(self) -> dict[str, float]:
         totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
         for (prefix, keys), group in self._groups.items():
-            for (_, label, _), pair in zip(keys, group.read().T, strict=True):
+            for label, pair in zip(logs.labels(keys), group.read().T, strict=True):
                 totals[prefix + label] += pair
         logs.warn_of_skips((label, total) for label, (total, _) in totals.items())
         return {

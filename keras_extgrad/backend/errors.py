@@ -1,4 +1,4 @@
-"""Lets an exception in a host call reach the user as it is, past the runtime that wraps it."""
+"""Lets an error in a step reach the user as it is, past the runtime that wraps it."""
 
 import collections
 import contextlib
@@ -9,6 +9,10 @@ from typing import Any
 
 # Runtimes keep only an error's text, so the text carries a tag that leads back to the error.
 _recent: collections.deque[tuple[str, Exception]] = collections.deque(maxlen=16)
+
+
+def at_step(message: str, step: Any) -> str:
+    return f"{message} This was step {step}, counting from 0."
 
 
 def remembering(function: Callable[..., Any]) -> Callable[..., Any]:

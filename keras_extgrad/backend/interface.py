@@ -10,12 +10,14 @@ from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import keras
-import numpy as np
 from keras import ops
 
 from keras_extgrad import private
 from keras_extgrad.values import state, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
+
+from . import errors, measures
+from .tallies import RunningSum, StepTable
 
 Backward = Callable[[Tensors, Tensors], Tensors]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -53,6 +55,15 @@ class Values(abc.ABC):
     @abc.abstractmethod
     def is_on_host(self, tensor: Tensor) -> bool:
         """Whether `tensor` is sure to be in the CPU's memory."""
+
+    def measure(self, values: Tensors) -> Tensor:
+        """A float32 row for each tensor: its norm, and how many zeros, non-finite and all values.
+
+        A gradient that lists only some rows counts with all of them.
+        """
+        return ops.stack(
+            [measures.of(self.entries(x), may_branch=self.is_on_host(x)) for x in values]
+        )
 
     def fetch(self, scalars: Tensors) -> Tensors:
         """Scalars that Python is going to read, after one wait for the device instead of many."""
@@ -396,21 +407,31 @@ class Compiler:
         """Whether the code being run or traced can stop with an error."""
         return not self.tracing()
 
-    def asserting(self, faults: dict[str, Tensor]) -> AbstractContextManager[Any]:
-        """Raises the message of the first fault that is not zero, ahead of all that it encloses."""
+    def asserting(
+        self, faults: dict[str, Tensor], step: Callable[[], Tensor] | None = None
+    ) -> AbstractContextManager[Any]:
+        """Raises the message of the first fault that is not zero, ahead of all that it encloses.
+
+        If `step` is given, the error ends with the number that it returns.
+        """
         for message, fault in faults.items():
             if fault:
-                raise ValueError(message)
+                raise ValueError(message if step is None else errors.at_step(message, int(step())))
         return contextlib.nullcontext()
 
     def match_shape(self, value: Tensor, like: Tensor, message: str) -> tuple[Tensor, Tensor]:
         """Checks the sizes that a trace leaves open. Returns `value`, and a fault or `None`."""
         return value, None
 
-    def running_sum(self, shape: tuple[int, ...]) -> "RunningSum":
+    def running_sum(self, shape: tuple[int, ...]) -> RunningSum:
         """Zeros, to which any code can add, whichever variables its caller carries."""
         with self.outside_trace(), private.isolated():
             return RunningSum(shape)
+
+    def step_table(self, rows: int, columns: int) -> StepTable:
+        """An empty table, to which any code can write in the same way."""
+        with self.outside_trace(), private.isolated():
+            return StepTable(rows, columns)
 
     def host_call(
         self,
@@ -425,23 +446,6 @@ class Compiler:
         results = function([keras.ops.convert_to_numpy(argument) for argument in arguments])
         pairs = zip(results, specs, strict=True)
         return [keras.ops.convert_to_tensor(result, spec.dtype) for result, spec in pairs]
-
-
-class RunningSum:
-    """A float32 sum that is no part of any model's state."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self._sum = keras.Variable("zeros", shape, "float32", trainable=False, autocast=False)
-
-    def add(self, value: Tensor) -> None:
-        with private.in_scope(None):
-            self._sum.assign_add(value)
-
-    def read(self) -> np.ndarray:
-        return ops.convert_to_numpy(self._sum)
-
-    def reset(self) -> None:
-        self._sum.assign(ops.zeros(self._sum.shape, "float32"))
 
 
 class Devices:

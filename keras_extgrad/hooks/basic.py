@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_extgrad.hooks.entries import map_entries
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.hook import GradientHook, reads_grad_only
+from keras_extgrad.protocol.hook import GradientHook, read_only
 from keras_extgrad.protocol.settings import Setting
 from keras_extgrad.values.tensors import dtype_of
 
@@ -31,7 +31,7 @@ class Scale(GradientHook):
             raise TypeError(f"`factor` of hook '{self.name}' must be a number or a schedule.")
         self.factor = factor
 
-    @reads_grad_only
+    @read_only
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
         return map_entries(lambda g: g * self.value_of("factor", ctx, dtype=dtype_of(g)), grad)
 
@@ -49,7 +49,7 @@ class Reverse(Scale):
     def __init__(self, factor: Any = 1.0, *, at: Any = None, name: str | None = None) -> None:
         super().__init__(factor, at=at, name=name)
 
-    @reads_grad_only
+    @read_only
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
         return map_entries(ops.negative, super().on_gradient(grad, ctx))
 
@@ -63,7 +63,7 @@ class Stop(GradientHook):
         name: The hook's name.
     """
 
-    @reads_grad_only
+    @read_only
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
         return map_entries(ops.zeros_like, grad)
 

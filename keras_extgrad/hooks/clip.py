@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_extgrad.hooks import axes, entries, norms
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.hook import GradientHook, reads_grad_only
+from keras_extgrad.protocol.hook import GradientHook, read_only
 from keras_extgrad.protocol.settings import Setting
 from keras_extgrad.values.structure import map_present, present
 from keras_extgrad.values.tensors import cast, dtype_of, floatx_for, is_complex
@@ -47,7 +47,7 @@ class Clip(GradientHook):
             )
         self.norm, self.value, self.per_example = norm, value, per_example
 
-    @reads_grad_only
+    @read_only
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
         if self.value is not None:
             bound = self._limit("value", ctx, floatx_for(present(grad)))

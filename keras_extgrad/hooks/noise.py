@@ -9,7 +9,7 @@ from keras_extgrad import backend
 from keras_extgrad.hooks.entries import map_entries
 from keras_extgrad.hooks.seeds import checked_seed
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.hook import GradientHook, reads_grad_only
+from keras_extgrad.protocol.hook import GradientHook, read_only
 from keras_extgrad.protocol.settings import Setting
 from keras_extgrad.values import tensors
 
@@ -44,7 +44,7 @@ class Noise(GradientHook):
         with backend.devices.for_seeds():
             self.saved_seed = self.add_weight((), initializer, "int", name="seed")
 
-    @reads_grad_only
+    @read_only
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
         stddev, seeds = self.value_of("stddev", ctx), ctx.seeds(self.saved_seed)
 

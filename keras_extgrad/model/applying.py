@@ -39,4 +39,4 @@ def apply(binding: Binding, traces: Traces, pending: Pending, *, is_from_pass: b
         else:
             faults = compiled.call(plan, traces, update.apply, plan, binding.logs, pending)
     if faults and not backend.compiler.tracing():
-        backend.compiler.asserting(faults)
+        backend.compiler.asserting(faults, plan.network.step)

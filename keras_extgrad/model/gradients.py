@@ -14,14 +14,17 @@ from keras_extgrad.values import tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 
-class _BySite(dict[str, Nested]):
+class BySite(dict[str, Nested]):
     """Also answers to the layer or the `input_of` that named a site."""
+
+    # What a `KeyError` adds.
+    advice = "Name the site in `at`."
 
     def __missing__(self, key: Any) -> Nested:
         name = sites.parse(key)[0].name
         matches = [known for known in self if known == name or known.endswith(f"/{name}")]
         if len(matches) != 1:
-            raise KeyError(f"No one gradient is at {name!r}. `at` asked for {list(self)}.")
+            raise KeyError(f"No one site is {name!r} among {list(self)}. {self.advice}")
         return self[matches[0]]
 
 
@@ -55,6 +58,7 @@ class Gradients:
     ) -> None:
         self.weights, self.inputs, self.loss, self.output = weights, inputs, loss, output
         self._at = at or {}
+        self._activations: dict[str, Nested] = {}
         # The rest of the step, and the model that it is of.
         self._rest, self._model = Pending(None), None
 
@@ -64,7 +68,34 @@ class Gradients:
 
         A site that is called several times has a tuple, and so has a cell: one for each time step.
         """
-        return _BySite({name: _unstacked(value) for name, value in self._at.items()})
+        return BySite({name: _unstacked(value) for name, value in self._at.items()})
+
+    @property
+    def activations(self) -> dict[str, Nested]:
+        """What each gradient in `at` is taken with respect to.
+
+        Where a loss reads the logits behind a softmax or a sigmoid, those are the logits.
+        """
+        return BySite({name: _unstacked(value) for name, value in self._activations.items()})
+
+    def of(self, weight: keras.Variable) -> Tensor:
+        """The gradient of a trainable weight, such as `layer.kernel`. `None` if none arrives."""
+        if not isinstance(weight, keras.Variable):
+            raise TypeError(
+                f"`of` takes a weight of the model, such as `layer.kernel`, but got {weight!r}."
+            )
+        if self.weights is None or not self._rest.variables:
+            raise ValueError(
+                f"These gradients know no weight, so not '{weight.path}'. Use the result of "
+                "`gradients` or `backward` itself, not a copy, and leave out `weights=False`."
+            )
+        for variable, gradient in zip(self._rest.variables, self.weights, strict=True):
+            if variable is weight:
+                return gradient
+        raise ValueError(
+            f"'{weight.path}' is not among the {len(self.weights)} weights that these gradients "
+            "are of: it was frozen, or is another model's. Pass one of `model.trainable_weights`."
+        )
 
     @backend.compiler.plain
     def replace(self, *, weights: Tensors) -> "Gradients":
@@ -72,7 +103,8 @@ class Gradients:
         pending = dataclasses.replace(
             self._pending(), weights=list(weights), by_loss={}, from_outside=True
         )
-        return wrap(Result(pending, self.inputs, self._at), self.output, self._model)
+        result = Result(pending, self.inputs, self._at, self._activations)
+        return wrap(result, self.output, self._model)
 
     def _pending(self) -> Pending:
         return dataclasses.replace(self._rest, weights=self.weights, loss=self.loss)
@@ -93,7 +125,8 @@ class Gradients:
     def __mul__(self, factor: Any) -> "Gradients":
         if isinstance(factor, Gradients) or tuple(getattr(factor, "shape", ())):
             return NotImplemented
-        result = Result(self._pending() * factor, *scaled((self.inputs, self._at), factor))
+        inputs, at = scaled((self.inputs, self._at), factor)
+        result = Result(self._pending() * factor, inputs, at, self._activations)
         return wrap(result, self.output, self._model)
 
     __rmul__ = __mul__
@@ -111,6 +144,9 @@ class Gradients:
             "_model": None,
             "_rest": dataclasses.replace(self._rest, variables=()),
         }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_activations": {}, **state})  # Older pickles have none.
 
     def __repr__(self) -> str:
         count = "no" if self.weights is None else len(self.weights)
@@ -130,8 +166,13 @@ def wrap(result: Result, output: Nested, model: Any) -> Gradients:
     pending = result.pending
     gradients = Gradients(pending.weights, result.inputs, result.at, pending.loss, output)
     gradients._rest = dataclasses.replace(pending, weights=None, loss=None)
-    gradients._model = model
+    gradients._model, gradients._activations = model, result.activations
     return gradients
+
+
+def without_step(inputs: Nested, at: Nested, activations: Nested, output: Nested) -> Gradients:
+    """Gradients of no weight, and of no step."""
+    return wrap(Result(Pending(None), inputs, at, activations), output, None)
 
 
 def unwrap(given: Any, model: keras.Model) -> Pending:

@@ -5,13 +5,14 @@ import inspect
 import numbers
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
 
 from keras_extgrad import backend, private
 from keras_extgrad.attached import bypass, fitting, steps
-from keras_extgrad.model import applying, gradients, loops, run, saving, submodels
+from keras_extgrad.model import applying, gradients, loops, predicting, run, saving, submodels
 from keras_extgrad.model.binding import Binding
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.traces import Traces
@@ -238,6 +239,7 @@ class ExtGradModel(Wrapper):
         per_loss: bool = False,
         loss: Any = None,
         create_graph: bool = False,
+        weights: bool = True,
     ) -> Any:
         """Runs both passes through the hooks, and changes no weight, statistic or hook state.
 
@@ -252,12 +254,52 @@ class ExtGradModel(Wrapper):
                 whose values are averaged, a `keras.Loss` or the name of one. Penalties still count.
                 With any but a name, the call is compiled only inside a step.
             create_graph: Whether the result can be differentiated in its turn.
+            weights: Whether to compute the weight gradients.
 
         Returns:
             `Gradients`, or with `per_loss` a dict of them by the name of the output.
         """
         request = self._request("gradients", (x, y, sample_weight), training, at, loss)
-        return run.gradients(request, self._traces, per_loss=per_loss, create_graph=create_graph)
+        options = {"per_loss": per_loss, "create_graph": create_graph, "weights": weights}
+        return run.gradients(request, self._traces, **options)
+
+    def predict_gradients(
+        self,
+        data: Any,
+        y: Any = None,
+        at: Any = (),
+        batch_size: int | None = 32,
+        *,
+        sample_weight: Any = None,
+        loss: Any = None,
+        steps: int | None = None,
+        verbose: int | str = "auto",
+    ) -> Gradients:
+        """Like `predict`, for the gradients at the inputs and at sites. It changes nothing.
+
+        The layers run in inference mode. Each row's gradient is that of its own loss, as if it were
+        a batch of one, so the result does not depend on `batch_size`.
+
+        Args:
+            data: Anything that `fit` takes as `x`: arrays, a dataset, a loader or a generator.
+            y: The labels, unless `data` yields them.
+            at: The sites whose gradients and activations to report.
+            batch_size: The rows in a batch of arrays.
+            sample_weight: The labels' weights, unless `data` yields them.
+            loss: As for `gradients`.
+            steps: The number of batches to take, if not all.
+            verbose: 0 for no progress bar, 1 for one, 2 for a single line.
+
+        Returns:
+            `Gradients` whose `inputs`, `at`, `activations` and `output` are NumPy arrays.
+        """
+
+        def of_rows(batch: run.Data) -> Gradients:
+            request = self._request("predict_gradients", batch, False, at, loss)
+            return run.gradients(replace(request, by_row=True), self._traces, weights=False)
+
+        adapter = private.data_adapter(data, y, sample_weight, batch_size, steps)
+        return predicting.gather(self, of_rows, adapter, steps=steps, verbose=verbose)
 
     @backend.compiler.plain
     def apply_gradients(self, grads: Gradients | Sequence[Any]) -> None:

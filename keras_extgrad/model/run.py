@@ -40,6 +40,7 @@ class Request:
         loss: What takes the place of the model's loss, if anything.
         paused: Whether it was asked for under `kx.paused`.
         create_graph: Whether its results may be differentiated.
+        by_row: Whether the loss is the mean of those that the rows would have on their own.
     """
 
     plan: Plan
@@ -49,6 +50,7 @@ class Request:
     loss: Any
     paused: bool
     create_graph: bool = False
+    by_row: bool = False
 
     @classmethod
     def of(cls, binding: Binding, data: Data, training: bool, at: Any, loss: Any) -> "Request":
@@ -86,7 +88,15 @@ class Request:
             watched=self.watched,
             loss=self.loss,
             create_graph=nestable or self.create_graph,
+            by_row=self.by_row,
         )
+
+
+class _Activations(results.BySite):
+    advice = (
+        "Name the site in `at`. If it is inside a recurrent cell or `keras.remat`, read "
+        "`run.backward(...).activations`."
+    )
 
 
 class Run:
@@ -94,10 +104,13 @@ class Run:
 
     Attributes:
         output: The model's output.
+        activations: What each site in `at` has handed on, as a tuple if it was called several
+            times. A site inside a compiled loop or `keras.remat` has its own only in `Gradients`.
         batch_size: The rows in the whole batch, over all replicas, as in `ctx.batch_size`.
     """
 
     output: Nested
+    activations: dict[str, Nested]
     batch_size: int | Tensor
 
     _model: keras.Model
@@ -232,15 +245,16 @@ def _keep(run: Run, request: Request) -> Run:
     else:
         pullback, passed = _record(request)
     run._output, run.output = passed.output, _released(passed.output)
-    run.batch_size = passed.part.size
+    run.batch_size, run.activations = passed.part.size, _Activations(_released(passed.activations))
     run._finish = backward.run, (pullback, passed)
     run._versions = _versions(list(map(state.current, passed.weights)))
     return run
 
 
 def _start_recomputing(run: Run, request: Request, copy: bool) -> bool:
-    twice, run.output, run.batch_size, held = _call(request, run._traces, _first, request, copy)
-    run._output = run.output
+    twice, (output, activations), rows, held = _call(request, run._traces, _first, request, copy)
+    run.output = run._output = output
+    run.batch_size, run.activations = rows, _Activations(activations)
     run._finish, run._is_compiled = (_replay, (request, twice, held)), False
     run._versions = _versions(structure.flatten((request.data, held))[0])
     return twice.is_possible
@@ -252,13 +266,20 @@ def _versions(values: list[Tensor]) -> list[tuple[Tensor, int]]:
     return [(value, backend.values.version(value)) for value in values]
 
 
-def gradients(request: Request, traces: Traces, *, per_loss: bool, create_graph: bool) -> Any:
+def gradients(
+    request: Request,
+    traces: Traces,
+    *,
+    per_loss: bool = False,
+    create_graph: bool = False,
+    weights: bool = True,
+) -> Any:
     if per_loss and request.loss is not None:
         raise ValueError("`per_loss=True` needs the compiled losses, so leave out `loss`.")
     plan = request.plan
     request = dataclasses.replace(request, create_graph=create_graph or _is_differentiated())
     with backend.autodiff.random_state()():
-        result, output = _call(request, traces, _both_passes, request, per_loss)
+        result, output = _call(request, traces, _both_passes, request, per_loss, weights)
     if not request.in_place:
         result, output = _sealed((result, output), request)
     if per_loss:
@@ -317,9 +338,10 @@ def _record(request: Request) -> tuple[Pullback, forward.Forward]:
     return pullback, dataclasses.replace(passed, updates={})
 
 
-def _both_passes(request: Request, per_loss: bool) -> tuple[Any, Nested]:
+def _both_passes(request: Request, per_loss: bool, weights: bool) -> tuple[Any, Nested]:
     pullback, passed = forward.differentiate(request.route(), parts.of_batch(*request.data))
-    return (backward.run_per_loss if per_loss else backward.run)(pullback, passed), passed.output
+    pull = backward.run_per_loss if per_loss else backward.run
+    return pull(pullback, passed, weights=weights), passed.output
 
 
 def _first(request: Request, copy: bool) -> tuple[Recomputation, Nested, Any, state.Values]:
@@ -328,7 +350,7 @@ def _first(request: Request, copy: bool) -> tuple[Recomputation, Nested, Any, st
 
     def run(_: Any) -> tuple[Nested, state.Updates]:
         passed = forward.run(request.route(), part)
-        return (passed.output, passed.objective), passed.updates
+        return ((passed.output, passed.activations), passed.objective), passed.updates
 
     # Only under differentiation does it show whether a weight is read past every scope.
     sources = list(map(backend.autodiff.source, model.trainable_weights))
@@ -339,10 +361,10 @@ def _first(request: Request, copy: bool) -> tuple[Recomputation, Nested, Any, st
         return (), ()
 
     autodiff.vjp(first, sources)
-    (output, _), updates, held = found
+    (shown, _), updates, held = found
     if twice.is_possible:
         state.commit(updates)
-    return twice, output, part.size, held
+    return twice, shown, part.size, held
 
 
 def _replay(

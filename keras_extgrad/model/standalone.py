@@ -16,7 +16,7 @@ from keras_extgrad.model.traces import Traces, runs_in_place
 from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Phase
 from keras_extgrad.protocol.hook import GradientHook, ModelSpec, optimizers_of
-from keras_extgrad.step import parts, update
+from keras_extgrad.step import logs, parts, update
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 
@@ -62,14 +62,14 @@ class StandaloneHook(GradientHook):
             self._build_alone(*tensors.for_any_batch(tensors.spec_of(data[:2])))
         arguments: Any = method.__name__, self._site(at), self._skips_overflow(), *data
         if runs_in_place(*self._settings.models):
-            result, logs, faults = self._step(*arguments)
+            result, means, faults = self._step(*arguments)
         else:
             objects = [self, self._settings, *private.sublayers(self, recursive=True)]
             objects += [*self.weights, *optimizers_of(self)]
-            result, logs, faults = self._traces.call(objects, self._step, *arguments)
+            result, means, faults = self._traces.call(objects, self._step, *arguments)
         if backend.compiler.can_raise():
             backend.compiler.asserting(faults)
-        return result, logs
+        return result, means
 
     def _step(self, *arguments: Any) -> tuple[Nested, dict[str, Tensor], dict[str, Tensor]]:
         """A method, so that the hook is no argument, which a compiler's cache would keep alive."""
@@ -138,8 +138,9 @@ def _step(
         sound = ops.equal(sum(failures, ops.zeros(())), 0)
         on_update = functools.partial(update.tell, hook, ledger, new_phase())
         backend.replicas.once(lambda _: backend.compiler.when(sound, on_update), {})
-    logs = {
-        label.removeprefix(f"{hook.name}/"): total / weight
-        for (_, label, _), (total, weight) in ledger.of("log").items()
-    }
-    return result, logs, ledger.of("fault")
+    means: dict[str, Tensor] = {}
+    if logged := ledger.of("log"):
+        sums, weights = ops.unstack(logs.stacked(logged, None))
+        keys = [label.removeprefix(f"{hook.name}/") for label in logs.labels(logged)]
+        means = dict(zip(keys, ops.unstack(sums / weights), strict=True))
+    return result, means, ledger.of("fault")

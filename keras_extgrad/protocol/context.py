@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -234,7 +234,7 @@ class Context:
 
     def log(
         self,
-        key: str,
+        key: str | Sequence[str],
         value: Any,
         *,
         weight: Any = None,
@@ -244,8 +244,8 @@ class Context:
         """Reports the mean of `value` over the epoch as `"<hook name>/<key>"`.
 
         Args:
-            key: Must be the same in every step.
-            value: A number or a tensor, whose mean is taken.
+            key: Must be the same in every step. A list of keys costs no more than one.
+            value: A number or a tensor, whose mean is taken. For a list of keys, a vector.
             weight: The weight of this call in the mean. The default is its rows' share of the
                 batch, so that micro-batches and replicas give the whole batch's mean.
             progress: Whether the progress bar shows it too.
@@ -254,9 +254,18 @@ class Context:
         if weight is None:
             weight = 1 if self._phase.part.is_whole else self._phase.part.share()
         value, weight = _detached(value, "float32"), _detached(weight, "float32")
-        value = ops.mean(value) if len(value.shape) else value
-        label = (id(self._owner), f"{self._owner.name}/{key}" if prefix else key, progress)
-        self._phase.ledger.add("log", label, (value * weight, weight))
+        start = f"{self._owner.name}/" if prefix else ""
+        label: str | tuple[str, ...]
+        if not isinstance(key, list | tuple):
+            label, value = f"{start}{key}", ops.mean(value) if len(value.shape) else value
+        elif tuple(value.shape) == (len(key),):
+            label = tuple(start + one for one in key)
+        else:
+            raise ValueError(
+                f"The log {self._where} has {len(key)} keys, but a value of shape "
+                f"{tuple(value.shape)}. Give a vector with one number for each key."
+            )
+        self._phase.ledger.add("log", (id(self._owner), label, progress), (value * weight, weight))
 
     def accumulate(self, key: str, value: Nested) -> None:
         """Adds `value`, which may be nested, to `totals[key]` of this step's `on_update`."""

@@ -224,7 +224,7 @@ def on_activation(hook: GradientHook, activation: Nested, ctx: Context) -> tuple
     """Returns what the hook makes of `activation`, or `None`, and the penalties that it added."""
     token = _in_forward_pass.set(True)
     try:
-        return copies.lend(hook.on_activation, activation, ctx), private.take_losses(hook)
+        return lend(hook.on_activation, activation, ctx), private.take_losses(hook)
     finally:
         _in_forward_pass.reset(token)
 
@@ -250,14 +250,20 @@ def optimizers_in(holders: Iterable[keras.Layer]) -> list[keras.Optimizer]:
     return list(found.values())
 
 
-def reads_grad_only(on_gradient: _Method) -> _Method:
-    """Marks an `on_gradient` that neither writes to `grad` nor reads `ctx.output_gradient`.
+def read_only(method: _Method) -> _Method:
+    """Marks a method that does not write to the tensors which it is given. That saves copies.
 
-    That saves a copy, and a node at the model's output. An override has no mark unless given one.
+    An `on_gradient` must not read `ctx.output_gradient` either, and an `on_weight_gradients` must
+    take sparse gradients as they come. An override has no mark unless it is given one.
     """
-    vars(on_gradient)["reads_grad_only"] = True
-    return on_gradient
+    vars(method)["read_only"] = True
+    return method
 
 
-def only_reads_grad(hook: GradientHook) -> bool:
-    return hasattr(hook.on_gradient, "reads_grad_only")
+def is_read_only(method: Callable[..., Any]) -> bool:
+    return hasattr(method, "read_only")
+
+
+def lend(method: Callable[..., Any], value: Nested, *args: Any) -> Any:
+    """`method(value, *args)`, on copies if it might write to `value`."""
+    return method(value, *args) if is_read_only(method) else copies.lend(method, value, *args)

@@ -13,8 +13,9 @@ from keras_extgrad.values.types import Nested, Tensor
 # log: the weighted sum and the weight of a logged value.    total: an accumulated value.
 # list: collected values.    loss: a reported loss.    fault: not zero if a check has failed.
 # overflow: not zero if a gradient was not finite under dynamic loss scaling.
-# seen: a gradient that a caller asked for.
-Kind = Literal["log", "total", "list", "loss", "fault", "overflow", "seen"]
+# gradient, activation: those of one call of a site that a caller asked for.
+Kind = Literal["log", "total", "list", "loss", "fault", "overflow", "gradient", "activation"]
+WATCHED: tuple[Kind, ...] = "gradient", "activation"
 
 
 @dataclasses.dataclass

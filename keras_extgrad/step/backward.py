@@ -10,6 +10,7 @@ from keras_extgrad.backend.interface import Pullback
 from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Context, conform
 from keras_extgrad.protocol.hook import GradientHook
+from keras_extgrad.protocol.ledger import WATCHED
 from keras_extgrad.step import loss_scale, parts, recorder
 from keras_extgrad.step.forward import Forward
 from keras_extgrad.step.node import Node
@@ -27,6 +28,7 @@ class Result:
     pending: Pending
     inputs: Nested
     at: dict[str, Nested]
+    activations: dict[str, Nested] = dataclasses.field(default_factory=dict)
 
 
 def run(
@@ -69,21 +71,22 @@ def run(
     pending = dataclasses.replace(
         result.pending,
         loss=with_reported(parts.values_of(forward.part, loss), ledger),
-        ledger=ledger.without("loss"),
+        ledger=ledger.without("loss", "activation"),
         by_loss=by_loss,
     )
-    return Result(pending, result.inputs, result.at)
+    return dataclasses.replace(result, pending=pending)
 
 
-def run_per_loss(pullback: Pullback, forward: Forward) -> dict[str, Result]:
+def run_per_loss(pullback: Pullback, forward: Forward, *, weights: bool) -> dict[str, Result]:
     """One backward pass through the hooks for each output's loss. Penalties are in none."""
     if not forward.objective.terms:
         raise ValueError("`per_loss=True` needs `y` and a compiled loss, but there is no loss.")
     results = {}
     for name, term in forward.objective.terms.items():
-        found = Backward(forward, single=True).pull(pullback, Objective(terms={name: term}))
+        start = Objective(terms={name: term})
+        found = Backward(forward, single=True).pull(pullback, start, weights=weights)
         pending = dataclasses.replace(found.pending, loss=parts.values_of(forward.part, term))
-        results[name] = Result(pending, found.inputs, found.at)
+        results[name] = dataclasses.replace(found, pending=pending)
     return results
 
 
@@ -107,7 +110,7 @@ class Backward(Pull):
         single: bool = False,
         singles: dict[str, "Backward"] | None = None,
     ) -> None:
-        super().__init__(forward.route, forward.part, **loss_scale.of(forward.route.plan.optimizer))
+        super().__init__(forward.route, forward.part, **forward.route.scaling(forward.part))
         self._forward, self.single, self._singles = forward, single, singles or {}
         self.from_loss, self.regularize = from_loss, regularize
         self._to_combine: dict[Hashable, Tensors] = {}
@@ -144,19 +147,13 @@ class Backward(Pull):
             parts.values_of(part, of_weights) if weights else None,
             forward.weights,
             rows=backend.values.scalar(tensors.rows(part.x)),
-            ledger=parts.ledger_of(part, self.ledger.without("seen")),
+            ledger=parts.ledger_of(part, self.ledger.without(*WATCHED)),
             idle=route.plan.idle,
         )
         of_x = None if x is None else structure.map_present(self._of_input, x, of_x)
-        return Result(pending, of_x, self._seen())
-
-    def _seen(self) -> dict[str, Nested]:
-        route, seen, found = self.route, self.ledger.of("seen"), {}
-        for key, names in route.watched.items():
-            calls = tuple(seen[place] for place in sorted(p for p in seen if p[0] == key))
-            is_once = len(calls) == 1 and key not in route.plan.network.outline.in_cells
-            found.update(dict.fromkeys(names, calls[0] if is_once else calls) if calls else {})
-        return found
+        activations = forward.ledger.of("activation") | self.ledger.of("activation")
+        at = route.by_name(self.ledger.of("gradient"))
+        return Result(pending, of_x, at, route.by_name(activations))
 
     def _through(
         self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context

@@ -47,6 +47,14 @@ class Forward:
     weights: tuple[keras.Variable, ...] = ()
     layout: autodiff.Layout | None = None
 
+    @property
+    def activations(self) -> dict[str, Nested]:
+        """Those of the watched sites, as far as they can leave the forward pass."""
+        calls, missed = self.ledger.of("activation").items(), self.route.out_of_reach
+        return self.route.by_name(
+            {place: value for place, value in calls if place[0] not in missed}
+        )
+
 
 def run(route: Route, part: Part, divisors: objective.Divisors | None = None) -> Forward:
     """Runs the model and its loss, with nothing kept for a backward pass, and no variable changed.
@@ -117,9 +125,9 @@ def _objective(
     if divisors is None and not part.is_whole:
         divisors = parts.divisors(part)
     if route.loss is not None:
-        return objective.given(network, part, output, route.loss), None
+        return objective.given(network, part, output, route.loss, by_row=route.by_row), None
     evaluate = functools.partial(
-        objective.evaluate, network, part, output, divisors, route.training
+        objective.evaluate, network, part, output, divisors, route.training, by_row=route.by_row
     )
     if not route.by_hand or part.y is not None:
         with_loss = network.has_own_loss or private.compiled_loss(network.model) is not None

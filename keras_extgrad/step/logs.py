@@ -1,5 +1,6 @@
 """Carries what hooks log into Keras's logs."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -29,20 +30,33 @@ def warn_of_skips(totals: Iterable[tuple[str, Any]]) -> None:
 
 def stacked(entries: dict[Any, Any], overflow: Tensor) -> Tensor:
     """The sums and the weights of a ledger's "log" entries, less those that `overflow` spoilt."""
-    sums, weights = (ops.stack(column) for column in zip(*entries.values(), strict=True))
-    both = ops.stack([sums, weights])
+    parts = []
+    for is_single, group in itertools.groupby(entries.items(), lambda e: isinstance(e[0][1], str)):
+        pairs = [pair for _, pair in group]
+        if is_single:
+            parts.append(ops.stack([ops.stack(column) for column in zip(*pairs, strict=True)]))
+        else:
+            parts += [ops.stack([sums, ops.broadcast_to(w, sums.shape)]) for sums, w in pairs]
+    both = parts[0] if len(parts) == 1 else ops.concatenate(parts, axis=1)
     if overflow is None:
         return both
-    return ops.where(ops.logical_and(overflow, ops.logical_not(ops.isfinite(sums))), 0, both)
+    return ops.where(ops.logical_and(overflow, ops.logical_not(ops.isfinite(both[0]))), 0, both)
+
+
+def labels(keys: Iterable[Any]) -> list[str]:
+    """The label of each column that `stacked` gives for entries with these keys."""
+    return [one for _, label, _ in keys for one in ([label] if isinstance(label, str) else label)]
 
 
 def enrol(keys: Iterable[Any], owners: dict[str, int], quiet: set[str]) -> None:
     """Notes who logs under each new key, and whether the progress bar is to leave it out."""
-    for owner, label, progress in keys:
-        if owners.setdefault(label, owner) != owner:
-            raise ValueError(f"Two hooks log '{label}'. Give each its own `name`.")
-        if not progress:
-            quiet.update((label, f"val_{label}"))
+    for key in keys:
+        owner, _, progress = key
+        for label in labels([key]):
+            if owners.setdefault(label, owner) != owner:
+                raise ValueError(f"Two hooks log '{label}'. Give each its own `name`.")
+            if not progress:
+                quiet.update((label, f"val_{label}"))
 
 
 class HookLogs(keras.metrics.Metric):
@@ -71,34 +85,32 @@ class HookLogs(keras.metrics.Metric):
     def _add_group(self, key: tuple[str, tuple[Any, ...]]) -> None:
         enrol(key[1], self.owners, self.quiet)
         with backend.compiler.outside_trace(), private.isolated():
-            name = f"group_{len(self.groups)}"
+            name, shape = f"group_{len(self.groups)}", (2, len(labels(key[1])))
             # Every replica's copy gets the whole batch's values.
             self.groups[key] = self.add_variable(
-                (2, len(key[1])), "zeros", "float32", aggregation="only_first_replica", name=name
+                shape, "zeros", "float32", aggregation="only_first_replica", name=name
             )
 
     def result(self) -> dict[str, Any]:
-        groups = [(labels, v) for (phase, labels), v in self.groups.items() if phase == self.phase]
+        groups = [(keys, v) for (phase, keys), v in self.groups.items() if phase == self.phase]
         if not groups:
             return {}
-        labels = [label for group, _ in groups for _, label, _ in group]
-        distinct = list(dict.fromkeys(labels))
+        columns = labels(key for keys, _ in groups for key in keys)
+        distinct = {label: place for place, label in enumerate(dict.fromkeys(columns))}
         both = ops.concatenate([variable.value for _, variable in groups], axis=1)
-        if len(distinct) < len(labels):
-            places = ops.convert_to_tensor([distinct.index(label) for label in labels])
+        if len(distinct) < len(columns):
+            places = ops.convert_to_tensor([distinct[label] for label in columns])
             both = ops.transpose(ops.segment_sum(ops.transpose(both), places, len(distinct)))
         sums, weights = ops.unstack(both)
         means = dict(zip(distinct, ops.unstack(ops.divide_no_nan(sums, weights)), strict=True))
         if SKIPPED in means:
-            means[SKIPPED] = sums[distinct.index(SKIPPED)]
+            means[SKIPPED] = sums[distinct[SKIPPED]]
         return {label: mean for label, mean in means.items() if not label.startswith(FAILED)}
 
     def warn_of_skips(self) -> None:
         for (_, keys), variable in self.groups.items():
-            if any(label.startswith(FAILED) for _, label, _ in keys):
-                warn_of_skips(
-                    zip([label for _, label, _ in keys], variable.numpy()[0], strict=True)
-                )
+            if any(label.startswith(FAILED) for label in labels(keys)):
+                warn_of_skips(zip(labels(keys), variable.numpy()[0], strict=True))
 
 
 class QuietProgbar(keras.callbacks.ProgbarLogger):

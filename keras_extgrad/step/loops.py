@@ -22,7 +22,7 @@ from keras import ops
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.hook import overrides
-from keras_extgrad.protocol.ledger import Ledger
+from keras_extgrad.protocol.ledger import WATCHED, Ledger
 from keras_extgrad.protocol.sites import Key
 from keras_extgrad.step import recorder as recorders
 from keras_extgrad.step.node import Node
@@ -34,12 +34,12 @@ from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 @dataclasses.dataclass(frozen=True)
 class Stacked:
-    """The gradients of all time steps at one node, along a first axis."""
+    """The gradients or the activations of all time steps at one node, along a first axis."""
 
-    gradients: Nested
+    values: Nested
 
     def unstack(self) -> list[Nested]:
-        leaves, skeleton = structure.flatten(self.gradients)
+        leaves, skeleton = structure.flatten(self.values)
         steps = zip(*map(ops.unstack, leaves), strict=True)
         return [structure.unflatten(skeleton, step) for step in steps]
 
@@ -81,8 +81,9 @@ class _Entries:
         leaves, ledger = map(tensors.cast, gradients, self._dtypes), Ledger()
         for (kind, key), steps in structure.unflatten(self._skeleton, leaves).items():
             join = _rows_from_last_step if kind == "list" else functools.partial(ops.sum, axis=0)
+            is_watched = kind in WATCHED
             ledger.add(
-                kind, key, Stacked(steps) if kind == "seen" else structure.map_tensors(join, steps)
+                kind, key, Stacked(steps) if is_watched else structure.map_tensors(join, steps)
             )
         return ledger
 

@@ -6,6 +6,7 @@ each is weighted by its share of that divisor, which differs from one output's l
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,8 @@ from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 # Takes the compiled loss and a part's output, and gives each loss's divisor in the whole batch.
 Divisors = Callable[[Any, Nested], Tensors]
+
+_SUMS = (None, "none", "sum")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,18 +54,21 @@ def evaluate(
     *,
     with_loss: bool,
     with_penalty: bool,
+    by_row: bool,
 ) -> Objective:
     """Computes what was asked for, inside the scope of the forward pass that gave `output`."""
     loss = None
     terms: dict[str, Tensor] = {}
     if with_loss:
         with backend.replicas.taking_turns():
-            loss = _compute_loss(network, part, output, training, terms, divisors)
+            loss = _compute_loss(network, part, output, training, terms, divisors, by_row)
         loss = ops.convert_to_tensor(loss)
     return _share(Objective(loss, _penalty(network.model) if with_penalty else None, terms), part)
 
 
-def given(network: SteppedNetwork, part: Part, output: Nested, loss: Any) -> Objective:
+def given(
+    network: SteppedNetwork, part: Part, output: Nested, loss: Any, *, by_row: bool
+) -> Objective:
     """`evaluate` with a caller's `loss` in place of the model's. The penalties still count."""
     loss = keras.losses.get(loss) if isinstance(loss, str) else loss
     dtype = tensors.floatx_for(structure.present(output))
@@ -72,15 +78,17 @@ def given(network: SteppedNetwork, part: Part, output: Nested, loss: Any) -> Obj
         if part.y is None:
             raise ValueError(f"The loss '{loss.name}' needs labels, but `y` is None. Pass `y`.")
         logits.note_loss(loss, output)
-        value = loss(part.y, output, part.sample_weight)
+        value = (_of_rows(loss) if by_row else loss)(part.y, output, part.sample_weight)
     else:
-        value = _reduced(loss(part.y, output), output, part.sample_weight, dtype)
+        value = _reduced(loss(part.y, output), output, part.sample_weight, dtype, by_row)
     penalty = _penalty(network.model)
     value = value if penalty is None else value + ops.cast(penalty, value.dtype)
     return _share(Objective(value, penalty), part)
 
 
-def _reduced(values: Tensor, output: Nested, sample_weight: Tensor, dtype: str) -> Tensor:
+def _reduced(
+    values: Tensor, output: Nested, sample_weight: Tensor, dtype: str, by_row: bool
+) -> Tensor:
     """The mean of a function's values, with weights and a mask as Keras takes a loss function's."""
     if not ops.is_tensor(values):
         raise TypeError(
@@ -89,7 +97,43 @@ def _reduced(values: Tensor, output: Nested, sample_weight: Tensor, dtype: str) 
         )
     mask = private.get_mask(output) if structure.is_tensor(output) else None
     mask = mask if mask is not None and len(values.shape) >= len(mask.shape) else None
-    return private.reduce_loss(values, sample_weight=sample_weight, mask=mask, dtype=dtype)
+    if not by_row or mask is None:
+        return private.reduce_loss(values, sample_weight, mask, dtype=dtype)
+    weighted = private.reduce_loss(values, sample_weight, mask, "none", dtype)
+    return _mean_of_rows(weighted, _counted(values, None, mask))
+
+
+def _of_rows(loss: Any) -> Callable[..., Tensor]:
+    """Turns `loss` into the mean of what it would give for each row in a batch of its own."""
+
+    def of_rows(y: Nested, output: Nested, sample_weight: Tensor) -> Tensor:
+        with private.swapped(loss, reduction="none"):
+            weighted = loss(y, output, sample_weight)
+        if not len(weighted.shape):
+            return weighted
+        if loss.reduction in _SUMS:
+            return ops.mean(_row_sums(weighted))
+        values, mask = _unreduced(loss, y, output)
+        if loss.reduction != "mean_with_sample_weight" or (mask is None and sample_weight is None):
+            return _mean_of_rows(weighted, _counted(values, None, mask))
+        like = ops.cast(sample_weight if mask is None else mask, weighted.dtype)
+        return _mean_of_rows(weighted, _counted(like, sample_weight, mask))
+
+    return of_rows if isinstance(loss, keras.Loss) else loss
+
+
+def _counted(values: Tensor, sample_weight: Tensor, mask: Tensor) -> Tensor:
+    """How much each of `values` adds to the divisor of their mean."""
+    return private.reduce_loss(ops.ones_like(values), sample_weight, mask, "none")
+
+
+def _mean_of_rows(weighted: Tensor, counted: Tensor) -> Tensor:
+    divisors = ops.cast(_row_sums(counted), weighted.dtype)
+    return ops.mean(ops.divide_no_nan(_row_sums(weighted), divisors))
+
+
+def _row_sums(values: Tensor) -> Tensor:
+    return ops.sum(ops.reshape(values, (ops.shape(values)[0], -1)), axis=1)
 
 
 def _penalty(model: keras.Model) -> Tensor:
@@ -126,19 +170,25 @@ def divisors_of(compiled: Any, part: Part, output: Nested) -> Tensors:
     return found
 
 
+def _unreduced(loss: keras.Loss, y: Nested, output: Nested) -> tuple[Tensor, Tensor]:
+    """The values that `loss` reduces, and their mask or `None`."""
+    convert = functools.partial(ops.convert_to_tensor, dtype=loss.dtype)
+    values = loss.call(*keras.tree.map_structure(convert, (y, output)))
+    masks = [mask for mask in map(private.get_mask, (output, values)) if mask is not None]
+    return values, ops.logical_and(masks[0], masks[-1]) if masks else None
+
+
 def _divisor(loss: Any, y: Nested, output: Nested, sample_weight: Tensor) -> tuple[Tensor, str]:
     """What `loss` divides by, and whether it takes a "sum", Keras's "mean", or its "own" mean."""
     dtype = "float64" if getattr(loss, "dtype", None) == "float64" else "float32"
     if not isinstance(loss, keras.losses.Loss):
         return ops.cast(tensors.rows(output), dtype), "own"
-    convert = lambda leaf: ops.convert_to_tensor(leaf, loss.dtype)  # noqa: E731
-    values = loss.call(*keras.tree.map_structure(convert, (y, output)))
+    values, mask = _unreduced(loss, y, output)
     if not len(values.shape):
         return ops.cast(tensors.rows(output), dtype), "own"
-    if loss.reduction in (None, "none", "sum"):
+    if loss.reduction in _SUMS:
         return ops.ones((), dtype), "sum"
-    masks = [mask for mask in map(private.get_mask, (output, values)) if mask is not None]
-    weights = [ops.cast(ops.logical_and(masks[0], masks[-1]), dtype)] if masks else []
+    weights = [] if mask is None else [ops.cast(mask, dtype)]
     if loss.reduction == "mean_with_sample_weight" and sample_weight is not None:
         weights.append(ops.cast(sample_weight, dtype))
     if not weights:
@@ -155,6 +205,7 @@ def _compute_loss(
     training: bool,
     terms: dict[str, Tensor],
     divisors: Divisors | None,
+    by_row: bool,
 ) -> Tensor:
     def compute() -> Tensor:
         arguments = part.x, part.y, output, part.sample_weight
@@ -187,7 +238,7 @@ def _compute_loss(
 
         def term(y: Nested, output: Nested, sample_weight: Tensor) -> Tensor:
             logits.note_loss(loss, output)
-            value = loss(y, output, sample_weight)
+            value = (_of_rows(loss) if by_row else loss)(y, output, sample_weight)
             if not part.is_whole:
                 whole = None if wholes is None else wholes[index]
                 value = _reweigh(value, *_divisor(loss, y, output, sample_weight), whole, part)

@@ -15,7 +15,7 @@ from keras_extgrad.protocol.hook import (
     GradientHook,
     ModelSpec,
     Participant,
-    only_reads_grad,
+    is_read_only,
     overrides,
 )
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
@@ -112,7 +112,7 @@ class Plan:
         self.forward = self._by_site(self.having("on_activation"))
         self.backward = self._by_site(list(filter(sees_gradients, hooks)))
         self.output_is_read = any(
-            not only_reads_grad(hook) or overrides(hook, "on_loss_gradients")
+            not is_read_only(hook.on_gradient) or overrides(hook, "on_loss_gradients")
             for hook in filter(sees_gradients, hooks)
         )
         self.combiners = self.having("on_loss_gradients")

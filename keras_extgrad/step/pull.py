@@ -10,9 +10,10 @@ from typing import Any
 
 import keras
 
+from keras_extgrad import autodiff, backend
 from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Context, Part, Phase
-from keras_extgrad.protocol.hook import GradientHook, only_reads_grad
+from keras_extgrad.protocol.hook import GradientHook, lend
 from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import loss_scale
@@ -29,7 +30,9 @@ class Route:
         by_hand: Whether the backward pass may start anywhere, and has to reach the inputs.
         loss: What takes the place of the model's loss, if anything.
         create_graph: Whether the results of both passes can be differentiated.
+        by_row: Whether the loss is the mean of those that the rows would have on their own.
         nodes: The sites that get a node.
+        out_of_reach: The watched ones whose activations only the backward pass can bring out.
         differentiated: Those that a derivative has passed which the model took itself.
     """
 
@@ -46,13 +49,15 @@ class Route:
         watched: Watched | None = None,
         loss: Any = None,
         create_graph: bool = False,
+        by_row: bool = False,
     ) -> None:
         self.plan, self.training, self.recording = plan, training, recording
         self.by_hand, self.watched = by_hand, watched or {}
-        self.loss, self.create_graph = loss, create_graph
+        self.loss, self.create_graph, self.by_row = loss, create_graph, by_row
         at_output = [MODEL_OUTPUT] if plan.output_is_read else []
         self.nodes = {*plan.backward, *self.watched, *at_output} if recording else set()
         self.differentiated: set[Key | None] = set()
+        self.out_of_reach: set[Key] = set()
         self._pull: Pull | None = None
         self._is_running = False
 
@@ -78,7 +83,26 @@ class Route:
 
     def rehearsal(self, part: Part) -> "Pull":
         """A backward pass like those to come, whose results go nowhere."""
-        return Pull(self, part, **loss_scale.of(self.plan.optimizer))
+        return Pull(self, part, **self.scaling(part))
+
+    def scaling(self, part: Part) -> dict[str, Any]:
+        """What a backward pass over these rows has to know of the loss scale."""
+        if self.by_row:  # No step is going to follow that could lower a scale which overflows.
+            return {"loss_scale": backend.values.scalar(part.size)}
+        return loss_scale.of(self.plan.optimizer)
+
+    def kept(self, activation: Nested) -> Nested:
+        """A watched site's activation, as the caller is to get it."""
+        return copies.own(activation if self.create_graph else autodiff.detach(activation))
+
+    def by_name(self, calls: dict[tuple[Key, int], Nested]) -> dict[str, Nested]:
+        """Takes a value for each call of watched sites, and gives a tuple for several."""
+        found = {}
+        for key, names in self.watched.items():
+            own = tuple(calls[place] for place in sorted(p for p in calls if p[0] == key))
+            is_once = len(own) == 1 and key not in self.plan.network.outline.in_cells
+            found.update(dict.fromkeys(names, own[0] if is_once else own) if own else {})
+        return found
 
     def passed_over(self, key: Key | None) -> None:
         """Notes that a derivative has gone through a node without its hooks."""
@@ -145,7 +169,13 @@ class Pull(Phase):
         if node.key == MODEL_OUTPUT:
             self.output_gradient = node.nest(flat)
         if node.key in route.watched:
-            self.ledger.add("seen", (node.key, node.serial), node.nest(flat))
+            self.ledger.add("gradient", (node.key, node.serial), node.nest(flat))
+            if (
+                self.in_loop
+                or node.key in route.out_of_reach
+                or shown.activation is not shown.output
+            ):
+                self.ledger.add("activation", (node.key, node.serial), route.kept(shown.activation))
         return flat
 
     def _through(
@@ -153,8 +183,7 @@ class Pull(Phase):
     ) -> Tensors:
         if self.single and not reached:
             return flat
-        call: Any = operator.call if only_reads_grad(hook) else copies.lend
-        return replace(node, flat, call(hook.on_gradient, node.nest(flat), ctx), ctx)
+        return replace(node, flat, lend(hook.on_gradient, node.nest(flat), ctx), ctx)
 
     def _way_out(self, missed: str) -> str | None:
         if self.in_loop and missed == "output_gradient":

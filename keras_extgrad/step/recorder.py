@@ -108,6 +108,10 @@ class Recorder(interception.Observer):
             activation = activation if result is None else _with_masks_of(result, activation)
             for penalty in penalties:
                 self.add_loss(penalty)
+        if key in self.route.watched and self.is_reachable:
+            self.phase.ledger.add("activation", (key, serial), self.route.kept(activation))
+        elif key in self.route.watched:
+            self.route.out_of_reach.add(key)
         if not has_node:
             return activation
         node = Node(key, serial, is_paused=interception.state().paused)
@@ -167,6 +171,8 @@ class Recorder(interception.Observer):
         self.calls = fork.calls
         if self.is_reachable:
             self.phase.ledger += fork.phase.ledger
+        else:
+            self.route.out_of_reach.update(key for key, _ in fork.phase.ledger.of("activation"))
 
     def gate(self, penalties: Tensors) -> Tensors:
         """Lets a backward pass leave out the model's penalties, wherever the loss used them."""

@@ -13,7 +13,7 @@ from keras import ops
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Part, Phase
-from keras_extgrad.protocol.hook import Participant, optimizers_of, overrides
+from keras_extgrad.protocol.hook import Participant, is_read_only, lend, optimizers_of, overrides
 from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.step import loss_scale, parts
 from keras_extgrad.step.logs import FAILED, SKIPPED, HookLogs
@@ -111,7 +111,7 @@ def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[st
     if not faults:
         _when(agreed, change)
     elif backend.compiler.can_raise():
-        with backend.compiler.asserting(faults):
+        with backend.compiler.asserting(faults, phase.step):
             _when(agreed, change)
     else:
         failed = ops.any(ops.stack(list(faults.values())) > 0)
@@ -165,10 +165,10 @@ def _through_weight_hooks(
             for index, (gradient, weight) in enumerate(zip(gradients, weights, strict=True))
             if gradient is not None and id(weight) in own and not weight.overwrite_with_gradient
         ]
-        shown, ctx = [backend.values.dense(gradients[i]) for i in places], phase.context(hook)
-        result = copies.lend(
-            hook.on_weight_gradients, list(shown), [weights[i] for i in places], ctx
-        )
+        shown, ctx = [gradients[i] for i in places], phase.context(hook)
+        if not is_read_only(hook.on_weight_gradients):
+            shown = list(map(backend.values.dense, shown))
+        result = lend(hook.on_weight_gradients, list(shown), [weights[i] for i in places], ctx)
         if result is not None:
             result = ctx.conform(result, shown, "The list of weight gradients")
             for index, before, after in zip(places, shown, result, strict=True):

@@ -187,6 +187,9 @@ HOOKS = {
     "SyntheticGradient": lambda: kx.SyntheticGradient(conditional=True, at="d1"),
     "DirectFeedback": lambda: kx.DirectFeedback(at="d1"),
     "Supply": lambda: kx.Supply(lambda a, ctx: a - ctx.y),
+    "Monitor, in full": lambda: kx.Monitor(
+        every=2, statistics=["dead", "activation_rms", "update_ratio"]
+    ),
     "Monitor, stopping": lambda: kx.Monitor(stop_on_nonfinite=True),
 }
 

@@ -18,7 +18,7 @@ from jax.extend.core import primitives
 
 from keras_extgrad.values.types import Tensor, Tensors
 
-from .. import interface
+from .. import interface, measures
 from .identity import identity
 
 with jax.ensure_compile_time_eval():
@@ -29,9 +29,16 @@ def tracing() -> bool:
     return jax.extend.core.get_opaque_trace_state() != _EAGER
 
 
+_measure = jax.jit(measures.of, static_argnames="may_branch")
+
+
 class Values(interface.Values):
     def is_on_host(self, tensor: Tensor) -> bool:
         return jax.default_backend() == "cpu"
+
+    def measure(self, values: Tensors) -> Tensor:
+        rows = [_measure(self.entries(x), may_branch=self.is_on_host(x)) for x in values]
+        return jax.numpy.stack(rows)
 
     def is_sparse(self, tensor: Tensor) -> bool:
         return isinstance(tensor, sparse.BCOO)

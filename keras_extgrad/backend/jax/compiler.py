@@ -10,13 +10,13 @@ from typing import Any
 import jax
 import jax.extend
 import keras
-import numpy as np
 from jax.experimental import io_callback
 
 from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import errors, interface
+from . import tallies
 from .autodiff import Pullback, explaining_leaks, tracing
 
 # JAX keeps a function's trace, with the weights that it read from its closure, as long as the
@@ -53,26 +53,6 @@ def _unpack(arrays: tuple[Tensors, Tensors], layout: _Layout) -> Nested:
 
 
 _UNCOMPILED = ("BatchTrace", "EvalTrace", "JaxprTrace", "JVPTrace", "LinearizeTrace")
-
-
-class _HostSum(interface.RunningSum):
-    """Lives on the host, since a compiled function returns only what its author meant it to."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self._total = np.zeros(shape)
-
-    def add(self, value: Tensor) -> None:
-        jax.debug.callback(self._take, jax.lax.stop_gradient(value))
-
-    def _take(self, value: Any) -> None:
-        self._total += np.asarray(value)
-
-    def read(self) -> np.ndarray:
-        jax.effects_barrier()
-        return self._total
-
-    def reset(self) -> None:
-        self.read().fill(0)
 
 
 class Compiler(interface.Compiler):
@@ -138,7 +118,10 @@ class Compiler(interface.Compiler):
         return not jax.config.jax_disable_jit
 
     def running_sum(self, shape: tuple[int, ...]) -> interface.RunningSum:
-        return _HostSum(shape)
+        return tallies.HostSum(shape)
+
+    def step_table(self, rows: int, columns: int) -> interface.StepTable:
+        return tallies.HostTable(rows, columns)
 
     def rehearsing(self) -> AbstractContextManager[Any]:
         return _rehearsal(next(_rehearsals))

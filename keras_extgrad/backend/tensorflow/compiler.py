@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
+from keras_extgrad import private
 from keras_extgrad.values import structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -18,6 +19,11 @@ from .. import errors, interface
 from . import graph, replicas, two_graphs
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class _StepTable(interface.StepTable):
+    def _set_row(self, variable: tf.Variable, row: Tensor, value: Tensor) -> None:
+        variable.scatter_update(tf.IndexedSlices(value[None], row[None]))
 
 
 class Compiler(interface.Compiler):
@@ -81,13 +87,17 @@ class Compiler(interface.Compiler):
         leaves = tf.nest.pack_sequence_as(traced[0], flat, expand_composites=True)
         return structure.unflatten(traced[1], leaves)
 
-    def asserting(self, faults: dict[str, Tensor]) -> AbstractContextManager[Any]:
+    def asserting(
+        self, faults: dict[str, Tensor], step: Callable[[], Tensor] | None = None
+    ) -> AbstractContextManager[Any]:
         if not self.tracing():
-            return super().asserting(faults)
+            return super().asserting(faults, step)
         checks: list[tf.Operation] = []
+        values = [] if step is None else [tf.convert_to_tensor(step())]
         for message, fault in faults.items():
+            message = message if step is None else errors.at_step(message, graph.SLOT)
             with tf.control_dependencies(checks[-1:]):
-                checks.append(graph.check(tf.equal(fault, 0), message))
+                checks.append(graph.check(tf.equal(fault, 0), message, *values))
         return tf.control_dependencies(checks[-1:])
 
     def match_shape(self, value: Tensor, like: Tensor, message: str) -> tuple[Tensor, Tensor]:
@@ -101,6 +111,10 @@ class Compiler(interface.Compiler):
         check = graph.check(equal, f"{message} The two shapes:", shape, expected)
         with tf.control_dependencies([check]):
             return tf.ensure_shape(value, like.shape), tf.identity(0.0)
+
+    def step_table(self, rows: int, columns: int) -> interface.StepTable:
+        with self.outside_trace(), private.isolated():
+            return _StepTable(rows, columns)
 
     def host_call(
         self,

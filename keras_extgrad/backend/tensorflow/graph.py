@@ -13,6 +13,9 @@ from .. import errors
 
 _TAG = "keras_extgrad: "
 
+# Where the message of a `check` is to have its one value, which would otherwise follow it.
+SLOT = "<value>"
+
 
 def current() -> tf.Graph | None:
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
@@ -86,4 +89,7 @@ def as_raised() -> Iterator[None]:
         found = re.search(rf"assertion failed: \[{_TAG}(.*?)\]((?: \[[\d ]*\])*)\n", f"{error}\n")
         if found is None:
             raise
-        raise ValueError(re.sub(r"\\(['\"])", r"\1", "".join(found.groups()))) from None
+        message, values = re.sub(r"\\(['\"])", r"\1", found[1]), found[2]
+        is_inside = SLOT in message
+        message = message.replace(SLOT, values.strip(" []")) if is_inside else message + values
+        raise ValueError(message) from None

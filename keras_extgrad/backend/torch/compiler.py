@@ -8,10 +8,19 @@ from typing import Any, TypeVar
 
 import torch
 
+from keras_extgrad import private
+from keras_extgrad.values.types import Tensor
+
 from .. import interface
 from .nodes import transform_level
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class _StepTable(interface.StepTable):
+    def _set_row(self, variable: torch.Tensor, row: Tensor, value: Tensor) -> None:
+        # With a tensor as an index, the host would wait for the device to read it.
+        variable.index_copy_(0, row[None].to(variable.device).long(), value[None].to(variable))
 
 
 class Compiler(interface.Compiler):
@@ -19,6 +28,10 @@ class Compiler(interface.Compiler):
         return torch.compiler.disable(function)
 
     plain = opaque
+
+    def step_table(self, rows: int, columns: int) -> interface.StepTable:
+        with private.isolated():
+            return _StepTable(rows, columns)
 
     def trace_identity(self) -> Any:
         return transform_level()  # No tensor leaves a transformation of `torch.func`.

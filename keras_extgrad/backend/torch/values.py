@@ -3,18 +3,35 @@
 import functools
 from typing import Any
 
+import keras
 import torch
 
 from keras_extgrad import private
 from keras_extgrad.values.types import Tensor, Tensors
 
-from .. import interface
+from .. import interface, measures
 
 _device = functools.cache(torch.device)
 
 
 def version(value: Any) -> int:
     return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else -1
+
+
+def _ordinary_measures(value: Tensor) -> tuple[float, ...] | None:
+    """`measures.of` in a few microseconds, for a finite tensor that the host can read at once."""
+    if not value.is_cpu or value.dtype != torch.float32:
+        return None
+    flat = value.reshape(-1)
+    square, size = torch.dot(flat, flat).item(), len(flat)
+    nonzero = torch.count_nonzero(flat).item()
+    is_ordinary = measures.SQUARES[0] < square < measures.SQUARES[1] or not nonzero
+    return (square**0.5, size - nonzero, 0, size) if is_ordinary else None
+
+
+def _measures(value: Tensor) -> Tensor:
+    with keras.device(str(value.device)):
+        return measures.of(value, may_branch=value.is_cpu)
 
 
 class Values(interface.Values):
@@ -41,6 +58,12 @@ class Values(interface.Values):
 
     def is_on_host(self, tensor: Tensor) -> bool:
         return tensor.is_cpu
+
+    def measure(self, values: Tensors) -> Tensor:
+        rows = [_ordinary_measures(value.detach()) for value in values]
+        if all(rows):
+            return self.here(torch.tensor(rows, dtype=torch.float32, device="cpu"))
+        return torch.stack([self.here(_measures(value.detach())) for value in values])
 
     def fetch(self, scalars: Tensors) -> Tensors:
         away = [x for x in scalars if torch.is_tensor(x) and not x.is_cpu and not x.ndim]
