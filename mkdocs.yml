@@ -6,6 +6,8 @@ nav:
   - index.md
   - Guides:
       - hooks.md
+      - diagnose.md
+      - explain.md
       - own-loop.md
       - outside.md
       - second-order.md

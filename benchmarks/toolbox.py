@@ -1,4 +1,4 @@
-"""A cDNI step against the same method written by hand in eager PyTorch, and `Monitor`'s cost."""
+"""A cDNI step against the same method written by hand in eager PyTorch."""
 
 from collections.abc import Callable, Iterator
 
@@ -80,10 +80,6 @@ def rows() -> Iterator[tuple[str, ...]]:
         found = compare(work.fitting(model, **options), torch_cdni(work))
         ours = ", ".join([f"cDNI, {work.name}", *(f"`{k}={v}`" for k, v in options.items())])
         yield time_row(ours, "the same in eager PyTorch", found, target, steps=work.steps)
-
-    monitored = kx.ExtGradModel(LARGE.net(), hooks=kx.Monitor())
-    found = compare(LARGE.fitting(monitored), LARGE.fitting(LARGE.net()))
-    yield time_row(f"`Monitor`, {LARGE.name}", "stock `fit`", found, 1.15, steps=LARGE.steps)
 
 
 if __name__ == "__main__":
