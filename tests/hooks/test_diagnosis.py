@@ -261,6 +261,14 @@ def test_dead_units_are_reported_with_or_without_their_statistic(statistics):
     assert "91%" in report
 
 
+@pytest.mark.once
+@pytest.mark.parametrize("statistics", [(), "dead"])
+def test_a_gradient_that_dead_units_cut_off_is_not_called_vanishing(statistics):
+    bias = keras.initializers.Constant(-99)
+    body = [*stack(2, "tanh"), layers.Dense(8, "relu", bias_initializer=bias, name="sick")]
+    assert report_of(body, statistics=statistics).findings == {"dead": ["sick"]}
+
+
 class Block(keras.Layer):
     def __init__(self):
         super().__init__()

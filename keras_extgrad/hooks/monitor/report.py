@@ -105,8 +105,14 @@ def _findings(run: Timeline) -> Iterator[_Finding]:
     # At a site without weights, a gradient's size may only reflect the units of the activation.
     layers = [name for name in run.sites if name in owned] or run.sites
     yield from _exploding(run, layers or run.weights)
+    dead = list(_dead(run, owned))
+    if dead:  # They explain a gradient of zero before them, and its remedy is theirs.
+        before = set(run.sites[: run.sites.index(dead[0].names[-1])])
+        is_starved = _lately(run, layers, "norm") == 0
+        starved = before.intersection(_chosen(layers, is_starved))
+        layers = [name for name in layers if name not in starved]
     yield from _vanishing(run, layers, owned)
-    yield from _dead(run, owned)
+    yield from dead
 
 
 def _chosen(names: list[str], flags: np.ndarray) -> list[str]:
