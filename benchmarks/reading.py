@@ -53,7 +53,7 @@ def embedding() -> Rows:
         x = np.random.default_rng(0).integers(0, 10**6, (steps * 256, 20))
         return lambda: fit(model, x, x[:, 0] % 10, batch_size=256)
 
-    for optimizer, steps in (("adam", 2), ("sgd", 64)):
+    for optimizer, steps in (("adam", 2), ("sgd", 4)):
         found = compare(
             fitting(monitored, optimizer), fitting(lambda net: net, optimizer), rounds=9
         )
