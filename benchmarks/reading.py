@@ -36,6 +36,7 @@ def first_step(depth: int, wrap: Callable[[keras.Model], keras.Model]) -> Second
 
 
 def first_steps() -> Rows:
+    sys.setrecursionlimit(10_000)  # Keras recurses once for each layer of a functional model.
     for depth, rounds in ((100, 5), (1000, 1)):
         found = compare(
             lambda depth=depth: first_step(depth, monitored),
