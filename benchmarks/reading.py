@@ -30,7 +30,7 @@ def first_step(depth: int, wrap: Callable[[keras.Model], keras.Model]) -> Second
     stack = [layers.Dense(16, "tanh") for _ in range(depth)]
     net, x = keras.Sequential([keras.Input((16,)), *stack]), np.ones((32, 16), "float32")
     start, model = time.perf_counter(), wrap(net)
-    model.compile("adam", "mse")
+    model.compile("sgd", "mse")  # Tracing Adam would take most of the time, on both sides.
     model.train_on_batch(x, x)
     return Seconds(time.perf_counter() - start)
 
