@@ -50,6 +50,8 @@ def pytest_collection_modifyitems(items):
         mode = item.callspec.params.get("mode") if hasattr(item, "callspec") else None
         if mode == rare_mode and item.get_closest_marker("default_modes"):
             item.add_marker(pytest.mark.slow)
+        if BACKEND != "torch" and item.get_closest_marker("any_backend"):
+            item.add_marker(pytest.mark.slow)
         for mark in item.iter_markers("needs"):
             if not support[mark.args[0]]:
                 item.add_marker(pytest.mark.skip(f"docs/backends.md: no {mark.args[0]}"))

@@ -210,6 +210,7 @@ def _check_suits(hook: GradientHook) -> None:
     needs = {
         "the labels": hook.needs_labels,
         "one gradient for each loss": overrides(hook, "on_loss_gradients"),
+        "each example's gradient": overrides(hook, "on_example_norms"),
         "to change its state in `on_update`, which a pure function cannot": (
             backend.compiler.freezes_variables and overrides(hook, "on_update")
         ),

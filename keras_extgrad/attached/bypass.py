@@ -84,7 +84,7 @@ def guarded(model: keras.Model, plan: Callable[[], Plan | None], step: Any) -> C
 
     @backend.compiler.plain
     def wrapper(*args: Any) -> Any:
-        methods = "on_weight_gradients", "on_loss_gradients", "on_update"
+        methods = "on_weight_gradients", "on_loss_gradients", "on_example_norms", "on_update"
         hooks = [
             h for h in model.hooks if sees_gradients(h) or any(overrides(h, m) for m in methods)
         ]

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_extgrad import private
@@ -68,6 +69,15 @@ class Values(abc.ABC):
     def fetch(self, scalars: Tensors) -> Tensors:
         """Scalars that Python is going to read, after one wait for the device instead of many."""
         return scalars
+
+    @abc.abstractmethod
+    def with_noise(
+        self, values: Tensors, stddev: Tensor, key: np.ndarray, count: Tensor
+    ) -> Tensors:
+        """Adds normal noise, which four 32-bit words and an integer decide, to dense tensors.
+
+        A seed of `keras.random` has 32 bits, which anyone could try out one by one.
+        """
 
     # Ragged and sparse tensors
 
@@ -403,6 +413,12 @@ class Compiler:
         """The result of `function`, or zeros like it. Only shapes that a trace leaves open ask."""
         raise NotImplementedError
 
+    def map_rows(self, function: Callable[[Tensors, Tensor], Tensors], batch: Tensors) -> Tensors:
+        """Stacks what `function` gives for each row of some tensors and that row's index."""
+        indices = ops.arange(len(batch[0]), dtype="int32")
+        results = [function(row, index) for index, *row in zip(indices, *batch, strict=True)]
+        return [ops.stack(list(column)) for column in zip(*results, strict=True)]
+
     def can_raise(self) -> bool:
         """Whether the code being run or traced can stop with an error."""
         return not self.tracing()
@@ -498,6 +514,10 @@ class Replicas:
         return False
 
     def count(self) -> int:
+        return 1
+
+    def processes(self) -> int:
+        """The number of processes that train the model together."""
         return 1
 
     def index(self) -> int | Tensor:

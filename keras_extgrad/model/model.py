@@ -12,11 +12,21 @@ import keras
 
 from keras_extgrad import backend, private
 from keras_extgrad.attached import bypass, fitting, steps
-from keras_extgrad.model import applying, gradients, loops, predicting, run, saving, submodels
+from keras_extgrad.model import (
+    applying,
+    by_example,
+    gradients,
+    loops,
+    predicting,
+    run,
+    saving,
+    submodels,
+)
 from keras_extgrad.model.binding import Binding
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.traces import Traces
 from keras_extgrad.model.wrapper import Wrapper, redefines
+from keras_extgrad.per_example import passes
 from keras_extgrad.protocol import config as configs
 from keras_extgrad.protocol.hook import GradientHook, overrides
 from keras_extgrad.step import interception, parts, recorder, train, update
@@ -136,7 +146,11 @@ class ExtGradModel(Wrapper):
         """Trains on one batch and returns the logs. Override it for one step on every backend."""
         plan, part = self._binding.bind(x, y), parts.of_batch(x, y, sample_weight)
         plan = plan.paused if interception.state().paused else plan
-        if self.micro_batches == 1:
+        if plan.example_hooks:
+            self._binding.survey(x)
+            step = functools.partial(passes.step, plan)
+            pending, output = train.in_micro_batches(plan, part, self.micro_batches, step)
+        elif self.micro_batches == 1:
             pending, output = train.step(plan, part)
         else:
             masked = self._binding.has_masks(x)
@@ -225,6 +239,11 @@ class ExtGradModel(Wrapper):
             loss: As for `gradients`.
         """
         request = self._request("record", (x, y, sample_weight), training, at, loss)
+        for hook in request.plan.example_hooks:
+            raise ValueError(
+                f"Hook '{hook.name}' weighs each example's gradient, which `record` cannot find. "
+                "Use `gradients`, which takes a `loss`, or make the call under `kx.paused()`."
+            )
         return run.record(request, self._traces, recompute=recompute or snapshot, copy=snapshot)
 
     @backend.compiler.plain
@@ -240,6 +259,7 @@ class ExtGradModel(Wrapper):
         loss: Any = None,
         create_graph: bool = False,
         weights: bool = True,
+        per_example: bool = False,
     ) -> Any:
         """Runs both passes through the hooks, and changes no weight, statistic or hook state.
 
@@ -255,13 +275,38 @@ class ExtGradModel(Wrapper):
                 With any but a name, the call is compiled only inside a step.
             create_graph: Whether the result can be differentiated in its turn.
             weights: Whether to compute the weight gradients.
+            per_example: Whether `weights` is to hold the gradient of each example's own loss,
+                along a new first axis. The rest of the result is that of the mean of those losses.
+                No weight regulariser counts, and no `on_example_norms` runs.
 
         Returns:
             `Gradients`, or with `per_loss` a dict of them by the name of the output.
         """
         request = self._request("gradients", (x, y, sample_weight), training, at, loss)
         options = {"per_loss": per_loss, "create_graph": create_graph, "weights": weights}
+        if per_example or (request.plan.example_hooks and weights):
+            self._binding.survey(request.data[0])
+            return by_example.gradients(request, self._traces, each=per_example, **options)
         return run.gradients(request, self._traces, **options)
+
+    @backend.compiler.plain
+    def gradient_norms(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        training: bool = True,
+        loss: Any = None,
+    ) -> Tensor:
+        """The norm of each example's gradient, over all trainable weights. It changes nothing.
+
+        Those are the gradients of `gradients(per_example=True)`, which takes the same arguments,
+        but they are not formed where the norms can be had without.
+        """
+        request = self._request("gradient_norms", (x, y, sample_weight), training, (), loss)
+        self._binding.survey(request.data[0])
+        return by_example.norms(request, self._traces)
 
     def predict_gradients(
         self,
@@ -388,6 +433,8 @@ class ExtGradModel(Wrapper):
         active = recorder.current()
         if active is None or active.model is not self:
             return super().losses
+        if not active.route.has_weight_penalties:
+            return active.gate(list(private.stateless_scope().losses))
         if active.phase.part.replicas == 1:
             return active.gate(super().losses)
         # Replicas share their layers, and with them each layer's note of which losses are its own.

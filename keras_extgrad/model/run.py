@@ -155,7 +155,7 @@ class Run:
         function, kept = self._check_open()
         if create_graph:
             self._check_differentiable(function)
-        create_graph = create_graph or (_is_differentiated() and function is not _replay)
+        create_graph = create_graph or (is_differentiated() and function is not _replay)
         if output_gradient is not None:
             output_gradient = self._as_gradient(output_gradient, create_graph)
         # The pullback is kept until this call has succeeded, so that a refused one can be retried.
@@ -165,13 +165,13 @@ class Run:
                 compiled.call(self._plan, self._traces, function, *arguments),
                 self.output,
             )
-            result = _sealed(result, self._request)
+            result = sealed(result, self._request)
         elif create_graph:
             result, output = function(*arguments), self._output
         else:
             with backend.autodiff.unrecorded():
                 result, output = _released(function(*arguments)), self.output
-        gradients = _checked(result, output, self._plan)
+        gradients = checked(result, output, self._plan)
         if not keep:
             self._finish, self._versions, self._snapshot = None, [], None
             self._request = dataclasses.replace(self._request, data=(None, None, None))
@@ -252,7 +252,7 @@ def _keep(run: Run, request: Request) -> Run:
 
 
 def _start_recomputing(run: Run, request: Request, copy: bool) -> bool:
-    twice, (output, activations), rows, held = _call(request, run._traces, _first, request, copy)
+    twice, (output, activations), rows, held = call(request, run._traces, _first, request, copy)
     run.output = run._output = output
     run.batch_size, run.activations = rows, _Activations(activations)
     run._finish, run._is_compiled = (_replay, (request, twice, held)), False
@@ -277,17 +277,17 @@ def gradients(
     if per_loss and request.loss is not None:
         raise ValueError("`per_loss=True` needs the compiled losses, so leave out `loss`.")
     plan = request.plan
-    request = dataclasses.replace(request, create_graph=create_graph or _is_differentiated())
+    request = dataclasses.replace(request, create_graph=create_graph or is_differentiated())
     with backend.autodiff.random_state()():
-        result, output = _call(request, traces, _both_passes, request, per_loss, weights)
+        result, output = call(request, traces, _both_passes, request, per_loss, weights)
     if not request.in_place:
-        result, output = _sealed((result, output), request)
+        result, output = sealed((result, output), request)
     if per_loss:
-        return {name: _checked(found, output, plan) for name, found in result.items()}
-    return _checked(result, output, plan)
+        return {name: checked(found, output, plan) for name, found in result.items()}
+    return checked(result, output, plan)
 
 
-def _is_differentiated() -> bool:
+def is_differentiated() -> bool:
     """Whether this code runs inside a step's forward pass, `kx.grad` or `kx.vjp`."""
     return bool(interception.state().derivatives or getattr(recorder.current(), "recording", False))
 
@@ -296,7 +296,7 @@ def _released(value: Nested) -> Nested:
     return structure.map_tensors(backend.autodiff.release, value)
 
 
-def _sealed(value: Nested, request: Request) -> Nested:
+def sealed(value: Nested, request: Request) -> Nested:
     """The result of a compiled call, for which a tape would otherwise find no gradient."""
     if not backend.autodiff.is_taped():
         return value
@@ -311,13 +311,13 @@ def _sealed(value: Nested, request: Request) -> Nested:
     return autodiff.attach((weights, request.data), value, (), refuse)
 
 
-def _call(request: Request, traces: Traces, function: Callable[..., Any], *args: Any) -> Any:
+def call(request: Request, traces: Traces, function: Callable[..., Any], *args: Any) -> Any:
     if request.in_place:
         return function(*args)
     return compiled.call(request.plan, traces, function, *args)
 
 
-def _checked(result: Result, output: Nested, plan: Plan) -> Gradients:
+def checked(result: Result, output: Nested, plan: Plan) -> Gradients:
     """Raises the first fault now if that is possible. Otherwise `apply_gradients` skips."""
     ledger = result.pending.ledger
     if backend.compiler.can_raise():

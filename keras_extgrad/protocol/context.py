@@ -65,6 +65,9 @@ class Phase:
 
     output_gradient: Nested = None
     missed: str | None = None
+    hooks: tuple[Any, ...] | None = None
+    statistics: tuple[str, ...] | None = None
+    by_hand: bool | None = None
 
     def __init__(
         self,
@@ -198,6 +201,21 @@ class Context:
     def skips_overflow(self) -> bool:
         """Whether a non-finite gradient is routine: it skips the step and lowers the scale."""
         return self._phase.skips_overflow
+
+    @property
+    def hooks(self) -> tuple[Any, ...] | None:
+        """All the model's hooks, in their order. `on_example_norms` only."""
+        return self._phase.hooks
+
+    @property
+    def statistics(self) -> tuple[str, ...] | None:
+        """The paths of the variables in which layers may keep data. `on_example_norms` only."""
+        return self._phase.statistics
+
+    @property
+    def by_hand(self) -> bool | None:
+        """Whether the result goes to a caller of `gradients`. `on_example_norms` only."""
+        return self._phase.by_hand
 
     def seeds(self, seed: Any) -> keras.random.SeedGenerator:
         """A `seed` for `keras.random` that changes no state, and so suits a backward pass.

@@ -96,11 +96,14 @@ class GradientHook(Participant, keras.Layer):
         supplies_gradient: Whether the hook brings in a gradient, so that no loss is needed.
         needs_labels: Whether `build` has to wait until the model has seen labels.
         uses_host: Whether the hook calls NumPy or other Python code while a step runs.
+        expected_batch_size: For a hook with `on_example_norms`, what a step of `fit` takes for the
+            size of its batch, if not the number of rows. That suits batches of a random size.
         spec: The `ModelSpec` of its model, from just before `build`.
     """
 
     supplies_gradient = False
     needs_labels = False
+    expected_batch_size: Any = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         hook = super().__new__(cls)
@@ -150,6 +153,20 @@ class GradientHook(Participant, keras.Layer):
 
     def on_gradient(self, grad: Nested, ctx: Context) -> Nested:
         """Reads or replaces the gradient, in each backward call. It must change no state."""
+
+    def on_example_norms(self, norms: Tensor, ctx: Context) -> Tensor:
+        """Weighs the examples of a batch, micro-batch or replica, after its backward pass.
+
+        Args:
+            norms: The norm of the gradient of each example's own loss, over all trainable weights.
+                It includes the factors of earlier hooks.
+            ctx: The rows and the step.
+
+        Returns:
+            A factor for each example. The batch's gradient is the mean of the examples' gradients
+            times their factors, plus that of the weights' regularisers. An example whose factor is
+            0 is left out, even if its gradient is not finite.
+        """
 
     def on_weight_gradients(
         self, grads: Tensors, weights: list[keras.Variable], ctx: Context

@@ -73,7 +73,8 @@ def differentiate(
 ) -> tuple[Pullback, Forward]:
     """`run`, ready for a backward pass."""
     weights = tuple(route.plan.model.trainable_weights)
-    anchor = backend.values.scalar(0.0) if route.nodes or route.plan.participants else None
+    has_nodes = route.nodes or route.plan.participants or route.needs_anchor
+    anchor = backend.values.scalar(0.0) if has_nodes else None
     inputs = structure.map_present(_unless_sparse, part.x) if route.by_hand else None
     primals = list(map(backend.autodiff.source, weights)), inputs, anchor
     function = functools.partial(_run, route, part, divisors, weights)
@@ -122,7 +123,7 @@ def _objective(
     route: Route, part: Part, output: Nested, divisors: objective.Divisors | None
 ) -> tuple[Objective, Exception | None]:
     network = route.plan.network
-    if divisors is None and not part.is_whole:
+    if divisors is None and not part.is_whole and not route.by_row:
         divisors = parts.divisors(part)
     if route.loss is not None:
         return objective.given(network, part, output, route.loss, by_row=route.by_row), None

@@ -241,7 +241,9 @@ def _compute_loss(
             value = (_of_rows(loss) if by_row else loss)(y, output, sample_weight)
             if not part.is_whole:
                 whole = None if wholes is None else wholes[index]
-                value = _reweigh(value, *_divisor(loss, y, output, sample_weight), whole, part)
+                own = backend.values.scalar(part.rows), "own"
+                divisor = own if by_row else _divisor(loss, y, output, sample_weight)
+                value = _reweigh(value, *divisor, whole, part)
                 if trackers:
                     trackers[index].update_state(value * part.divisor, tensors.rows(output))
             terms[name] = value if loss_weight is None else value * loss_weight

@@ -116,6 +116,7 @@ class Plan:
             for hook in filter(sees_gradients, hooks)
         )
         self.combiners = self.having("on_loss_gradients")
+        self.example_hooks = self.having("on_example_norms")
         self.weight_hooks = self.having("on_weight_gradients")
         self.supplied = any(hook.supplies_gradient for hook in hooks)
         self.participants = [p for p in (*hooks, *self.layers) if isinstance(p, Participant)]
@@ -126,7 +127,8 @@ class Plan:
         """The plan of a forward pass under `kx.paused`."""
         plan = copy.copy(self)
         plan.backward, plan.combiners, plan.output_is_read, plan.supplied = {}, [], False, False
-        plan.idle = frozenset(id(hook) for hook in self.hooks if sees_gradients(hook))
+        plan.example_hooks, resting = [], (*filter(sees_gradients, self.hooks), *self.example_hooks)
+        plan.idle = frozenset(map(id, resting))
         plan.idle -= set(map(id, self.weight_hooks))
         return plan
 

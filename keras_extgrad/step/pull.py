@@ -4,7 +4,7 @@ import contextlib
 import copy
 import operator
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -39,6 +39,12 @@ class Route:
     # Whether nodes keep the rows, as no one else does until they are pulled.
     saves_part = False
 
+    # Whether the weights' regularisers count in the loss.
+    has_weight_penalties = True
+
+    # Whether `around` leaves nodes of its own.
+    needs_anchor = False
+
     def __init__(
         self,
         plan: Plan,
@@ -65,6 +71,10 @@ class Route:
     def model(self) -> keras.Layer:
         """What the forward pass is a call of."""
         return self.plan.model
+
+    def around(self, recorder: Any, call: Callable[..., Nested]) -> Callable[..., Nested]:
+        """What `recorder` runs in place of `call(layer, *args, **kwargs)`."""
+        return call
 
     def pull(self) -> "Pull | None":
         """The step's backward pass. It is `None` in any other derivative."""

@@ -64,6 +64,9 @@ class Recorder(interception.Observer):
         with super().observing(), self.route.pulled_by(None):
             yield
 
+    def around(self, call: Callable[..., Nested]) -> Callable[..., Nested]:
+        return self.route.around(self, call)
+
     def wants(self, key: Key) -> bool:
         return key in self.route.nodes or key in self.route.plan.forward
 

@@ -35,8 +35,12 @@ def test_step(plan: Plan, part: Part) -> tuple[Pending, Nested]:
     return Pending(None, loss=loss, rows=tensors.rows(part.x), ledger=passed.ledger), passed.output
 
 
-def split_step(plan: Plan, whole: Part, count: int, *, masked: bool) -> tuple[Pending, Nested]:
-    """`step` in `count` micro-batches. `masked` is whether the model's output has masks."""
+def in_micro_batches(
+    plan: Plan, whole: Part, count: int, compute: Callable[[Part], tuple[Pending, Nested]]
+) -> tuple[Pending, Nested]:
+    """The sum of the steps that `compute` gives for `count` parts of `whole`."""
+    if count == 1:
+        return compute(whole)
     for layer in plan.layers if whole.replicas > 1 else ():
         if getattr(layer, "synchronized", False) and layer.trainable:
             raise ValueError(
@@ -45,13 +49,16 @@ def split_step(plan: Plan, whole: Part, count: int, *, masked: bool) -> tuple[Pe
             )
     overlap, tables = len(segments.devices(plan.layers)) > 1, _tables(plan)
 
-    def in_parts(compute: Callable[[Part], tuple[Pending, Nested]]) -> tuple[Pending, Nested]:
-        def with_tables(part: Part) -> tuple[Pending, Nested]:
-            with backend.autodiff.rewound(tables, [table for table, _ in tables]):
-                return compute(part)
+    def with_tables(part: Part) -> tuple[Pending, Nested]:
+        with backend.autodiff.rewound(tables, [table for table, _ in tables]):
+            return compute(part)
 
-        return parts.over_micro_batches(with_tables, whole, count, plan.layers, overlap=overlap)
+    return parts.over_micro_batches(with_tables, whole, count, plan.layers, overlap=overlap)
 
+
+def split_step(plan: Plan, whole: Part, count: int, *, masked: bool) -> tuple[Pending, Nested]:
+    """`step` in `count` micro-batches. `masked` is whether the model's output has masks."""
+    in_parts = functools.partial(in_micro_batches, plan, whole, count)
     if not masked or private.compiled_loss(plan.model) is None:
         blank = functools.partial(_blank, rows=tensors.rows(whole.x))
         return in_parts(functools.partial(step, plan, divisors=parts.divisors(whole, blank)))

@@ -124,9 +124,9 @@ def to_numpy(value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
-def _is_nested_scalars(value: Any) -> bool:
+def is_nested_scalars(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return bool(value) and _is_nested_scalars(value[0])
+        return bool(value) and is_nested_scalars(value[0])
     return isinstance(value, numbers.Number | np.generic | str | bytes)
 
 
@@ -145,7 +145,7 @@ def as_batch(value: Any, spec: Nested = None, *, floatx: str | None = None) -> N
         specs = spec if isinstance(spec, dict) else {}
         return {key: as_batch(item, specs.get(key), floatx=floatx) for key, item in value.items()}
     several = isinstance(spec, list | tuple) and len(spec) > 1
-    if isinstance(value, list | tuple) and (several or not _is_nested_scalars(value)):
+    if isinstance(value, list | tuple) and (several or not is_nested_scalars(value)):
         inner = spec if several and len(spec) == len(value) else [None] * len(value)
         items = [as_batch(*pair, floatx=floatx) for pair in zip(value, inner, strict=True)]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
@@ -175,7 +175,7 @@ def floatx_for(values: Iterable[Any]) -> str:
 def describe(value: Any) -> str:
     if isinstance(value, Mapping):
         return f"a dict with keys {sorted(value)}"
-    if isinstance(value, list | tuple) and not _is_nested_scalars(value):
+    if isinstance(value, list | tuple) and not is_nested_scalars(value):
         return f"a list of {len(value)}"
     if value is None:
         return "None"
@@ -203,7 +203,7 @@ def match(value: Any, like: Nested, what: str, *, optional: bool = False) -> Nes
                 for index, (item, part) in enumerate(zip(value, like, strict=True))
             ]
             return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
-    elif hasattr(value, "shape") or _is_nested_scalars(value):
+    elif hasattr(value, "shape") or is_nested_scalars(value):
         value = value.value if isinstance(value, keras.Variable) else value
         value = value if ops.is_tensor(value) else to_numpy(value)
         if _compatible(value, like):

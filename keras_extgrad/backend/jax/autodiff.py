@@ -40,6 +40,15 @@ class Values(interface.Values):
         rows = [_measure(self.entries(x), may_branch=self.is_on_host(x)) for x in values]
         return jax.numpy.stack(rows)
 
+    def with_noise(
+        self, values: Tensors, stddev: Tensor, key: np.ndarray, count: Tensor
+    ) -> Tensors:
+        base = jax.random.fold_in(jax.random.wrap_key_data(key[:2], impl="threefry2x32"), count)
+        pairs = zip(jax.random.split(base, len(values)), values, strict=True)
+        return [
+            x + stddev.astype(x.dtype) * jax.random.normal(k, x.shape, x.dtype) for k, x in pairs
+        ]
+
     def is_sparse(self, tensor: Tensor) -> bool:
         return isinstance(tensor, sparse.BCOO)
 

@@ -148,6 +148,9 @@ class Compiler(interface.Compiler):
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
 
+    def map_rows(self, function: Callable[[Tensors, Tensor], Tensors], batch: Tensors) -> Tensors:
+        return jax.vmap(function)(batch, jax.numpy.arange(len(batch[0]), dtype="int32"))
+
     def host_call(
         self,
         function: Callable[[Tensors], Tensors],

@@ -17,6 +17,11 @@ from .autodiff import explaining_leaks
 from .compiler import variables_used
 
 
+class Replicas(interface.Replicas):
+    def processes(self) -> int:
+        return jax.process_count()
+
+
 class Training(interface.Training):
     def optimize(
         self,

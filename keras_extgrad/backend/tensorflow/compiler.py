@@ -87,6 +87,17 @@ class Compiler(interface.Compiler):
         leaves = tf.nest.pack_sequence_as(traced[0], flat, expand_composites=True)
         return structure.unflatten(traced[1], leaves)
 
+    def map_rows(self, function: Callable[[Tensors, Tensor], Tensors], batch: Tensors) -> Tensors:
+        if not self.tracing():
+            return super().map_rows(function, batch)
+        # The loop has to be told its results, so the function is first traced into a spare graph.
+        plain = self.plain(lambda given: function(*given))
+        row = [tf.TensorSpec(x.shape[1:], x.dtype) for x in batch], tf.TensorSpec((), tf.int32)
+        found = tf.function(plain).get_concrete_function(row).structured_outputs
+        specs = list(map(tf.TensorSpec.from_tensor, found))
+        indices = tf.range(tf.shape(batch[0])[0])
+        return tf.map_fn(plain, (batch, indices), fn_output_signature=specs) if specs else []
+
     def asserting(
         self, faults: dict[str, Tensor], step: Callable[[], Tensor] | None = None
     ) -> AbstractContextManager[Any]:

@@ -81,6 +81,10 @@ class Replicas(interface.Replicas):
     def count(self) -> int:
         return count()
 
+    def processes(self) -> int:
+        strategy = tf.distribute.get_strategy()
+        return 1 if count() == 1 else count() // len(strategy.extended.worker_devices)
+
     def index(self) -> int | Tensor:
         return 0 if count() == 1 else tf.distribute.get_replica_context().replica_id_in_sync_group
 

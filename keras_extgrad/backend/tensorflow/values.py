@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_extgrad.values.types import Tensor, Tensors
@@ -65,6 +66,24 @@ class Values(interface.Values):
             return row + unlisted * tf.constant([0.0, 1.0, 0.0, 1.0])
         flat = tf.stop_gradient(tf.reshape(self.entries(value), [-1]))
         return _measuring(flat.dtype, self.is_on_host(flat))(flat)
+
+    def with_noise(
+        self, values: Tensors, stddev: Tensor, key: np.ndarray, count: Tensor
+    ) -> Tensors:
+        words = key.view("uint64")
+        # Philox counts up from the first word of its counter, so the second tells draws apart.
+        first = tf.bitcast(words[1], tf.int64) + tf.cast(count, tf.int64) * len(values)
+
+        def noise(index: int, like: Tensor) -> Tensor:
+            return tf.raw_ops.StatelessRandomNormalV2(
+                shape=tf.shape(like),
+                key=words[:1],
+                counter=tf.bitcast(tf.stack([tf.zeros_like(first), first + index]), tf.uint64),
+                alg=tf.random.Algorithm.PHILOX.value,
+                dtype=like.dtype,
+            )
+
+        return [x + tf.cast(stddev, x.dtype) * noise(index, x) for index, x in enumerate(values)]
 
     def is_sparse(self, tensor: Tensor) -> bool:
         return isinstance(tensor, tf.SparseTensor)

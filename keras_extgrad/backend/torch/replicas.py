@@ -66,6 +66,9 @@ class Replicas(interface.Replicas):
     def count(self) -> int:
         return 1 if (group := _group.get()) is None else group.size()
 
+    def processes(self) -> int:
+        return self.count()
+
     def index(self) -> int:
         return 0 if (group := _group.get()) is None else group.rank()
 

@@ -36,6 +36,16 @@ def _measures(value: Tensor) -> Tensor:
         return measures.of(value, may_branch=value.is_cpu)
 
 
+def _generator(random: np.random.Generator, device: torch.device) -> torch.Generator:
+    generator = torch.Generator(device).manual_seed(int(random.integers(2**63)))
+    if device.type == "cpu":
+        # It has kept only 32 bits of that seed. Its state is 3 words of header, and then 624.
+        state = generator.get_state()
+        state.view(torch.int64)[3:627] = torch.from_numpy(random.integers(2**32, size=624))
+        generator.set_state(state)
+    return generator
+
+
 class Values(interface.Values):
     writes_in_place = are_all_dense = True
 
@@ -66,6 +76,19 @@ class Values(interface.Values):
         if all(rows):
             return self.here(torch.tensor(rows, dtype=torch.float32, device="cpu"))
         return torch.stack([self.here(_measures(value.detach())) for value in values])
+
+    def with_noise(
+        self, values: Tensors, stddev: Tensor, key: np.ndarray, count: Tensor
+    ) -> Tensors:
+        random = np.random.default_rng([*key, int(count)])
+        generator = functools.cache(functools.partial(_generator, random))
+
+        def add(x: Tensor) -> Tensor:
+            device = x.device if x.is_cuda else _device("cpu")
+            noise = torch.randn(x.shape, generator=generator(device), dtype=x.dtype, device=device)
+            return noise.to(x.device).mul_(self.here(stddev, x)).add_(x)
+
+        return list(map(add, values))
 
     def fetch(self, scalars: Tensors) -> Tensors:
         away = [x for x in scalars if torch.is_tensor(x) and not x.is_cpu and not x.ndim]

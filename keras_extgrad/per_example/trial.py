@@ -1,0 +1,282 @@
+"""Tries a model on a few made-up rows, to learn whether and how its examples can be told apart.
+
+The trial asks three questions, and runs once for each model, mode and kind of data:
+
+1. Does changing one row change another row's activations or gradients? Then it is refused.
+2. Is a row's loss the same in a batch as alone?
+3. Do the gradients that the layers give for the examples add up to the batch's own?
+
+If either of the last two fails, each row gets a pass of its own through the whole model.
+"""
+
+import collections
+import concurrent.futures
+import dataclasses
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_extgrad import backend, private
+from keras_extgrad.per_example import layout, tracing
+from keras_extgrad.per_example.capture import Capture
+from keras_extgrad.per_example.layout import Layout, Unit
+from keras_extgrad.per_example.terms import Factors
+from keras_extgrad.per_example.tracing import Trace
+from keras_extgrad.protocol.context import Part
+from keras_extgrad.protocol.hook import overrides
+from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
+from keras_extgrad.step import backward, forward
+from keras_extgrad.step.plan import Plan
+from keras_extgrad.values import structure, tensors
+from keras_extgrad.values.types import Nested, Tensor, Tensors
+
+# The examples of the two batches, which differ in their first row.
+_FIRST, _SECOND = [0, 1, 2], [3, 1, 2]
+
+_known: weakref.WeakKeyDictionary[Plan, collections.deque[tuple[Any, Layout]]]
+_known = weakref.WeakKeyDictionary()
+
+
+def layout_for(plan: Plan, part: Part, **options: Any) -> Layout:
+    """`options` are those of a `Route`. The model has to have been surveyed."""
+    leaves, skeleton = structure.flatten((part.x, part.y, part.sample_weight))
+    key = (
+        options,
+        (skeleton, [(len(leaf.shape), leaf.dtype) for leaf in leaves]),
+        [id(weight) for weight in plan.model.trainable_weights],
+        [layer.trainable for layer in plan.layers],
+        (private.compiled_loss(plan.model), id(plan.network.outline)),
+    )
+    known = _known.setdefault(plan, collections.deque(maxlen=8))
+    for other, found in known:
+        if other == key:
+            return found
+    specs = structure.unflatten(skeleton, map(tensors.spec_of, leaves))
+    _check_suits(plan, specs)
+    # A new thread is outside whatever trace, tape, scope or replica this one is in.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(_Trial(plan, specs, options).run)
+    if (error := outcome.exception()) is not None:
+        error.add_note("This was in a trial of the model on made-up batches of 1 and 3 examples.")
+    found = outcome.result()
+    if found.units is None:
+        warnings.warn(
+            f"Model '{plan.model.name}' runs once for each example to find its gradient, which is "
+            f"slow and holds all those gradients at once. The reason: {found.reason}",
+            stacklevel=2,
+        )
+    known.appendleft((key, found))
+    return found
+
+
+def _check_suits(plan: Plan, specs: Nested) -> None:
+    def refuse(reason: str) -> NoReturn:
+        raise ValueError(
+            f"The examples of model '{plan.model.name}' cannot be told apart: {reason}"
+        )
+
+    for spec in structure.flatten(specs)[0]:
+        if spec.sparse or spec.ragged or spec.dtype == "string" or not spec.shape:
+            refuse(f"its data hold {spec}. Pass dense numbers, with one row for each example.")
+    for part in plan.participants:
+        if part.uses_host and (part in plan.hooks or overrides(part, "confirm_update")):
+            refuse(f"'{part.name}' hands the whole batch to Python code. Leave it out.")
+    for hook in plan.combiners:
+        if not hook.at:
+            refuse(f"hook '{hook.name}' combines whole batches' weight gradients. Give it an `at`.")
+    for layer in plan.layers:
+        if getattr(layer, "stateful", False):
+            refuse(f"layer '{layer.name}' keeps the last batch's state. Set `stateful=False`.")
+    for weight in plan.model.trainable_weights:
+        if weight.overwrite_with_gradient:
+            refuse(f"'{weight.path}' keeps a statistic of each batch. Train without float8.")
+
+
+class _Trial:
+    def __init__(self, plan: Plan, specs: Nested, options: dict[str, Any]) -> None:
+        self.plan, self.specs, self.options = plan, specs, options | {"by_hand": True}
+        self._forward_pass, self._both_passes = _forward_pass, _both_passes
+        if backend.compiler.is_pure():  # JAX would compile each operation on its own.
+            self._forward_pass = backend.compiler.compile(_forward_pass)
+            self._both_passes = backend.compiler.compile(_both_passes)
+        is_half = any("float16" in layer.compute_dtype for layer in plan.layers)
+        # For two results of the same operations, and for those of different ones.
+        self.same, self.close = (1e-2, 1e-1) if is_half else (1e-4, 1e-2)
+
+    def run(self) -> Layout:
+        first, second, single = map(self._trace, (_FIRST, _SECOND, _FIRST[:1]))
+        tracing.mark_rows(first, single)
+        self._check_activations(first, second)
+        found = layout.propose(self.plan, first.calls, first.readings)
+        wrong = self._check_gradients(first, found)
+        if found.units is not None and (reason := self._why_not_alone(first) or wrong):
+            found = Layout(None, reason)
+        return dataclasses.replace(found, statistics=tuple(self._statistics(first)))
+
+    def _trace(self, rows: list[int], **changes: Any) -> Trace:
+        part = tracing.made_up(self.specs, rows)
+        return self._forward_pass(self.plan, part, self.options | changes)
+
+    def _pull(
+        self, plan: Plan, watched: list[Key], units: dict[int, Unit] | None
+    ) -> list[tuple[backward.Result, Tensors | None]]:
+        """`_both_passes` for each of the two batches."""
+        batches = (tracing.made_up(self.specs, rows) for rows in (_FIRST, _SECOND))
+        return [self._both_passes(plan, part, self.options, watched, units) for part in batches]
+
+    def _losses(self) -> list[Any]:
+        return structure.present(self.options["loss"] or getattr(self.plan.model, "loss", None))
+
+    def _refuse(self, culprit: str, fix: str) -> NoReturn:
+        raise ValueError(
+            f"The examples of model '{self.plan.model.name}' have no gradients of their own: "
+            f"{culprit} mixes the rows of a batch, so that one changes another. {fix}"
+        )
+
+    def _differ(self, first: Tensor, second: Tensor) -> bool:
+        """Whether two tensors differ in the rows that their batches share."""
+        a, b = (_array(tensor)[1:] for tensor in (first, second))
+        scale = np.abs(a[np.isfinite(a)]).max(initial=0)
+        return a.shape != b.shape or not np.allclose(a, b, 0, self.same * scale, equal_nan=True)
+
+    # Question 1
+
+    def _check_activations(self, first: Trace, second: Trace) -> None:
+        def differ(flags: tuple[bool, ...], *leaves: Any) -> bool:
+            return any(self._differ(a, b) for f, a, b in zip(flags, *leaves, strict=True) if f)
+
+        for call, twin in tracing.pairs(first, second):
+            if call.by_rows and differ(call.by_rows[1], call.outputs, twin.outputs):
+                culprit = f"layer '{call.layer.name}'"
+                if differ(call.by_rows[0], call.inputs, twin.inputs):
+                    culprit = f"an operation ahead of {culprit}"
+                fix = "If it only draws random numbers, draw them from a `SeedGenerator`."
+                if isinstance(call.layer, keras.layers.BatchNormalization):
+                    fix = "Use GroupNormalization or LayerNormalization, or freeze the layer."
+                self._refuse(culprit, fix)
+
+    def _check_gradients(self, trace: Trace, found: Layout) -> str | None:
+        """Also answers question 3, with what is wrong if anything is."""
+        names: dict[Key, str]
+        names = {("output", id(c.layer)): c.layer.name for c in trace.calls if c.gives_rows}
+        watched: list[Key] = [*names, MODEL_OUTPUT]
+        results, totals = zip(*self._pull(self.plan, watched, found.units), strict=True)
+        result = results[0]
+        for owner, _ in {**result.pending.ledger.of("total"), **result.pending.ledger.of("list")}:
+            for layer in (layer for layer in self.plan.layers if id(layer) == owner):
+                raise ValueError(
+                    f"Layer '{layer.name}' trains itself from the whole batch's gradient, which no "
+                    "example's gradient would count. Freeze it, or write it in Keras."
+                )
+        if (site := self._mixed_site(watched, results)) is None:
+            return None if found.units is None else self._why_not_summing(result, totals[0])
+        has_loss = trace.passed.objective.total is not None
+        unhooked = self._pull(self.plan.paused, watched, None) if has_loss else []
+        if self.plan.backward and not (
+            unhooked and self._mixed_site(watched, [r for r, _ in unhooked])
+        ):
+            sites = [site] if site in self.plan.backward else self.plan.backward
+            hooks = {hook.name: None for key in sites for hook, _ in self.plan.backward[key]}
+            fix = "Let it treat each row alone, as `Clip(per_example=True)` does."
+            self._refuse(f"hook {_either(hooks)}", fix)
+        if site == MODEL_OUTPUT:
+            loss = _either(getattr(f, "name", getattr(f, "__name__", f)) for f in self._losses())
+            self._refuse(f"the loss {loss or 'in `compute_loss`'}", "Give each row its own loss.")
+        if penalised := [call.layer.name for call in trace.calls if call.adds_loss]:
+            self._refuse(f"the penalty of {_either(penalised)}", "Give each row its own penalty.")
+        self._refuse(f"the derivative behind '{names.get(site, 'the input')}'", "Keep them apart.")
+
+    def _mixed_site(self, watched: list[Key], results: Sequence[backward.Result]) -> Key | None:
+        """The last site at which the change of the first row has reached another's gradient."""
+        sides = [{**result.at, "inputs": result.inputs} for result in results]
+        for name, key in [*reversed(list(enumerate(watched))), ("inputs", ("input", 0))]:
+            leaves = [structure.present(side.get(str(name))) for side in sides]
+            for a, b in zip(*leaves, strict=False):
+                if tuple(a.shape[:1]) == (len(_FIRST),) and self._differ(a, b):
+                    return key
+        return None
+
+    # Question 2
+
+    def _why_not_alone(self, first: Trace) -> str | None:
+        """Compares a row with three copies of it, in inference mode if training is random."""
+        changes = {"training": False} if first.is_random else {}
+        alone, copies = (self._trace(_FIRST[:1] * count, **changes) for count in (1, 3))
+        found = [trace.passed.objective for trace in (alone, copies)]
+        compared = [[objective.penalty for objective in found]]
+        if not alone.is_random or not self._has_stock_loss():
+            compared.append([objective.total for objective in found])
+        counts = [sum(call.adds_loss for call in trace.calls) for trace in (first, alone)]
+        if counts[0] == counts[1] and all(
+            a is None or np.isclose(_array(a), _array(b), self.close, 1e-6) for a, b in compared
+        ):
+            return None
+        return (
+            "a batch's loss is not seen to be the mean of its examples' own losses. Let each loss "
+            "and penalty be a mean over the rows, not a sum."
+        )
+
+    def _has_stock_loss(self) -> bool:
+        homes = [getattr(getattr(f, "fn", f), "__module__", "keras.") for f in self._losses()]
+        return not self.plan.network.has_own_loss and all(h.startswith("keras.") for h in homes)
+
+    # Question 3
+
+    def _why_not_summing(self, result: backward.Result, totals: Tensors) -> str | None:
+        ours, theirs = (
+            [0 if gradient is None else _array(gradient) for gradient in gradients]
+            for gradients in (totals, result.pending.weights)
+        )
+        floor = self.same * np.linalg.norm([np.linalg.norm(gradient) for gradient in theirs])
+        for weight, a, b in zip(result.pending.variables, ours, theirs, strict=True):
+            if not np.linalg.norm(a - b) <= self.close * np.linalg.norm(b) + floor:
+                return (
+                    f"on made-up rows, the gradient of '{weight.path}' is not finite, or does not "
+                    "come through the outputs of the layers that use it alone."
+                )
+        return None
+
+    def _statistics(self, trace: Trace) -> Iterator[str]:
+        harmless = list(self.plan.model.metrics_variables)
+        for layer in self.plan.layers:
+            harmless += layer.weights if type(layer) is keras.layers.SpectralNormalization else []
+        for key, (variable, _) in trace.passed.updates.items():
+            if key not in map(id, harmless) and not private.is_seed_state(variable):
+                yield variable.path
+
+
+def _forward_pass(plan: Plan, part: Part, options: dict[str, Any]) -> Trace:
+    return tracing.run(plan, part, **options)
+
+
+def _both_passes(
+    plan: Plan,
+    part: Part,
+    options: dict[str, Any],
+    watched: list[Key],
+    units: dict[int, Unit] | None,
+) -> tuple[backward.Result, Tensors | None]:
+    """The ordinary result, and the mean of the examples' gradients as `units` give them."""
+    names = {key: (str(place),) for place, key in enumerate(watched)}
+    route = Capture(plan, units, watched=names, **options)
+    with backend.autodiff.random_state()():
+        pullback, passed = forward.differentiate(route, part)
+        result = backward.run(pullback, passed, weights=units is not None)
+    if units is None:
+        return result, None
+    factors = Factors(ops.ones((part.size,)) / part.size)
+    return result, [None if s is None else s.total(factors) for s in route.sums(passed.weights)]
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    values = ops.convert_to_numpy(backend.values.dense(tensor))
+    return values if values.dtype.name in tensors.WIDE else values.astype("float32")
+
+
+def _either(names: Any) -> str:
+    return " or ".join(f"'{name}'" for name in dict.fromkeys(names))

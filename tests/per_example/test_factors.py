@@ -1,0 +1,130 @@
+"""`on_example_norms` in `fit`, against stock Keras on batches of one."""
+
+import contextlib
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import keras_extgrad as kx
+from tests.backend.test_data_parallel import parallel
+from tests.conftest import BACKEND
+from tests.oracles import array, assert_close, normal, seeded
+from tests.per_example import models
+from tests.per_example.models import norms_of, stack
+
+slow = pytest.mark.slow
+
+
+class Bounded(kx.GradientHook):
+    def __init__(self, bound=0.5, **kwargs):
+        super().__init__(**kwargs)
+        self.bound = bound
+
+    def on_example_norms(self, norms, ctx):
+        ctx.log("norm", norms)
+        return ops.minimum(1.0, self.bound / norms)
+
+
+def clipped_mean(gradients, bound):
+    factors = bound / np.maximum(norms_of(gradients), bound)
+    return [np.tensordot(factors, g, 1) / len(g) for g in gradients]
+
+
+def step_of(case, hooks, micro_batches=1, optimizer=None, **mode):
+    """What one step of SGD at a rate of 1 takes off the weights, and its logs."""
+    model = kx.ExtGradModel(case.net, hooks=hooks, micro_batches=micro_batches)
+    model.compile(optimizer or keras.optimizers.SGD(1.0), case.loss, **mode)
+    before = [array(weight).copy() for weight in model.trainable_weights]
+    logs = model.train_on_batch(*case.data, return_dict=True)
+    return [
+        old - array(new) for old, new in zip(before, model.trainable_weights, strict=True)
+    ], logs
+
+
+def replicas():
+    """The scope of two replicas."""
+    if BACKEND == "jax":
+        return parallel()
+    if BACKEND == "torch":
+        pytest.skip("Its replicas are processes.")
+    import tensorflow as tf
+
+    reduction = tf.distribute.ReductionToOneDevice()
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], reduction).scope()
+
+
+@pytest.mark.default_modes
+def test_a_step_applies_the_mean_of_the_weighted_gradients(mode):
+    each = (case := models.mlp()).one_by_one()
+    found, logs = step_of(case, Bounded(name="b"), **mode)
+    assert_close(found, clipped_mean(each, 0.5), 1e-4)
+    assert_close(logs["b/norm"], norms_of(each).mean(), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [("transformer", 1), ("convnet", 2), ("lstm", 2), ("custom", 2)],
+)
+@pytest.mark.any_backend
+def test_it_does_for_other_models_and_in_micro_batches(name, parts):
+    each = (case := getattr(models, name)()).one_by_one()
+    assert_close(step_of(case, Bounded(), parts)[0], clipped_mean(each, 0.5), 2e-4)
+
+
+@pytest.mark.parametrize("spread", ["micro-batches", "replicas"])
+def test_regularisers_are_added_once_after_the_clipping(spread):
+    def make(regularizer):
+        return stack((3,), layers.Dense(4, "tanh", kernel_regularizer=regularizer), rows=6)
+
+    plain = seeded(make, None)
+    kernel, expected = array(plain.net.weights[0]), clipped_mean(plain.one_by_one(), 0.5)
+    expected[0] += 0.2 * kernel
+    loss = plain.net.evaluate(plain.x, plain.y, verbose=0) + 0.1 * np.sum(kernel**2)
+    with replicas() if spread == "replicas" else contextlib.nullcontext():
+        case = seeded(make, keras.regularizers.L2(0.1))
+        found, logs = step_of(case, Bounded(), 4 if spread == "micro-batches" else 1)
+    assert_close((found, logs["loss"]), (expected, loss), 1e-4)
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", pytest.param("mixed_bfloat16", marks=slow)])
+def test_mixed_precision_gives_the_step_of_float32(policy):
+    def make():
+        return stack((4, 3), layers.Dense(4, "tanh"), layers.LayerNormalization())
+
+    expected = clipped_mean(seeded(make).one_by_one(), 0.5)
+    keras.config.set_dtype_policy(policy)
+    for found, due in zip(step_of(seeded(make), Bounded())[0], expected, strict=True):
+        assert np.linalg.norm(found - due) < 0.05 * np.linalg.norm(due)
+
+
+@pytest.mark.any_backend
+def test_factors_multiply_and_gradients_by_hand_have_them():
+    class Half(kx.GradientHook):
+        def on_example_norms(self, norms, ctx):
+            return ops.ones_like(norms) / 2
+
+    each = (case := stack((3,))).one_by_one()
+    model = kx.ExtGradModel(case.net, hooks=[Half(), Bounded()])
+    expected = clipped_mean([g / 2 for g in each], 0.5)
+    assert_close(model.gradients(case.x, case.y, loss="mse").weights, expected, 1e-4)
+    with kx.paused():
+        found = model.gradients(case.x, case.y, loss="mse").weights
+    assert_close(found, [g.mean(0) for g in each], 1e-4)
+
+
+def test_what_cannot_run_the_method_refuses_the_hook():
+    case = stack((3,))
+    with pytest.raises(ValueError, match="each example's gradient"):
+        kx.attach(case.net, Bounded())
+    with pytest.raises(ValueError, match="`record` cannot"):
+        kx.ExtGradModel(case.net, hooks=Bounded()).record(case.x)
+
+
+@pytest.mark.any_backend
+def test_factors_of_a_wrong_shape_are_refused():
+    wrong = type("Wrong", (kx.GradientHook,), {"on_example_norms": lambda _, n, c: n[:, None]})
+    model = kx.ExtGradModel(stack((3,)).net, hooks=wrong())
+    with pytest.raises(ValueError, match="vector of factors"):
+        model.gradients(normal(4, 3), normal(4, 2), loss="mse")
