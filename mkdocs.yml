@@ -12,6 +12,8 @@ nav:
       - outside.md
       - second-order.md
       - toolbox.md
+      - per-example.md
+      - privacy.md
       - stages.md
       - distribution.md
       - derivatives.md

@@ -103,12 +103,13 @@ class Capture(OwnLosses):
 
         def pulled(saved: Tensors, _: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
             with pulling(None) as pull:
-                if pull is not None and not pull.single:
+                if pull is not None:
                     self._arrivals.append((unit, finish, saved, gradients))
             return gradients, []
 
         node = Node(("output", id(unit)), 0)
-        output, token = node.attach(output, recorder.anchor, [], inputs, pulled, lambda: None)
+        on_tangent = functools.partial(self.passed_over, None)
+        output, token = node.attach(output, recorder.anchor, [], inputs, pulled, on_tangent)
         recorder.tokens += [] if token is None else [token]
         return output
 

@@ -67,11 +67,12 @@ class DPSGD(GradientHook):
             )
         _check_accounting(delta, accountant)
         self.clip_norm, self.expected_batch_size = clip_norm, None
-        self.delta, self.accountant = delta, accountant
-        self._multiplier = float(noise_multiplier)
+        self.delta: float = delta
+        self.accountant: str = accountant
+        self._multiplier: float = float(noise_multiplier)
         self._arguments.named.pop("seed", None)
         secret = secrets.randbits(128) if seed is None else checked_seed(seed, self)
-        vars(self)["_account"] = _Account(secret)
+        vars(self)["_account"] = accounting.Account(secret)
 
     @classmethod
     def for_budget(
@@ -239,43 +240,6 @@ class DPSGD(GradientHook):
             raise
         finally:
             self._account.resume(steps, batches)
-
-
-class _Account:
-    """A hook's secret and its counts, which Keras neither tracks nor saves.
-
-    The counts are no weights, since putting earlier weights back returns no privacy.
-
-    Attributes:
-        key: Decides the noise, together with the number of steps.
-        counts: The steps that were taken on drawn batches, and all others.
-        examples: The size of the dataset, or 0 while it is not known.
-        batches: The number of batches that were drawn.
-    """
-
-    counts: Any = None
-
-    def __init__(self, secret: int) -> None:
-        self._secret, self.examples, self.batches = secret, 0, 0
-        self.key = np.random.SeedSequence(secret, spawn_key=[0]).generate_state(4)
-
-    def build(self) -> None:
-        options = {"trainable": False, "aggregation": "only_first_replica"}
-        if self.counts is None:
-            with private.isolated(), backend.devices.for_seeds():
-                self.counts = keras.Variable("zeros", (2,), "int32", name="steps", **options)
-
-    def steps(self) -> list[int]:
-        return [0, 0] if self.counts is None else self.counts.numpy().tolist()
-
-    def draw(self) -> np.random.Generator:
-        self.batches += 1
-        return np.random.default_rng(np.random.SeedSequence(self._secret, spawn_key=[self.batches]))
-
-    def resume(self, steps: list[int], batches: int) -> None:
-        self.build()
-        self.counts.assign(np.maximum(self.steps(), steps))
-        self.batches = max(self.batches, batches)
 
 
 class _LogEpsilon(keras.callbacks.Callback):

@@ -19,7 +19,7 @@ class Call:
         outer: The layers whose calls it was made in, the outermost first.
         inputs: The tensors in its arguments, or `None` if no tensor can leave that place.
         outputs: Those in its result.
-        assigns: Whether it assigned a variable, as all does that draws random numbers.
+        assigns: Whether it assigned a variable or drew random numbers.
         adds_loss: Whether the layer itself added a penalty.
         by_rows: For each input and output, whether its first axis is the batch.
     """

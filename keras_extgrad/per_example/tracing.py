@@ -12,10 +12,10 @@ from keras_extgrad import backend, private
 from keras_extgrad.per_example.capture import OwnLosses
 from keras_extgrad.per_example.layout import Call, Reading
 from keras_extgrad.protocol.context import Part
-from keras_extgrad.step import forward
+from keras_extgrad.step import forward, interception
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.step.recorder import Recorder
-from keras_extgrad.values import structure, tensors
+from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 # What a dimension that the data leave open is tried as.
@@ -46,6 +46,17 @@ def made_up(specs: Nested, rows: list[int]) -> Part:
     return Part(x, y, weights, size=len(rows))
 
 
+def stand_ins(variables: list[keras.Variable]) -> state.Values:
+    """Values for those variables that have handed theirs over to a `fit` on JAX."""
+    random = np.random.default_rng(0)
+
+    def value(variable: keras.Variable) -> Tensor:
+        values = random.normal(0, 0.1, variable.shape) if variable.trainable else 1
+        return ops.convert_to_tensor(np.full(variable.shape, values, variable.dtype))
+
+    return [(v, value(v)) for v in variables if private.stored_value(v) is None]
+
+
 @dataclasses.dataclass
 class Trace:
     """A forward pass, with its calls in the order in which they ended."""
@@ -53,10 +64,7 @@ class Trace:
     passed: forward.Forward
     calls: list[Call]
     readings: list[Reading]
-
-    @property
-    def is_random(self) -> bool:
-        return any(private.is_seed_state(v) for v, _ in self.passed.updates.values())
+    is_random: bool
 
 
 def run(plan: Plan, part: Part, **options: Any) -> Trace:
@@ -64,7 +72,10 @@ def run(plan: Plan, part: Part, **options: Any) -> Trace:
     route = _Noting(plan, recording=False, **options)
     noting = private.noting_reads(plan.model.trainable_weights, route.note)
     with noting, backend.autodiff.unrecorded(), backend.autodiff.random_state()():
-        return Trace(forward.run(route, part), route.calls, route.readings)
+        start, passed = backend.autodiff.generator_position(), forward.run(route, part)
+        has_drawn = backend.autodiff.generator_position() != start
+    has_drawn |= any(private.is_seed_state(variable) for variable, _ in passed.updates.values())
+    return Trace(passed, route.calls, route.readings, has_drawn)
 
 
 def mark_rows(several: Trace, single: Trace) -> None:
@@ -117,7 +128,7 @@ class _Noting(OwnLosses):
         def noted(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Nested:
             entry, scope = Call(layer, self._around), private.stateless_scope()
             inputs, updates = structure.flatten((args, kwargs))[0], list(scope.updates.values())
-            losses = len(scope.losses)
+            losses, position = len(scope.losses), backend.autodiff.generator_position()
             with private.swapped(self, _around=(*self._around, layer)):
                 # A wrapped PyTorch module reads its weights behind Keras's back.
                 for weight in private.own_parameters(layer):
@@ -125,9 +136,11 @@ class _Noting(OwnLosses):
                 output = call(layer, *args, **kwargs)
             outputs = structure.flatten(output)[0]
             is_open = recorder.is_reachable and ("output", id(layer)) not in self._enclosed
+            is_open &= not interception.state().derivatives
             if is_open and all(backend.values.entries(t) is t for t in (*inputs, *outputs)):
                 entry.inputs, entry.outputs = inputs, outputs
             entry.assigns = list(map(id, updates)) != list(map(id, scope.updates.values()))
+            entry.assigns |= backend.autodiff.generator_position() != position
             added = set(map(id, scope.losses[losses:]))
             entry.adds_loss = not added <= self._explained
             self._explained |= added

@@ -32,7 +32,7 @@ from keras_extgrad.protocol.hook import overrides
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import backward, forward
 from keras_extgrad.step.plan import Plan
-from keras_extgrad.values import structure, tensors
+from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 # The examples of the two batches, which differ in their first row.
@@ -50,6 +50,7 @@ def layout_for(plan: Plan, part: Part, **options: Any) -> Layout:
         (skeleton, [(len(leaf.shape), leaf.dtype) for leaf in leaves]),
         [id(weight) for weight in plan.model.trainable_weights],
         [layer.trainable for layer in plan.layers],
+        [layer.rate > 0 for layer in plan.layers if isinstance(layer, keras.layers.Dropout)],
         (private.compiled_loss(plan.model), id(plan.network.outline)),
     )
     known = _known.setdefault(plan, collections.deque(maxlen=8))
@@ -87,8 +88,7 @@ def _check_suits(plan: Plan, specs: Nested) -> None:
         if part.uses_host and (part in plan.hooks or overrides(part, "confirm_update")):
             refuse(f"'{part.name}' hands the whole batch to Python code. Leave it out.")
     for hook in plan.combiners:
-        if not hook.at:
-            refuse(f"hook '{hook.name}' combines whole batches' weight gradients. Give it an `at`.")
+        refuse(f"hook '{hook.name}' weighs the losses by the whole batch. Use `loss_weights`.")
     for layer in plan.layers:
         if getattr(layer, "stateful", False):
             refuse(f"layer '{layer.name}' keeps the last batch's state. Set `stateful=False`.")
@@ -106,9 +106,15 @@ class _Trial:
             self._both_passes = backend.compiler.compile(_both_passes)
         is_half = any("float16" in layer.compute_dtype for layer in plan.layers)
         # For two results of the same operations, and for those of different ones.
-        self.same, self.close = (1e-2, 1e-1) if is_half else (1e-4, 1e-2)
+        self.same, self.close = (1e-2, 1e-1) if is_half else (1e-4, 1e-3)
 
     def run(self) -> Layout:
+        model = self.plan.model
+        values = tracing.stand_ins([*model.variables, *model.metrics_variables])
+        with state.Scope(values), backend.autodiff.full_precision():
+            return self._run()
+
+    def _run(self) -> Layout:
         first, second, single = map(self._trace, (_FIRST, _SECOND, _FIRST[:1]))
         tracing.mark_rows(first, single)
         self._check_activations(first, second)
@@ -126,7 +132,9 @@ class _Trial:
         self, plan: Plan, watched: list[Key], units: dict[int, Unit] | None
     ) -> list[tuple[backward.Result, Tensors | None]]:
         """`_both_passes` for each of the two batches."""
-        batches = (tracing.made_up(self.specs, rows) for rows in (_FIRST, _SECOND))
+        batches = [tracing.made_up(self.specs, rows) for rows in (_FIRST, _SECOND)]
+        if plan.backward:  # A hook such as `Clip` mixes rows only once the gradient is large.
+            batches = [dataclasses.replace(part, rows=part.size, size=2**-20) for part in batches]
         return [self._both_passes(plan, part, self.options, watched, units) for part in batches]
 
     def _losses(self) -> list[Any]:
@@ -227,7 +235,9 @@ class _Trial:
 
     # Question 3
 
-    def _why_not_summing(self, result: backward.Result, totals: Tensors) -> str | None:
+    def _why_not_summing(self, result: backward.Result, totals: Tensors | None) -> str | None:
+        if totals is None:
+            return "it takes a derivative through its layers. Use `kx.grad` inside a layer."
         ours, theirs = (
             [0 if gradient is None else _array(gradient) for gradient in gradients]
             for gradients in (totals, result.pending.weights)
@@ -261,15 +271,18 @@ def _both_passes(
     watched: list[Key],
     units: dict[int, Unit] | None,
 ) -> tuple[backward.Result, Tensors | None]:
-    """The ordinary result, and the mean of the examples' gradients as `units` give them."""
+    """The ordinary result, and the mean of the examples' gradients as `units` give them.
+
+    That is `None` if the model has itself taken a derivative through one of the units.
+    """
     names = {key: (str(place),) for place, key in enumerate(watched)}
     route = Capture(plan, units, watched=names, **options)
     with backend.autodiff.random_state()():
         pullback, passed = forward.differentiate(route, part)
         result = backward.run(pullback, passed, weights=units is not None)
-    if units is None:
+    if units is None or None in route.differentiated:
         return result, None
-    factors = Factors(ops.ones((part.size,)) / part.size)
+    factors = Factors(ops.ones((len(_FIRST),)) / part.size)
     return result, [None if s is None else s.total(factors) for s in route.sums(passed.weights)]
 
 

@@ -5,7 +5,7 @@ from keras_extgrad.hooks.monitor.hook import Monitor
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, overrides
 
-_IN_PASSES = "on_activation", "on_gradient", "on_loss_gradients"
+_IN_PASSES = "on_activation", "on_gradient"
 _IN_UPDATE = "on_weight_gradients", "confirm_update", "on_update"
 
 

@@ -13,6 +13,7 @@ from keras import layers, ops
 import keras_extgrad as kx
 from tests.backend.test_distribute import hooked, squared_error, tally
 from tests.oracles import mlp, normal, state_of
+from tests.per_example.test_factors import Bounded
 from tests.workers import Rows
 
 X, Y, WEIGHTS = normal(12, 3), normal(12, 2, seed=1), 1 + normal(12, seed=2) ** 2
@@ -102,7 +103,16 @@ def dealt_out(rank):
     return state_of(model), {key: v for key, v in history.items() if "net" not in key}
 
 
-JOBS = {job.__name__: job for job in (regularized, in_parts, from_outside, by_hand, dealt_out)}
+def by_example(rank):
+    first = layers.Dense(4, "tanh", kernel_regularizer="l2")
+    net = keras.Sequential([keras.Input((3,)), first, layers.Dense(2)])
+    return fit(hooked(Bounded(name="bounded"), net=net), rank, X, Y, WEIGHTS)
+
+
+JOBS = {
+    job.__name__: job
+    for job in (regularized, in_parts, from_outside, by_hand, dealt_out, by_example)
+}
 
 
 class Listing(kx.ExtGradModel):
@@ -116,6 +126,7 @@ def refusals(rank):
         "not finite": hooked(kx.Supply(lambda a, ctx: a * (np.nan if rank else 1))),
         "different paths": hooked(kx.Lambda(lambda g, ctx: ctx.log(f"{rank}", ops.sum(g)))),
         "plain list": Listing(mlp(4, 2)),
+        "noise of its own": hooked(kx.DPSGD()),
     }
     found = {}
     for name, model in models.items():

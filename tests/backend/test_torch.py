@@ -44,7 +44,9 @@ def test_both_processes_end_with_the_state_and_the_logs_of_one(results, job):
     assert_close(results[0][job][0], results[1][job][0], 0)
 
 
-@pytest.mark.parametrize("reason", ["not finite", "different paths", "plain list"])
+@pytest.mark.parametrize(
+    "reason", ["not finite", "different paths", "plain list", "noise of its own"]
+)
 def test_what_goes_wrong_in_one_process_stops_both_before_the_update(results, reason):
     for result in results:
         message, is_unchanged = result["refusals"][reason]

@@ -1,6 +1,7 @@
 """`on_example_norms` in `fit`, against stock Keras on batches of one."""
 
 import contextlib
+import dataclasses
 
 import keras
 import numpy as np
@@ -86,6 +87,27 @@ def test_regularisers_are_added_once_after_the_clipping(spread):
         case = seeded(make, keras.regularizers.L2(0.1))
         found, logs = step_of(case, Bounded(), 4 if spread == "micro-batches" else 1)
     assert_close((found, logs["loss"]), (expected, loss), 1e-4)
+
+
+def test_an_eager_fit_weighs_its_examples():
+    each = (case := stack((3,))).one_by_one()
+    model, before = kx.ExtGradModel(case.net, hooks=Bounded()), case.net.get_weights()
+    model.compile(keras.optimizers.SGD(1.0), "mse", run_eagerly=True)
+    model.fit(case.x, case.y, verbose=0)
+    found = [old - new for old, new in zip(before, case.net.get_weights(), strict=True)]
+    assert_close(found, clipped_mean(each, 0.5), 1e-4)
+
+
+@slow
+@pytest.mark.parametrize("rows", [4, pytest.param(1, marks=pytest.mark.needs("tf-distribute"))])
+def test_the_general_path_works_in_replicas_also_in_one_without_rows(rows):
+    def make():
+        case = seeded(models.custom)
+        return dataclasses.replace(case, x=case.x[:rows], y=case.y[:rows])
+
+    expected = clipped_mean(make().one_by_one(), 0.5)
+    with replicas():
+        assert_close(step_of(make(), Bounded())[0], expected, 3e-4)
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", pytest.param("mixed_bfloat16", marks=slow)])

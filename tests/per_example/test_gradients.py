@@ -1,7 +1,5 @@
 """Each example's gradient, against stock Keras on batches of one."""
 
-import warnings
-
 import keras
 import numpy as np
 import pytest
@@ -9,6 +7,7 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from keras_extgrad.per_example import capture, terms
+from tests.conftest import BACKEND
 from tests.oracles import ScaleGradient, array, assert_close, normal, seeded
 from tests.per_example import models
 from tests.per_example.models import ROWS, Case, norms_of, shaken, stack
@@ -159,25 +158,50 @@ class Slopes(keras.Layer):
         return kx.grad(self.inner)(x)
 
 
-@pytest.mark.parametrize("layer", [Summed, pytest.param(Slopes, marks=slow)])
-def test_the_whole_model_runs_for_each_row_where_nothing_less_is_exact(layer):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        check(stack((3,), layers.Dense(3), layer()))
-    assert layer is Slopes or any("not a sum" in str(warning.message) for warning in caught)
+@pytest.mark.any_backend
+def test_a_layer_that_gives_a_derivative():
+    check(stack((3,), layers.Dense(3), Slopes()))
+
+
+def test_the_whole_model_runs_for_each_row_where_nothing_less_is_exact():
+    with pytest.warns(UserWarning, match=f"{whole_model}.*not a sum"):
+        check(stack((3,), layers.Dense(3), Summed()))
+
+
+@pytest.mark.needs("train-step")
+def test_it_does_for_a_small_penalty_on_a_derivative_of_the_backend_s_own():
+    class Penalised(Slopes):
+        def call(self, x):
+            if BACKEND == "torch":
+                import torch
+
+                with torch.enable_grad():
+                    output = self.inner(x := x.detach().requires_grad_())
+                    [slope] = torch.autograd.grad(output.sum(), x, create_graph=True)
+            else:
+                import tensorflow as tf
+
+                with tf.GradientTape() as tape:
+                    tape.watch(x)
+                    output = self.inner(x)
+                slope = tape.gradient(output, x)
+            self.add_loss(1e-4 * ops.mean(slope**2))
+            return output
+
+    with pytest.warns(UserWarning, match="takes a derivative"):
+        check(stack((3,), Penalised()))
 
 
 class Noisy(keras.Layer):
     def build(self, shape):
-        self.gain, self.dropout = self.add_weight(shape[-1:], "ones"), layers.Dropout(0.5, seed=1)
+        self.gain, self.dropout = self.add_weight(shape[-1:], "ones"), layers.Dropout(0.5)
 
     def call(self, x, training=None):
         return self.dropout(x * self.gain, training=training)
 
 
-@pytest.mark.any_backend
 def test_with_dropout_the_examples_gradients_average_to_the_batch_s():
-    case = stack((8,), layers.Dense(8), layers.Dropout(0.5, seed=1))
+    case = stack((8,), layers.Dense(8), layers.Dropout(0.5))
     model = wrapped(case)
     each = model.gradients(*case.data, per_example=True).weights
     assert_close([array(g).mean(0) for g in each], model.gradients(*case.data).weights, 1e-4)
@@ -243,12 +267,12 @@ def contrastive(y, output):
         (Centred, {}, "layer 'odd' mixes"),
         (Spread, {}, "the penalty of 'odd' mixes"),
         (layers.Identity, {"loss": contrastive}, "the loss 'contrastive' mixes"),
-        (layers.Identity, {"hooks": lambda: kx.Clip(1e-3, at="odd", name="c")}, "hook 'c' mixes"),
+        (layers.Identity, {"hooks": lambda: kx.Clip(100.0, at="odd", name="c")}, "hook 'c' mixes"),
     ],
 )
 @pytest.mark.any_backend
 def test_whatever_mixes_rows_is_refused_by_name(layer, options, culprit):
-    case = stack((3,), layers.Dense(3), layer(name="odd"), layers.Dropout(0.1, seed=0))
+    case = stack((3,), layers.Dense(3), layer(name="odd"), layers.Dropout(0.1))
     case.loss = options.get("loss", "mse")
     with pytest.raises(ValueError, match=culprit):
         wrapped(case, options.get("hooks", list)()).gradient_norms(*case.data)
@@ -274,3 +298,15 @@ def test_options_that_do_not_go_with_it_are_refused(option):
     case = stack((3,))
     with pytest.raises(ValueError, match=f"per_example.*{next(iter(option))}"):
         wrapped(case).gradients(*case.data, per_example=True, **option)
+
+
+@pytest.mark.any_backend
+def test_what_trains_or_weighs_by_the_whole_batch_is_refused():
+    import torch
+
+    module = torch.nn.Linear(3, 3)
+    case = stack((3,), kx.TorchModule(module, torch.optim.SGD(module.parameters(), 1), name="odd"))
+    with pytest.raises(ValueError, match="'odd' trains itself"):
+        wrapped(case).gradient_norms(*case.data)
+    with pytest.raises(ValueError, match="hook 'odd' weighs the losses"):
+        wrapped(stack((3,)), kx.PCGrad(name="odd")).gradient_norms(*case.data)

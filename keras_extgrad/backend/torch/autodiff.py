@@ -222,3 +222,6 @@ class Autodiff(interface.Autodiff):
 
     def random_state(self) -> Callable[[], AbstractContextManager[Any]]:
         return randomness.random_state()
+
+    def generator_position(self) -> Any:
+        return [state.cpu().numpy().tobytes() for state in randomness.states().values()]

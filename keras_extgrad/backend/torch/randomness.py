@@ -15,10 +15,14 @@ from keras_extgrad.values.types import Tensor
 
 
 def random_state() -> Callable[[], AbstractContextManager[Any]]:
+    return functools.partial(pytorch.drawing_from, states())
+
+
+def states() -> dict[torch.device, Tensor]:
     # Asking CUDA for a state would start it, also for a model on the CPU.
     started = [d for d in pytorch.accelerators() if d.type != "cuda" or torch.cuda.is_initialized()]
     devices = pytorch.CPU, *filter(pytorch.can_rewind, started)
-    return functools.partial(pytorch.drawing_from, {d: pytorch.get_state(d) for d in devices})
+    return {device: pytorch.get_state(device) for device in devices}
 
 
 class Draws:
