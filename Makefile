@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 BACKENDS ?= jax torch
-BENCHMARKS ?= core backends anywhere stages toolbox reading privacy derivatives split split_load
+BENCHMARKS ?= core backends anywhere stages toolbox losses reading privacy derivatives split split_load
 
 # Packages are installed uncompiled, so that only the modules in use are compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE

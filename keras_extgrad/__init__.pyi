@@ -10,9 +10,14 @@ from .hooks.basic import Scale as Scale
 from .hooks.basic import Stop as Stop
 from .hooks.clip import Clip as Clip
 from .hooks.feedback import DirectFeedback as DirectFeedback
+from .hooks.losses.combine import CombineLosses as CombineLosses
+from .hooks.losses.directions import MGDA as MGDA
+from .hooks.losses.directions import CAGrad as CAGrad
+from .hooks.losses.directions import UPGrad as UPGrad
+from .hooks.losses.gradnorm import GradNorm as GradNorm
+from .hooks.losses.pcgrad import PCGrad as PCGrad
 from .hooks.monitor.hook import Monitor as Monitor
 from .hooks.noise import Noise as Noise
-from .hooks.pcgrad import PCGrad as PCGrad
 from .hooks.schedules import DANNSchedule as DANNSchedule
 from .hooks.supply import Supply as Supply
 from .hooks.synthetic.hook import SyntheticGradient as SyntheticGradient

@@ -7,6 +7,7 @@ import keras
 from keras import ops
 
 from keras_extgrad.hooks.entries import map_entries
+from keras_extgrad.hooks.on_host import HostCalls
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, read_only
 from keras_extgrad.protocol.settings import Setting
@@ -76,16 +77,37 @@ class Lambda(GradientHook):
         fn: Written in `keras.ops`. A saved `lambda` loads only with `safe_mode=False`; a function
             registered with `keras.saving.register_keras_serializable` always does.
         at: The sites. The default is the model's output.
+        host: Whether `fn` is plain Python, which gets NumPy arrays, in `ctx` too. What it logs
+            appears at the end of each epoch.
         name: The hook's name.
     """
 
     def __init__(
-        self, fn: Callable[[Any, Context], Any], *, at: Any = None, name: str | None = None
+        self,
+        fn: Callable[[Any, Context], Any],
+        *,
+        at: Any = None,
+        host: bool = False,
+        name: str | None = None,
     ) -> None:
         super().__init__(at=at, name=name)
         if not callable(fn):
             raise TypeError(f"Hook '{self.name}' needs a function `fn(grad, ctx)`, but got {fn!r}.")
-        self.fn = fn
+        self.fn, self.uses_host, self._host = fn, host, HostCalls(self.name)
 
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
-        return self.fn(grad, ctx)
+        if not self.uses_host:
+            return self.fn(grad, ctx)
+
+        def edit(grad: Any, ctx: Any) -> Any:
+            result = self.fn(grad, ctx)
+            return grad if result is None else result
+
+        shown = {"activation": ctx.activation, "output": ctx.output}
+        edited, loss = self._host.gradient(edit, grad, grad, ctx, **shown)
+        ctx.check_finite(edited, "The gradient")
+        ctx.report_loss(loss)
+        return edited
+
+    def callbacks(self) -> list[keras.callbacks.Callback]:
+        return [self._host] if self.uses_host else []

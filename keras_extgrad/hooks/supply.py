@@ -1,26 +1,17 @@
 """Starts backprop from a gradient that was computed elsewhere."""
 
-import collections
-import contextlib
-import types
 from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
-from keras_extgrad import host as hosts
 from keras_extgrad.hooks import axes
+from keras_extgrad.hooks.on_host import HostCalls
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.values import tensors
 from keras_extgrad.values.structure import map_present
-
-_SEEN_BY_HOST = (
-    *("name", "call_index", "training", "batch_size"),
-    *("x", "y", "sample_weight", "mask", "output_gradient"),
-)
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -61,13 +52,14 @@ class Supply(GradientHook):
             raise ValueError(f"`mode` of hook '{self.name}' is {mode!r}. Use 'replace' or 'add'.")
         self.fn, self.mode, self.per_example = fn, mode, per_example
         self.uses_host, self.needs_labels = host and fn is not None, fn is None
-        self._host_logs = _HostLogs()
+        self._host = HostCalls(self.name)
 
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
         if self.fn is None:
             supplied = ctx.y
         elif self.uses_host:
-            supplied = self._from_host(grad, ctx)
+            supplied, loss = self._host.gradient(self.fn, ctx.output, grad, ctx)
+            ctx.report_loss(loss)
         else:
             supplied = self.fn(ctx.output, ctx)
         supplied = ctx.conform(supplied, grad, "The gradient", optional=False)
@@ -77,38 +69,8 @@ class Supply(GradientHook):
         supplied = ctx.pull_back(supplied)
         return supplied if self.mode == "replace" else map_present(ops.add, grad, supplied)
 
-    def _from_host(self, grad: Any, ctx: Context) -> Any:
-        subject = f"The gradient of '{self.name}' at '{ctx.name}'"
-        present = map_present(lambda _: True, grad)
-
-        def call(activation: Any, seen: dict[str, Any]) -> tuple[Any, float]:
-            assert self.fn is not None
-            losses: list[float] = []
-            host_ctx = types.SimpleNamespace(
-                **seen,
-                activation=activation,
-                output=activation,
-                report_loss=lambda value: losses.append(tensors.to_numpy(value).mean()),
-                log=lambda key, *args, **kwargs: self._host_logs.add(
-                    f"{self.name}/{key}", *args, **kwargs
-                ),
-            )
-            like = map_present(lambda _, leaf: leaf, present, activation)
-            return tensors.match(self.fn(activation, host_ctx), like, subject), sum(losses, 0.0)
-
-        activation = keras.tree.map_structure(
-            lambda leaf, flag: tensors.widen(leaf) if flag else leaf, ctx.output, present
-        )
-        seen = {name: getattr(ctx, name) for name in _SEEN_BY_HOST}
-        with contextlib.suppress(ValueError):  # Under `attach`, no one need be counting.
-            seen["step"] = ctx.step
-        like = grad, keras.KerasTensor((), "float32")
-        supplied, loss = hosts.call(call, (activation, seen), like, what=subject)
-        ctx.report_loss(loss)
-        return supplied
-
     def callbacks(self) -> list[keras.callbacks.Callback]:
-        return [self._host_logs] if self.uses_host else []
+        return [self._host] if self.uses_host else []
 
 
 def _average(gradient: Any, ctx: Context) -> Any:
@@ -138,20 +100,3 @@ def _average(gradient: Any, ctx: Context) -> Any:
         return leaf / ops.cast(ctx.batch_size, leaf.dtype)
 
     return map_present(average, gradient, weights)
-
-
-class _HostLogs(keras.callbacks.Callback):
-    """Averages what a host function logs, whose keys no compiled step can know ahead."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.sums: dict[str, Any] = collections.defaultdict(lambda: np.zeros(2))
-
-    def add(self, key: str, value: Any, *, weight: float = 1, progress: bool = True) -> None:
-        self.sums[key] += tensors.to_numpy(value).mean() * weight, weight
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self.sums.clear()
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        logs.update({key: float(total / weight) for key, (total, weight) in self.sums.items()})

@@ -90,7 +90,7 @@ class Examples:
         part, plan, norms = self._part, self._plan, self.norms()
         phase = Phase(part, plan.network.step, training=self._options["training"])
         phase.hooks, phase.statistics = plan.hooks, self._layout.statistics
-        phase.by_hand = self._options["by_hand"]
+        phase.by_hand, phase.losses = self._options["by_hand"], self.passed.objective.terms
         # Asking costs nothing where the values are at hand, and saves masking every tensor.
         can_ask = not backend.compiler.tracing() and backend.values.is_on_host(norms)
         are_finite, factors = can_ask and bool(ops.all(ops.isfinite(norms))), ops.ones_like(norms)

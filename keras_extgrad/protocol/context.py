@@ -64,6 +64,7 @@ class Phase:
     """
 
     output_gradient: Nested = None
+    losses: dict[str, Tensor] | None = None
     missed: str | None = None
     hooks: tuple[Any, ...] | None = None
     statistics: tuple[str, ...] | None = None
@@ -191,6 +192,16 @@ class Context:
     def output_gradient(self) -> Nested:
         """The gradient at the model's output, after the hooks there. Backward passes only."""
         return self._given("output_gradient", self._phase.output_gradient)
+
+    @property
+    def losses(self) -> Any:
+        """Each output's compiled loss by name, with its loss weight, from the backward pass on.
+
+        In the backward pass of a micro-batch or a replica, these are its rows' part of the whole
+        batch's. It is `None` if the step did not start from those losses.
+        """
+        losses = self._given("losses", self._phase.losses or None)
+        return losses and {name: backend.autodiff.detach(value) for name, value in losses.items()}
 
     @property
     def loss_scale(self) -> Tensor:

@@ -63,6 +63,8 @@ class ModelSpec:
         outputs: Its outputs.
         sites: The activation at each of the hook's sites, by name.
         output_sites: The names of those sites whose activation is the model's whole output.
+        weights: The trainable weights of the layers in the hook's `at`, or all if it was left out.
+            `on_weight_gradients` sees those of them that a gradient reaches.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class ModelSpec:
     ) -> None:
         self.inputs, self.labels, self.outputs, self.sites = inputs, labels, outputs, sites
         self.output_sites: set[str] = set()
+        self.weights: list[keras.Variable] = []
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")

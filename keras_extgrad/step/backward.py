@@ -73,6 +73,7 @@ def run(
         loss=with_reported(parts.values_of(forward.part, loss), ledger),
         ledger=ledger.without("loss", "activation"),
         by_loss=by_loss,
+        losses=parts.values_of(forward.part, backward.losses),
     )
     return dataclasses.replace(result, pending=pending)
 
@@ -113,6 +114,7 @@ class Backward(Pull):
         super().__init__(forward.route, forward.part, **forward.route.scaling(forward.part))
         self._forward, self.single, self._singles = forward, single, singles or {}
         self.from_loss, self.regularize = from_loss, regularize
+        self.losses = forward.objective.terms if from_loss else None
         self._to_combine: dict[Hashable, Tensors] = {}
 
     def pull(

@@ -41,15 +41,16 @@ def over_replicas(pending: Pending) -> Pending:
     """The sum of all replicas' steps, less their own assignments."""
     if backend.replicas.count() == 1:
         return pending
-    summed = pending.weights, pending.loss, pending.rows, pending.by_loss
+    summed = pending.weights, pending.loss, pending.rows, pending.by_loss, pending.losses
     backend.replicas.check_alike(_layout(pending))
     leaves, skeleton = structure.flatten(summed)
-    weights, loss, rows, by_loss = structure.unflatten(skeleton, backend.replicas.all_sum(leaves))
+    leaves = backend.replicas.all_sum(leaves)
+    weights, loss, rows, by_loss, losses = structure.unflatten(skeleton, leaves)
     for index, value in enumerate(pending.weights or ()):
         if value is not None and is_overwritten(pending.variables, index):
             weights[index] = ops.max(backend.replicas.all_gather(value[None]), axis=0)
     ledger = ledger_over_replicas(pending.ledger)
-    sums = {"weights": weights, "loss": loss, "rows": rows, "by_loss": by_loss}
+    sums = {"weights": weights, "loss": loss, "rows": rows, "by_loss": by_loss, "losses": losses}
     return dataclasses.replace(pending, ledger=ledger, updates={}, **sums)
 
 

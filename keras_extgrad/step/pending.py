@@ -25,6 +25,7 @@ class Pending:
         updates: Assignments of the forward pass that wait for the step, such as moving means.
         by_loss: Each loss's weight gradients, if a hook combines them.
         from_outside: Whether a user's code wrote the gradients, so that they need checking.
+        losses: Each output's weighted loss by name, if a backward pass has started from them.
         idle: The `id` of each hook that has had no part in the step, and gets none in the update.
     """
 
@@ -37,10 +38,12 @@ class Pending:
     by_loss: dict[str, Tensors] = dataclasses.field(default_factory=dict)
     from_outside: bool = False
     idle: frozenset[int] = frozenset()
+    losses: dict[str, Tensor] | None = None
 
     def __add__(self, other: "Pending") -> "Pending":
         variables = self.variables or other.variables
         names = {**self.by_loss, **other.by_loss}
+        ours, theirs = self.losses or {}, other.losses or {}
         return Pending(
             _add_lists(self.weights, other.weights, variables),
             variables,
@@ -51,6 +54,7 @@ class Pending:
             {n: _add_lists(self.by_loss.get(n), other.by_loss.get(n), variables) for n in names},
             self.from_outside or other.from_outside,
             self.idle & other.idle,
+            {name: autodiff.add(ours.get(name), theirs.get(name)) for name in ours | theirs},
         )
 
     def __mul__(self, factor: Any) -> "Pending":
@@ -58,8 +62,8 @@ class Pending:
             gradient if is_overwritten(self.variables, index) else scaled(gradient, factor)
             for index, gradient in enumerate(self.weights)
         ]
-        loss, by_loss = scaled((self.loss, self.by_loss), factor)
-        changes = {"weights": weights, "loss": loss, "by_loss": by_loss}
+        loss, by_loss, losses = scaled((self.loss, self.by_loss, self.losses), factor)
+        changes = {"weights": weights, "loss": loss, "by_loss": by_loss, "losses": losses}
         return dataclasses.replace(self, ledger=self.ledger.scaled(factor), **changes)
 
 

@@ -150,6 +150,10 @@ class Plan:
         hook.spec.output_sites = {
             p.name for k, p in places.items() if k in survey.outline.at_output
         }
+        own, weights = self.weights_seen_by(hook), self.model.trainable_weights
+        hook.spec.weights = [
+            w for w in weights if (not hook.at or id(w) in own) and not w.overwrite_with_gradient
+        ]
 
     def build(self, hook: GradientHook) -> None:
         """Builds a hook that has its `spec`."""

@@ -151,6 +151,7 @@ class Pull(Phase):
         """This pass inside a compiled loop, from which its ledger has to be carried out."""
         inner = copy.copy(self)
         inner.ledger, inner.output_gradient, inner.in_loop = Ledger(), None, True
+        inner.losses = None
         return inner
 
     def through_hooks(self, node: Node, shown: Shown) -> Tensors:
@@ -196,7 +197,7 @@ class Pull(Phase):
         return replace(node, flat, lend(hook.on_gradient, node.nest(flat), ctx), ctx)
 
     def _way_out(self, missed: str) -> str | None:
-        if self.in_loop and missed == "output_gradient":
+        if self.in_loop and missed in ("output_gradient", "losses"):
             return "inside a compiled loop. Give the recurrent layer `unroll=True`."
         return None
 

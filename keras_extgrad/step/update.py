@@ -83,7 +83,11 @@ def _track(plan: Plan, loss: Tensor, rows: Any) -> None:
 def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[str, Tensor]:
     """The step for the whole batch. `commit` makes the assignments of its forward pass."""
     plan, scaling, weights = update.plan, loss_scale.of(update.optimizer), list(pending.variables)
-    new_phase = functools.partial(Phase, Part(size=pending.rows), plan.network.step, **scaling)
+
+    def new_phase() -> Phase:
+        phase = Phase(Part(size=pending.rows), plan.network.step, **scaling)
+        phase.losses = pending.losses
+        return phase
 
     phase = new_phase()
     if pending.from_outside:

@@ -1,0 +1,1 @@
+"""Hooks that balance the losses of several outputs."""
