@@ -1,8 +1,9 @@
 """Control flow, checks and host calls that work eagerly, in a graph and under XLA."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -48,8 +49,14 @@ class Compiler(interface.Compiler):
     def this_trace(self) -> Callable[[], AbstractContextManager[Any]]:
         return functools.partial(graph.entering, graph.current())
 
-    def outside_trace(self) -> AbstractContextManager[Any]:
-        return tf.init_scope()
+    @contextlib.contextmanager
+    def outside_trace(self) -> Iterator[None]:
+        # A `tf.function` that has seen a variable being made would trace itself a second time.
+        def unseen(create: Callable[..., Any], **options: Any) -> Any:
+            return create(**{**options, "experimental_enable_variable_lifting": False})
+
+        with tf.init_scope(), tf.variable_creator_scope(unseen):
+            yield
 
     def can_raise(self) -> bool:
         return not graph.under_xla()
