@@ -12,6 +12,7 @@ nav:
       - outside.md
       - second-order.md
       - toolbox.md
+      - losses.md
       - per-example.md
       - privacy.md
       - stages.md
