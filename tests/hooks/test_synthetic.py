@@ -1,3 +1,6 @@
+import re
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -255,6 +258,45 @@ def test_the_default_learns_at_any_batch_size_scale_and_rank(shape, size, steps)
     assert 0.6 < np.linalg.norm(predicted) / np.linalg.norm(true) < 1.4
 
 
+def test_flatten_trains_an_image_as_the_default_does_the_same_values_in_a_vector(tmp_path):
+    def trained(shape, **options):
+        keras.utils.set_random_seed(0)
+        stack = [layers.Dense(12, "tanh"), layers.Reshape(shape, name="site"), layers.Flatten()]
+        net = keras.Sequential([keras.Input((3,)), *stack, layers.Dense(3)])
+        optimizer = keras.optimizers.SGD(0.01)  # Adam would hide a wrong scale.
+        hook = kx.SyntheticGradient(None, optimizer, conditional=True, at="site", **options)
+        model = compiled(hook, net=net)
+        train(model, BATCHES)
+        return model
+
+    image = trained((2, 3, 2), flatten=True)
+    assert_close(image.get_weights(), trained((12,)).get_weights())
+    assert_resumes(image, BATCHES[:4], tmp_path)
+
+
+def fit_noise(hook, y):
+    """Six epochs of 50 steps in three calls, on a model that stands still."""
+    model = compiled(hook, net=mlp(4, 2), optimizer=keras.optimizers.SGD(0.0), loss="mse")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            model.fit(normal(len(y), 3), y, batch_size=32, epochs=2, **FIT)
+    return [str(found.message) for found in caught if "cosine" in str(found.message)]
+
+
+def test_predictions_that_stay_unaligned_get_one_warning_with_the_remedy():
+    unforeseeable = 100 * normal(1600, 2, seed=1)
+    [message] = fit_noise(kx.SyntheticGradient(at="d1", name="sg"), unforeseeable)
+    assert re.search(r"'sg' at 'd1'.* 200 steps.*learning rate.*`conditional=True`", message)
+    assert "flatten" not in message
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize("options", [{"conditional": True}, {"mix": 1}], ids=["aligned", "unused"])
+def test_predictions_that_are_aligned_or_unused_get_no_warning(options):
+    assert not fit_noise(kx.SyntheticGradient(at="d1", **options), 100 * normal(1600, 2, seed=1))
+
+
 CLASSES = np.arange(24) % 3
 
 
@@ -297,6 +339,15 @@ def test_a_site_with_several_tensors_and_a_mask_gets_no_gradient_in_the_padding(
     [
         (lambda: kx.SyntheticGradient(mix=1.5), ValueError, "`mix`.* from 0 to 1, but is 1.5"),
         (lambda: kx.SyntheticGradient(mix=-0.1), ValueError, "`mix`"),
+        (lambda: kx.SyntheticGradient(mlp(4), flatten=True), ValueError, "`flatten=True`.*'net'"),
+        (
+            lambda: compiled(
+                kx.SyntheticGradient(flatten=True),
+                net=keras.Sequential([keras.Input((None, 3)), layers.Dense(2)]),
+            ),
+            ValueError,
+            r"`flatten=True`.*\(None, None, 2\)",
+        ),
         (lambda: kx.SyntheticGradient(ops.tanh), TypeError, "must be a Keras model"),
         (
             lambda: compiled(kx.SyntheticGradient(keras.Sequential([layers.Dense(1)]), at="d1")),

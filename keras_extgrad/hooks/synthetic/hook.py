@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_extgrad.derivatives import Linearized, vjp
 from keras_extgrad.hooks import axes, entries
-from keras_extgrad.hooks.synthetic import labels
+from keras_extgrad.hooks.synthetic import alignment, labels
 from keras_extgrad.hooks.synthetic.interface import Interface
 from keras_extgrad.model.standalone import StandaloneHook
 from keras_extgrad.protocol.context import Context
@@ -24,7 +24,7 @@ class SyntheticGradient(StandaloneHook):
     A synthesizer reads the activation, and learns by regression on the gradient that arrives.
     Below another such site that is the other's prediction, so the sites bootstrap from each other.
     The regression reaches no weight of the model. The hook logs its `loss` and the `cosine`
-    between the prediction and the arriving gradient.
+    between the prediction and the arriving gradient. If that stays low, `fit` warns once.
 
     The synthesizer's target is the gradient of each example's own loss, over the running root
     mean square of those. So its task is the same at any batch size, depth and scale of the loss.
@@ -43,6 +43,8 @@ class SyntheticGradient(StandaloneHook):
             synthetic, 1 is backprop. A number or a schedule.
         num_classes: For class indices. The default is the width of the model's output. Where no
             such output is known, an index becomes four one-hot digits in base 32.
+        flatten: Whether the default synthesizer reads an image or a sequence as one vector. That
+            suits a site below a `Flatten`, where each position has a gradient of its own kind.
         at: The sites. The default is the model's output.
         name: The hook's name.
     """
@@ -58,6 +60,7 @@ class SyntheticGradient(StandaloneHook):
         mix: Any = 0.0,
         *,
         num_classes: int | None = None,
+        flatten: bool = False,
         at: Any = None,
         name: str | None = None,
     ) -> None:
@@ -71,7 +74,13 @@ class SyntheticGradient(StandaloneHook):
             raise TypeError(f"`mix` of hook '{self.name}' must be a number or a schedule.")
         if num_classes is not None and num_classes < 2:
             raise ValueError(f"`num_classes` of '{self.name}' is {num_classes}. Give 2 or more.")
+        if flatten and synthesizer is not None:
+            raise ValueError(
+                f"Hook '{self.name}' has `flatten=True`, which is for the default synthesizer, but "
+                f"also the `synthesizer` '{synthesizer.name}'. Put a `Flatten` layer into that."
+            )
         self.synthesizer, self.mix, self.num_classes = synthesizer, mix, num_classes
+        self.flatten, self._cosines = flatten, alignment.Cosines()
         self.conditional = self.needs_labels = conditional
         self.optimizer = keras.optimizers.get(optimizer or keras.optimizers.Adam(3e-3))
         self.interfaces: list[Interface] = []
@@ -92,7 +101,9 @@ class SyntheticGradient(StandaloneHook):
             y, classes = spec.labels, labels.class_counts(spec.labels, outputs, self.num_classes)
         networks = [self.synthesizer, *(_copy(self.synthesizer) for _ in range(len(shapes) - 1))]
         self.interfaces = [
-            Interface(activation, y, classes, network, subject=f"Hook '{self.name}' at '{site}'")
+            Interface(
+                activation, y, classes, network, self.flatten, f"Hook '{self.name}' at '{site}'"
+            )
             for (site, activation), network in zip(spec.sites.items(), networks, strict=True)
         ]
         if weights := [w for interface in self.interfaces for w in interface.trainable_weights]:
@@ -127,6 +138,9 @@ class SyntheticGradient(StandaloneHook):
                     weights.append(weight)
         if weights:
             self.optimizer.apply(gradients, weights)
+
+    def callbacks(self) -> list[keras.callbacks.Callback]:
+        return [] if self.mix == 1 else [alignment.WarnIfUnaligned(self, self._cosines)]
 
     def predict(
         self, activation: Any, y: Any = None, *, sample_weight: Any = None, at: Any = None
@@ -215,7 +229,7 @@ class SyntheticGradient(StandaloneHook):
         errors = [p - t for p, t in zip(predictions, targets, strict=True)]
 
         # Half the squared error, summed over the features and averaged over rows and positions.
-        seeds = [error * (share / _vectors(error)) for error in errors]
+        seeds = [error * (share / self._vectors(error)) for error in errors]
         _, grads = run.backward((seeds, [share * ops.ones_like(p) for p in penalties]))
 
         size = sum(ops.cast(ops.size(target), interface.dtype) for target in targets)
@@ -242,18 +256,17 @@ class SyntheticGradient(StandaloneHook):
         if counters:
             ctx.collect(f"counters {index}", counters)
 
+    def _vectors(self, tensor: Any) -> Any:
+        """The number of rows times that of positions."""
+        leading = 1 if self.flatten else max(len(tensor.shape) - 1, 1)
+        return ops.cast(math.prod(ops.shape(tensor)[:leading]), tensor.dtype)
+
 
 def _nest(leaves: list[Any], like: Any) -> Any:
     """`leaves` in the places of the tensors of `like`."""
     remaining = iter(leaves)
     flat = [leaf if leaf is None else next(remaining) for leaf in keras.tree.flatten(like)]
     return keras.tree.pack_sequence_as(like, flat)
-
-
-def _vectors(tensor: Any) -> Any:
-    """The number of rows times that of positions."""
-    sizes = ops.shape(tensor)[: max(len(tensor.shape) - 1, 1)]
-    return ops.cast(math.prod(sizes), tensor.dtype)
 
 
 def _row_weights(sample_weight: Any) -> Any:

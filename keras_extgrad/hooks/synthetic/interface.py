@@ -1,5 +1,6 @@
 """The synthesizer of one site, with what adapts it to that site's tensors."""
 
+import math
 from typing import Any
 
 import keras
@@ -22,6 +23,7 @@ class Interface(keras.Layer):
         labels: That of the labels, or `None` if the prediction does without them.
         classes: What `labels.class_counts` says of them.
         network: The user's synthesizer, or `None` for one default for each tensor.
+        flatten: Whether a default reads each example as one vector.
         subject: Names the hook and the site in errors.
 
     Attributes:
@@ -29,10 +31,10 @@ class Interface(keras.Layer):
     """
 
     def __init__(
-        self, activation: Any, labels: Any, classes: Any, network: Any, *, subject: str
+        self, activation: Any, labels: Any, classes: Any, network: Any, flatten: bool, subject: str
     ) -> None:
         super().__init__(name="interface", dtype=keras.config.floatx())
-        self.classes, self.network, self.subject = classes, network, subject
+        self.classes, self.network, self.flatten, self.subject = classes, network, flatten, subject
         self.scale = self.add_weight(shape=(), initializer="ones", trainable=False, name="scale")
         self.count = self.add_weight(shape=(), initializer="zeros", trainable=False, name="count")
         self.built = True
@@ -49,6 +51,13 @@ class Interface(keras.Layer):
 
     def _default(self, activation: Any, labels: Any, random: np.random.Generator) -> Synthesizer:
         shape = activation.shape if len(activation.shape) > 1 else (None, 1)
+        if self.flatten:
+            if None in shape[1:]:
+                raise ValueError(
+                    f"{self.subject} has `flatten=True`, which needs a fixed size, but the "
+                    f"activation has shape {shape}. Fix the size of the inputs, or leave that out."
+                )
+            shape = None, math.prod(shape[1:])
         if shape[-1] is None:
             raise ValueError(
                 f"{self.subject} needs a fixed number of features, but the activation has shape "
@@ -97,7 +106,8 @@ class Interface(keras.Layer):
         )
 
         def with_labels(leaf: Any) -> list[Any]:
-            leaf = leaf if len(leaf.shape) > 1 else ops.expand_dims(leaf, -1)
+            if self.flatten or len(leaf.shape) == 1:
+                leaf = ops.reshape(leaf, (-1, math.prod(leaf.shape[1:])))
             if self.classes is None:
                 return [leaf]
             return [leaf, label_codes.features(labels, self.classes, leaf)]
@@ -105,7 +115,7 @@ class Interface(keras.Layer):
         if self.network is None:
             pairs = zip(self.defaults, present(activation), strict=True)
             found = [(network(*with_labels(leaf)), leaf) for network, leaf in pairs]
-            return [out if len(leaf.shape) > 1 else out[:, 0] for out, leaf in found]
+            return [ops.reshape(output, ops.shape(leaf)) for output, leaf in found]
         if self._joins:
             inputs = map_present(lambda leaf: ops.concatenate(with_labels(leaf), -1), activation)
         else:
