@@ -8,6 +8,7 @@ from keras import layers, ops
 import keras_extgrad as kx
 from tests import native
 from tests.conftest import BACKEND
+from tests.fuzz.races import races
 from tests.oracles import ScaleGradient, after_steps, assert_close, normal, seeded
 
 pytestmark = pytest.mark.default_modes
@@ -85,3 +86,14 @@ def test_each_pass_through_remat_reads_its_own_weights(way):
     for _ in range(2 * (way != "parts")):
         model.apply_gradients(model.record(X, Y, snapshot=way == "snapshot").backward())
     assert_close(model.get_weights(), expected)
+
+
+@pytest.mark.needs("graph")
+@pytest.mark.parametrize("parts", [1, 2])
+def test_no_update_overtakes_a_recomputation_as_it_can_in_stock_fit(parts):
+    def races_of(model):
+        model.compile("sgd", "mse", jit_compile=False)
+        return races(lambda: model.fit(X, Y, batch_size=5, verbose=0))
+
+    assert races_of(Wrapping(keras.remat))
+    assert not races_of(kx.ExtGradModel(Wrapping(keras.remat), micro_batches=parts))

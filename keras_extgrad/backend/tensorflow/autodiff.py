@@ -34,7 +34,7 @@ class Pullback:
             return [None] * len(wanted)
         targets, gradients = map(list, zip(*seeded, strict=True))
         self._is_shared |= keep
-        with cudnn.keeping_reserve(self._is_shared):
+        with cudnn.keeping_reserve(self._is_shared), graph.keeping_order():
             return self.tape.gradient(targets, [self.sources[i] for i in wanted], gradients)
 
     def rehearse(self) -> None:

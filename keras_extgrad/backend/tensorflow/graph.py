@@ -71,6 +71,22 @@ def keeping_effects() -> Iterator[None]:
             graph.control_outputs.append(op)
 
 
+@contextlib.contextmanager
+def keeping_order() -> Iterator[None]:
+    """Keeps a weight from being updated before the backward pass has read it.
+
+    A derivative such as that of `tf.recompute_grad` reads weights anew, and sends all its results
+    through one IdentityN. The graph optimiser drops the edges from those readings to the updates,
+    since the node implies them, and would then drop the node.
+    """
+    graph: Any = current()
+    before = None if graph is None else graph.num_operations()
+    yield
+    for op in () if before is None else graph.get_operations()[before:]:
+        if op.type == "IdentityN":
+            op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+
+
 def under_xla() -> bool:
     return current() is not None and tf.__internal__.get_enclosing_xla_context() is not None
 
