@@ -9,7 +9,7 @@ BENCHMARKS ?= core backends anywhere stages toolbox losses reading privacy deriv
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-backends test-device test-docs test-slow test-fuzz test-pretrained test-versions \
-	test-install lint docs bench
+	test-install lint docs bench bench-quick
 
 demo: $(VENV)/.demo  ## Train on handwritten digits through hooks.
 	$(BIN)/python examples/demo.py
@@ -54,6 +54,9 @@ docs: $(VENV)/.dev  ## Builds the manual into site/.
 
 bench: $(VENV)/.dev  ## Prints the tables of docs/benchmarks.md. BENCHMARKS picks some.
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit 1; done
+
+bench-quick:  ## A rough form of the main tables, in about five minutes.
+	ROUNDS=3 $(MAKE) bench BENCHMARKS="core backends anywhere toolbox losses derivatives split"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,5 @@
 """What hooks cost under a loop of one's own and in a cell, and how fast `kx.grad` is."""
 
-import json
-import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +10,15 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from benchmarks import models
-from benchmarks.harness import TIME_COLUMNS, Seconds, compare, print_table, rows_from, time_row
+from benchmarks.harness import (
+    TIME_COLUMNS,
+    Seconds,
+    compare,
+    on_backends,
+    print_table,
+    run,
+    time_row,
+)
 from benchmarks.models import LARGE, LOSS
 
 BACKEND = keras.config.backend()
@@ -146,12 +152,8 @@ def rows() -> Iterator[tuple[str, ...]]:
 
 
 def main() -> None:
-    found = (
-        rows_from("benchmarks.anywhere", "measure", KERAS_BACKEND=backend)
-        for backend in ("tensorflow", "jax")
-    )
-    print_table(TIME_COLUMNS, (row for part in found for row in part))
+    print_table(TIME_COLUMNS, on_backends(rows, ["tensorflow", "jax"]))
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(rows()))) if sys.argv[1:] == ["measure"] else main()
+    run(main, rows)

@@ -1,57 +1,36 @@
-"""What hooks cost on each backend, and which backend is fastest for each job."""
+"""What hooks cost on each backend, in `fit` and by hand."""
 
-import json
-import statistics
-import sys
 from collections.abc import Iterator
 
-from benchmarks.harness import TIME_COLUMNS, compare, print_table, rows_from, seconds, time_row
+import keras
+import torch
 
-BACKENDS = ("tensorflow", "jax", "torch")
+import keras_extgrad as kx
+from benchmarks.harness import TIME_COLUMNS, compare, on_backends, print_table, run, time_row
+from benchmarks.models import CONVNET, LARGE, SMALL, Workload
 
-
-def measure() -> None:
-    """Prints the results for the backend of this process as JSON."""
-    import keras
-
-    import keras_extgrad as kx
-    from benchmarks.models import CONVNET, LARGE, SMALL
-
-    rows, milliseconds = [], {}
-    for work, target in ((SMALL, 1.10), (LARGE, 1.05), (CONVNET, None)):
-        hooks = [kx.Scale(0.5, at=site) for site in ("d1", "d2", "d3")]
-        ours = work.fitting(kx.ExtGradModel(work.net(), hooks=hooks))
-        found = compare(ours, work.fitting(work.net()))
-        name = f"`fit`, three hooks, {work.name}, {keras.config.backend()}"
-        rows.append(time_row(name, "stock `fit`", found, target, steps=work.steps))
-        milliseconds[f"`fit`, three hooks, {work.name}"] = 1000 * found.ours / work.steps
-
-    for work in (SMALL, LARGE):
-        model, x = kx.ExtGradModel(work.net()), keras.ops.convert_to_tensor(work.batches()[0][0])
-        model.compile("adam")
-
-        def steps(model: kx.ExtGradModel = model, x: object = x) -> None:
-            for _ in range(16):
-                run = model.record(x)
-                model.apply_gradients(run.backward(run.output / 1000, inputs=False))
-            model.weights[0].numpy()
-
-        name = f"`record`, `backward`, `apply_gradients`, {work.name}"
-        milliseconds[name] = 1000 * statistics.median(seconds(steps) for _ in range(21)) / 16
-    print(json.dumps([[*rows, *by_hand_rows()], milliseconds]))
+BACKEND = keras.config.backend()
+Row = tuple[str, ...]
 
 
-def by_hand_rows() -> Iterator[tuple[str, ...]]:
-    import keras
-    import torch
+def in_fit(work: Workload, target: float | None) -> Row:
+    hooks = [kx.Scale(0.5, at=site) for site in ("d1", "d2", "d3")]
+    ours = work.fitting(kx.ExtGradModel(work.net(), hooks=hooks))
+    found, name = compare(ours, work.fitting(work.net())), f"`fit`, three hooks, {work.name}"
+    return time_row(f"{name}, {BACKEND}", "stock `fit`", found, target, steps=work.steps)
 
-    import keras_extgrad as kx
-    from benchmarks.models import LARGE
 
-    batches = [(x, x[:, :10] / 1000) for x, _ in LARGE.batches()]
-    net, theirs = LARGE.torch_net(), keras.tree.map_structure(torch.tensor, batches)
-    optimizer = torch.optim.Adam(net.parameters())
+def by_hand(work: Workload, target: float | None, jit_compile: bool | str = "auto") -> Row:
+    batches = [(x, x[:, :10] / 1000) for x, _ in work.batches()[: LARGE.steps]]
     ours = keras.tree.map_structure(keras.ops.convert_to_tensor, batches)
+    net, theirs = work.torch_net(), keras.tree.map_structure(torch.tensor, batches)
+    model, optimizer = kx.ExtGradModel(work.net()), torch.optim.Adam(net.parameters())
+    model.compile("adam", jit_compile=jit_compile)
+
+    def in_keras() -> None:
+        for x, gradient in ours:
+            model.apply_gradients(model.record(x).backward(gradient, inputs=False))
+        model.weights[0].numpy()
 
     def in_pytorch() -> None:
         for x, gradient in theirs:
@@ -59,35 +38,21 @@ def by_hand_rows() -> Iterator[tuple[str, ...]]:
             net(x).backward(gradient)
             optimizer.step()
 
-    backend = keras.config.backend()
-    target = {"tensorflow": 1.25, "jax": 1.0}.get(backend)
-    for jit in ["auto"] if backend == "jax" else ["auto", True]:
-        model = kx.ExtGradModel(LARGE.net())
-        model.compile("adam", jit_compile=jit)
-
-        def by_hand(model: kx.ExtGradModel = model) -> None:
-            for x, gradient in ours:
-                model.apply_gradients(model.record(x).backward(gradient, inputs=False))
-            model.weights[0].numpy()
-
-        name = f"`record`, `backward`, `apply_gradients`, large MLP, {backend}"
-        name += ", `jit_compile=True`" * (jit is True)
-        found = compare(by_hand, in_pytorch)
-        yield time_row(name, "PyTorch's `backward` and `step`", found, target, steps=LARGE.steps)
+    name = f"`record`, `backward`, `apply_gradients`, {work.name}, {BACKEND}"
+    name += ", `jit_compile=True`" * (jit_compile is True)
+    found = compare(in_keras, in_pytorch)
+    return time_row(name, "PyTorch's `backward` and `step`", found, target, steps=len(batches))
 
 
-def main() -> None:
-    results = {b: rows_from("benchmarks.backends", "measure", KERAS_BACKEND=b) for b in BACKENDS}
-    print_table(TIME_COLUMNS, [row for rows, _ in results.values() for row in rows])
-    times = {job: {b: results[b][1][job] for b in BACKENDS} for job in results[BACKENDS[0]][1]}
-    print_table(
-        ("Milliseconds for each step", *BACKENDS, "Fastest"),
-        [
-            (job, *(f"{t:.3g}" for t in by.values()), min(by, key=by.get))
-            for job, by in times.items()
-        ],
-    )
+def rows() -> Iterator[Row]:
+    for work, target in ((SMALL, 1.10), (LARGE, 1.05), (CONVNET, None)):
+        yield in_fit(work, target)
+    target = {"tensorflow": 1.25, "jax": 1.0}.get(BACKEND)
+    yield by_hand(SMALL, None)
+    yield by_hand(LARGE, target)
+    if BACKEND != "jax":
+        yield by_hand(LARGE, target, jit_compile=True)
 
 
 if __name__ == "__main__":
-    measure() if sys.argv[1:] == ["measure"] else main()
+    run(lambda: print_table(TIME_COLUMNS, on_backends(rows)), rows)

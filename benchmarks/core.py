@@ -2,9 +2,7 @@
 
 import dataclasses
 import gc
-import json
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -20,6 +18,7 @@ from benchmarks.harness import (
     compare,
     print_table,
     rows_from,
+    run,
     time_row,
     verdict,
 )
@@ -33,11 +32,11 @@ def hooked(work: Workload, sites: tuple[str, ...] = ("d1", "d2", "d3")) -> kx.Ex
 
 
 def repeat(step: Callable[..., object], batches: list) -> Callable[[], None]:
-    def run() -> None:
+    def epoch() -> None:
         for batch in batches:
             step(*batch)
 
-    return run
+    return epoch
 
 
 def two_tapes(work: Workload) -> Callable[..., None]:
@@ -163,9 +162,9 @@ def growth() -> Iterator[Row]:
     model, [(x, gradient), *_] = hooked(SMALL), converted(SMALL, tf.constant, gradients=True)
     resident = []
     for index in range(11_001):
-        run = model.record(x[: 1 + index % 32])
+        recorded = model.record(x[: 1 + index % 32])
         if index % 2:
-            run.backward(gradient[: 1 + index % 32])
+            recorded.backward(gradient[: 1 + index % 32])
         if index in (1000, 11_000):
             resident.append(psutil.Process().memory_info().rss / 2**20)
     what = "Growth in resident MiB over 10,000 `record` calls: 32 batch sizes, half abandoned"
@@ -177,9 +176,9 @@ def main() -> None:
     columns = "Peak memory", "Ours, MiB", "Stock, MiB", "Ratio", "Control", "Target"
     # Without oneDNN, a convolution's scratch space is ten times the rest, and varies by chance.
     environment = {**COUNTING_MEMORY, "TF_ENABLE_ONEDNN_OPTS": "1"}
-    print_table(columns, rows_from("benchmarks.core", "memory", **environment))
+    print_table(columns, rows_from(memory, **environment))
     print_table(("Growth", "Measured"), growth())
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(memory()))) if sys.argv[1:] == ["memory"] else main()
+    run(main, memory)

@@ -3,17 +3,20 @@
 Each checker runs on its own framework's Keras backend, in a process of its own.
 """
 
-import os
-import subprocess
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import numpy as np
+from keras import ops, tree
 
-from benchmarks.harness import print_table
+import keras_extgrad as kx
+from benchmarks.harness import on_backends, print_table, run
+from keras_extgrad import backend
+from tests.check import cases
 
+BACKEND = keras.config.backend()
 COLUMNS = (
     "Checker",
     "Backend",
@@ -28,11 +31,6 @@ Checker = Callable[[Any, list[Any]], bool | None]
 
 def as_function(layer: Any, args: list[Any]) -> tuple[Callable[..., Any], list[np.ndarray]]:
     """The layer as a pure function of its float inputs and weights, with one flat output."""
-    import keras
-    from keras import ops, tree
-
-    from keras_extgrad import backend
-
     layer(*args)
     leaves, same_draws = tree.flatten(args), backend.autodiff.random_state()
     floats = [leaf for leaf in leaves if leaf.dtype == "float32"]
@@ -51,8 +49,6 @@ def as_function(layer: Any, args: list[Any]) -> tuple[Callable[..., Any], list[n
 
 
 def ours(layer: Any, args: list[Any]) -> bool | None:
-    import keras_extgrad as kx
-
     report = kx.gradcheck(layer, *args)
     return None if report.inconclusive and not report.wrong else report.ok
 
@@ -76,9 +72,9 @@ def by_tensorflow(layer: Any, args: list[Any]) -> bool:
     return all(np.allclose(a, b, rtol=1e-2, atol=1e-3) for a, b in zip(exact, numeric, strict=True))
 
 
-def checkers(backend: str) -> Iterator[tuple[str, Checker]]:
+def checkers() -> Iterator[tuple[str, Checker]]:
     yield "`kx.gradcheck`", ours
-    if backend == "torch":
+    if BACKEND == "torch":
         yield "`torch.autograd.gradcheck`, defaults", by_torch()
         tuned = by_torch(eps=1e-3, rtol=1e-2, atol=1e-3)
         yield "`torch.autograd.gradcheck`, `eps=1e-3, rtol=1e-2, atol=1e-3`", tuned
@@ -86,11 +82,9 @@ def checkers(backend: str) -> Iterator[tuple[str, Checker]]:
         yield "`tf.test.compute_gradient`, compared at `rtol=1e-2, atol=1e-3`", by_tensorflow
 
 
-def count(backend: str) -> None:
-    from tests.check import cases
-
+def rows() -> Iterator[tuple[str, ...]]:
     warnings.simplefilter("ignore")
-    for name, check in checkers(backend):
+    for name, check in checkers():
         failed = [layer for layer in cases.STOCK if check(*cases.stock(layer)) is not True]
         passed = f"{len(cases.STOCK) - len(failed)} of {len(cases.STOCK)}"
         alarms = sum(check(*cases.planted(mistake)) is False for mistake in cases.MISTAKES)
@@ -98,16 +92,8 @@ def count(backend: str) -> None:
         if check(*cases.planted(None)) is not True:
             caught += ", but it rejects the right version too"
         hard = ", ".join(label for label, case in cases.HARD.items() if check(*case()) is not True)
-        print(name, backend, passed, caught, hard or "none", sep="\t", flush=True)
-
-
-def rows() -> Iterator[list[str]]:
-    for backend in ("tensorflow", "torch"):
-        command = [sys.executable, "-m", "benchmarks.gradcheck", backend]
-        environment = {**os.environ, "KERAS_BACKEND": backend}
-        lines = subprocess.check_output(command, env=environment, text=True).splitlines()
-        yield from (line.split("\t") for line in lines)
+        yield name, BACKEND, passed, caught, hard or "none"
 
 
 if __name__ == "__main__":
-    count(sys.argv[1]) if sys.argv[1:] else print_table(COLUMNS, rows())
+    run(lambda: print_table(COLUMNS, on_backends(rows, ["tensorflow", "torch"])), rows)

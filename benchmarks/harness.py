@@ -7,10 +7,14 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 Contender = Callable[[], object]
+Part = Callable[[], Iterable[Sequence[object]]]
+
+BACKENDS = ("tensorflow", "jax", "torch")
+MOST_ROUNDS = int(os.environ.get("ROUNDS", 21))
 
 # On some processors TensorFlow's default allocator keeps no statistics.
 COUNTING_MEMORY = {"TF_CPU_ALLOCATOR_USE_BFC": "true"}
@@ -40,7 +44,7 @@ def compare(ours: Contender, theirs: Contender, *, rounds: int = 21) -> Comparis
     """Calls `ours`, `theirs` and `theirs` again in rotating order, after a call each to warm up."""
     contenders = [ours, theirs, theirs]
     ours(), theirs()
-    times = [[0.0] * 3 for _ in range(rounds)]
+    times = [[0.0] * 3 for _ in range(min(rounds, MOST_ROUNDS))]
     for number, row in enumerate(times):
         for turn in range(3):
             index = (turn + number) % 3
@@ -65,10 +69,26 @@ def time_row(
     return ours, against, *times, *ratios, verdict(found.ratio, target)
 
 
-def rows_from(module: str, part: str, **environment: str) -> list[Any]:
-    """What `python -m <module> <part>` prints as JSON, for a part that needs its own process."""
-    command = [sys.executable, "-m", module, part]
-    return json.loads(subprocess.check_output(command, env={**os.environ, **environment}))
+def run(main: Callable[[], None], *parts: Part) -> None:
+    """Calls `main`, or in a process that `rows_from` has started, sends the rows of one part."""
+    if not sys.argv[1:]:
+        return main()
+    for row in {part.__name__: part for part in parts}[sys.argv[1]]():
+        print(json.dumps(row), flush=True)
+
+
+def rows_from(part: Part, **environment: str) -> Iterator[Any]:
+    """The rows of `part` as they are measured, in a process of its own."""
+    command = [sys.executable, "-m", sys.modules["__main__"].__spec__.name, part.__name__]
+    with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE) as process:
+        yield from map(json.loads, process.stdout)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+
+
+def on_backends(part: Part, backends: Iterable[str] = BACKENDS) -> Iterator[Any]:
+    for backend in backends:
+        yield from rows_from(part, KERAS_BACKEND=backend)
 
 
 def verdict(ratio: float, target: float | None) -> str:

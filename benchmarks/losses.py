@@ -1,7 +1,5 @@
 """`UPGrad` against TorchJD, on the large MLP with three heads."""
 
-import json
-import sys
 from collections.abc import Iterator
 
 import keras
@@ -51,10 +49,8 @@ def rows() -> Iterator[tuple[str, ...]]:
 
 
 def main() -> None:
-    backends = "tensorflow", "jax", "torch"
-    found = (harness.rows_from("benchmarks.losses", "rows", KERAS_BACKEND=b) for b in backends)
-    harness.print_table(harness.TIME_COLUMNS, (row for part in found for row in part))
+    harness.print_table(harness.TIME_COLUMNS, harness.on_backends(rows))
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(rows()))) if sys.argv[1:] else main()
+    harness.run(main, rows)

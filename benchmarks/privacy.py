@@ -1,8 +1,6 @@
 """The speed and memory of `DPSGD`, against Opacus and stock `fit`."""
 
-import json
 import statistics
-import sys
 from collections.abc import Iterator
 
 import keras
@@ -82,14 +80,11 @@ def memory() -> Rows:
 
 
 def main() -> None:
-    backends = "tensorflow", "jax", "torch"
-    found = (harness.rows_from("benchmarks.privacy", "speed", KERAS_BACKEND=b) for b in backends)
-    harness.print_table(harness.TIME_COLUMNS, (row for part in found for row in part))
+    harness.print_table(harness.TIME_COLUMNS, harness.on_backends(speed))
     options = {"KERAS_BACKEND": "tensorflow", **harness.COUNTING_MEMORY}
     columns = "Peak memory", "Ours, MiB", "Stock, MiB", "Ratio", "Control", "Target"
-    harness.print_table(columns, harness.rows_from("benchmarks.privacy", "memory", **options))
+    harness.print_table(columns, harness.rows_from(memory, **options))
 
 
 if __name__ == "__main__":
-    parts = {"speed": speed, "memory": memory}
-    print(json.dumps(list(parts[sys.argv[1]]()))) if sys.argv[1:] else main()
+    harness.run(main, speed, memory)

@@ -1,7 +1,6 @@
 """What `Monitor` costs, and integrated gradients against Captum."""
 
 import itertools
-import json
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +13,15 @@ from keras import layers
 from torch import nn
 
 import keras_extgrad as kx
-from benchmarks.harness import TIME_COLUMNS, Seconds, compare, print_table, rows_from, time_row
+from benchmarks.harness import (
+    TIME_COLUMNS,
+    Seconds,
+    compare,
+    on_backends,
+    print_table,
+    run,
+    time_row,
+)
 from benchmarks.models import LARGE, LOSS, SMALL, fit
 
 BACKEND = keras.config.backend()
@@ -104,18 +111,11 @@ def integrated_gradients() -> Rows:
         )
 
 
-PARTS = {part.__name__: part for part in (first_steps, embedding, monitor, integrated_gradients)}
-
-
 def main() -> None:
-    backends = "tensorflow", "jax", "torch"
-    runs = [("first_steps", "tensorflow"), ("embedding", "tensorflow")]
-    runs += [
-        (part, backend) for part in ("monitor", "integrated_gradients") for backend in backends
-    ]
-    found = (rows_from("benchmarks.reading", part, KERAS_BACKEND=backend) for part, backend in runs)
-    print_table(TIME_COLUMNS, (row for part in found for row in part))
+    parts = [on_backends(part, ["tensorflow"]) for part in (first_steps, embedding)]
+    parts += [on_backends(part) for part in (monitor, integrated_gradients)]
+    print_table(TIME_COLUMNS, itertools.chain(*parts))
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(PARTS[sys.argv[1]]()))) if sys.argv[1:] else main()
+    run(main, first_steps, embedding, monitor, integrated_gradients)

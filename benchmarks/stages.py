@@ -1,9 +1,7 @@
 """Memory and time of stages, recomputation and micro-batches, on TensorFlow's CPU devices."""
 
 import itertools
-import json
 import statistics
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -105,6 +103,7 @@ def against_the_first(
     for step in steps.values():
         step()
     peaks = {name: peak(step) for name, step in steps.items()}
+    rounds = min(rounds, harness.MOST_ROUNDS)
     times = [{name: seconds(step) for name, step in steps.items()} for _ in range(rounds)]
     first = next(iter(steps))
     for name in steps:
@@ -169,14 +168,16 @@ def tracing_row() -> tuple[str, ...]:
     return harness.time_row("tracing 40 recomputed stages", "tracing 4", found, 10)
 
 
-def overlap_row() -> tuple[str, ...]:
+def overlap_rows() -> Iterator[tuple[str, ...]]:
+    tf.config.threading.set_intra_op_parallelism_threads(1)  # Only a new process can.
+
     def contender(parts: int) -> Callable[[], object]:
         staged = kx.partition(dense_net(8, 512), at=2, devices=["CPU:0", "CPU:1"])
         return fitting(kx.ExtGradModel(staged, micro_batches=parts), batch(1024, 512), steps=4)
 
     found = harness.compare(contender(PARTS), contender(1))
     ours = "2 stages on 2 devices, 8 micro-batches, one thread for each op"
-    return harness.time_row(ours, "no micro-batches", found, 1 / 1.15, steps=4)
+    yield harness.time_row(ours, "no micro-batches", found, 1 / 1.15, steps=4)
 
 
 def embedding_row() -> tuple[str, ...]:
@@ -196,22 +197,19 @@ def embedding_row() -> tuple[str, ...]:
     return harness.time_row(name, "stock `fit`", found, 2, steps=steps)
 
 
+def time_rows() -> Iterator[tuple[str, ...]]:
+    yield overhead_row()
+    yield from harness.rows_from(overlap_rows)
+    yield tracing_row()
+    yield embedding_row()
+
+
 def main() -> None:
-    [cpu] = tf.config.list_physical_devices("CPU")
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    match sys.argv[1:]:
-        case ["memory"]:
-            print(json.dumps(list(memory_rows())))
-        case ["overlap"]:  # The number of threads is fixed when TensorFlow starts.
-            tf.config.threading.set_intra_op_parallelism_threads(1)
-            print(json.dumps([overlap_row()]))
-        case _:
-            memory = harness.rows_from("benchmarks.stages", "memory", **harness.COUNTING_MEMORY)
-            harness.print_table(MEMORY_COLUMNS, memory)
-            overlap = harness.rows_from("benchmarks.stages", "overlap")
-            rows = [overhead_row(), *overlap, tracing_row(), embedding_row()]
-            harness.print_table(harness.TIME_COLUMNS, rows)
+    harness.print_table(MEMORY_COLUMNS, harness.rows_from(memory_rows, **harness.COUNTING_MEMORY))
+    harness.print_table(harness.TIME_COLUMNS, time_rows())
 
 
 if __name__ == "__main__":
-    main()
+    [cpu] = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    harness.run(main, memory_rows, overlap_rows)
