@@ -18,7 +18,7 @@ FAILED = "failed: "
 
 
 def warn_of_skips(totals: Iterable[tuple[str, Any]]) -> None:
-    """Takes labels with their sums."""
+    """Takes labels with their sums. Names the first fault, which may be the others' cause."""
     for label, total in totals:
         if label.startswith(FAILED) and total:
             warnings.warn(
@@ -26,6 +26,7 @@ def warn_of_skips(totals: Iterable[tuple[str, Any]]) -> None:
                 f"cannot raise this error: {label.removeprefix(FAILED)}",
                 stacklevel=2,
             )
+            return
 
 
 def stacked(entries: dict[Any, Any], overflow: Tensor) -> Tensor:

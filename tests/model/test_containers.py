@@ -75,7 +75,7 @@ def test_hook_logs_reach_history_whatever_the_step_returns(mode):
     assert_close(*found)
 
 
-def test_a_monitor_stops_a_step_that_leaves_its_keys_out(mode):
+def test_a_monitor_stops_a_step_that_leaves_its_keys_out(mode, recwarn):
     class Terse(kx.ExtGradModel):
         def fit_step(self, x, y, sample_weight):
             self.apply_gradients(self.gradients(x * np.nan, y))
@@ -85,3 +85,5 @@ def test_a_monitor_stops_a_step_that_leaves_its_keys_out(mode):
     model.compile("sgd", "mse", **mode)
     with pytest.raises(ValueError, match="non-finite gradient"):
         fit(model)
+    causes = [str(warning.message) for warning in recwarn if "skipped" in str(warning.message)]
+    assert len(causes) <= 1 and all("forward pass: 'd1'" in cause for cause in causes)
