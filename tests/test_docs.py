@@ -14,8 +14,10 @@ DOWNLOADING = [pytest.mark.slow, pytest.mark.pretrained]
 pytestmark = [pytest.mark.docs, pytest.mark.once]
 
 
-def code_of(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def examples_of(page):
+    """Each Python block, with the output that the page shows below it, if any."""
+    pattern = r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?"
+    return re.findall(pattern, page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def run(script, folder):
@@ -24,17 +26,19 @@ def run(script, folder):
     return result.stdout
 
 
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
-def test_the_code_on_a_page_runs_from_top_to_bottom(page, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(code_of(page)))
-    run("page.py", tmp_path)
+@pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=lambda page: page.name)
+def test_the_code_on_a_page_runs_and_prints_what_the_page_shows(page, tmp_path):
+    blocks, shown = zip(*examples_of(page), strict=True)
+    (tmp_path / "page.py").write_text("print(end='\\f')\n".join(blocks))
+    printed = run("page.py", tmp_path).split("\f")
+    assert [text if wanted else "" for text, wanted in zip(printed, shown, strict=True)] == [*shown]
 
 
 @pytest.mark.parametrize(
     "path",
     [
         pytest.param(path, id=path.name, marks=DOWNLOADING if "pretrained" in path.name else [])
-        for path in sorted((ROOT / "notebooks").glob("*.ipynb"))
+        for path in sorted((ROOT / "docs" / "notebooks").glob("*.ipynb"))
     ],
 )
 def test_a_notebook_has_its_outputs_and_runs_from_top_to_bottom(path, tmp_path):
@@ -47,8 +51,11 @@ def test_a_notebook_has_its_outputs_and_runs_from_top_to_bottom(path, tmp_path):
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=900)
 
 
-def test_the_demo_learns_digits_in_every_way(tmp_path):
+def test_each_part_of_the_demo_gains_twenty_points_of_accuracy(tmp_path):
     accuracies = re.findall(r"(\d+\.\d)%", run(ROOT / "examples" / "demo.py", tmp_path))
-    assert len(accuracies) == 4
-    assert min(map(float, accuracies)) > 90
+    gains = [
+        float(new) - float(old) for old, new in zip(accuracies[::2], accuracies[1::2], strict=True)
+    ]
+    assert len(gains) == 3
+    assert min(gains) > 20
     assert (tmp_path / "gradient_flow.png").stat().st_size > 0

@@ -230,8 +230,9 @@ class ExtGradModel(Wrapper):
             x: The inputs.
             y: The labels, for the compiled loss and for hooks.
             sample_weight: Their weights.
-            training: The mode of the layers.
-            at: The sites whose gradients `backward` is to report.
+            training: The mode of the layers. The default is training mode, with dropout on and
+                statistics moving, so pass `False` to look at a trained model.
+            at: The sites whose gradients `backward` is to report, as for `gradients`.
             recompute: Whether to keep only the inputs and the state, and to repeat the forward
                 pass in `backward`.
             snapshot: Like `recompute`, and keeps a copy of the weights too, so that `backward`
@@ -267,8 +268,9 @@ class ExtGradModel(Wrapper):
             x: The inputs.
             y: The labels.
             sample_weight: Their weights.
-            at: The sites whose gradients to report.
-            training: The mode of the layers.
+            at: The sites whose gradients to report. Behind a softmax or sigmoid that feeds a
+                cross-entropy, that is the gradient of the logits.
+            training: The mode of the layers. The default is training mode, with dropout on.
             per_loss: Whether to run one backward pass for each output's loss.
             loss: A loss for this call, in place of the compiled one: a function `loss(y, output)`,
                 whose values are averaged, a `keras.Loss` or the name of one. Penalties still count.

@@ -144,7 +144,9 @@ class Run:
         Args:
             output_gradient: d(loss)/d(output), in the structure of `output`: tensors, NumPy arrays
                 or PyTorch tensors, or `None` for an output without one. If it is left out, the
-                pass starts from the compiled loss and from hooks that supply gradients.
+                pass starts from the compiled loss and from hooks that supply gradients. Behind a
+                softmax this is the gradient of the probabilities, whereas `Gradients.at` has that
+                of the logits.
             keep: Whether to allow another call.
             weights: Whether to compute the weight gradients.
             regularize: Whether the model's own penalties count.
