@@ -12,13 +12,13 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from tests import native
-from tests.conftest import BACKEND
+from tests.conftest import supports
 from tests.oracles import ScaleGradient, after_steps, array, assert_close, mlp, normal
 
 pytestmark = pytest.mark.default_modes
 
 X, Y = normal(8, 3), normal(8, 2, seed=1)
-pure = pytest.mark.skipif(BACKEND != "jax", reason="Only JAX compiles pure functions.")
+stateless = pytest.mark.skipif(supports("attached-state"), reason="It is not refused here.")
 
 
 def scaled_twin(factor=0.25):
@@ -275,7 +275,7 @@ def test_a_failed_check_leaves_the_weights_as_they_were(mode):
         (kx.Supply, "needs the labels.*ExtGradModel"),
         (kx.PCGrad, "one gradient for each loss.*ExtGradModel"),
         (lambda: kx.Stop(at="dd1"), "Did you mean 'd1'"),
-        pytest.param(lambda: Centre(at="d1"), "change its state.*ExtGradModel", marks=pure),
+        pytest.param(lambda: Centre(at="d1"), "change its state.*ExtGradModel", marks=stateless),
     ],
 )
 def test_what_cannot_work_is_refused_by_attach(hook, message):
@@ -313,7 +313,7 @@ def test_wrong_arguments_are_refused():
         kx.attach(net, hook)
 
 
-@pure
+@pytest.mark.skipif(supports("attached-step"), reason="It is not refused here.")
 def test_a_schedule_in_a_function_that_would_freeze_its_step_is_refused():
     net, optimizer = mlp(4, 2), keras.optimizers.SGD()
     kx.attach(net, hooks()[0], optimizer=optimizer)

@@ -14,7 +14,7 @@ import pytest
 from keras import layers, ops
 
 import keras_extgrad as kx
-from tests.conftest import BACKEND
+from tests.conftest import supports
 from tests.oracles import after_steps, assert_close, normal
 
 LEFT_OUT = {
@@ -136,7 +136,7 @@ X, Y = normal(4, 3), normal(4, 2, seed=1)
     ],
 )
 def test_a_stock_layer_trains_as_in_stock_fit(name):
-    if (name, BACKEND) == ("SpectralNormalization", "jax"):
+    if name == "SpectralNormalization" and not supports("stock-assignments"):
         pytest.skip("Stock Keras loses its assignment. See tests/step/test_unusual_layers.py.")
     try:
         expected = after_steps(Between(name), X, Y)

@@ -121,7 +121,8 @@ def test_a_non_finite_gradient_raises_or_is_skipped_and_logged(mode):
     model.train_on_batch(X, Y)
     before, spoilt = state_of(model), np.where(Y.max() == Y, np.nan, Y)
     if model.jit_compile:
-        assert model.train_on_batch(X, spoilt, return_dict=True)["skipped_steps"] == 1
+        with pytest.warns(UserWarning, match="1 training steps were skipped.*'hook' at 'output'"):
+            assert model.train_on_batch(X, spoilt, return_dict=True)["skipped_steps"] == 1
     else:
         with pytest.raises(ValueError, match="'hook' at 'output' is not finite"):
             model.train_on_batch(X, spoilt)

@@ -10,7 +10,7 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from tests import native
-from tests.conftest import BACKEND
+from tests.conftest import BACKEND, supports
 from tests.oracles import ScaleGradient, after_steps, assert_close, mlp, normal, stock_gradients
 
 pytestmark = pytest.mark.default_modes
@@ -67,7 +67,7 @@ WAYS = {
     "kx.vjp": by_vjp,
     "ops.jvp": lambda layer, x: ops.jvp(layer, (x,), (ops.ones_like(x),))[1],
     "own": by_own_means,
-    **({} if BACKEND == "torch" else {"ops.grad": lambda layer, x: ops.grad(layer)(x)}),
+    **({"ops.grad": lambda layer, x: ops.grad(layer)(x)} if supports("keras-grad") else {}),
 }
 
 
@@ -189,7 +189,7 @@ def test_an_input_gradient_can_be_differentiated_for_what_made_the_input(way):
     assert_gradients(native.gradients(penalty, [scale]), expected, [factor])
 
 
-@pytest.mark.skipif(BACKEND == "jax", reason="Under `jax.grad`, every result has its derivative.")
+@pytest.mark.needs("plain-results")
 def test_a_plain_result_raises_when_it_is_differentiated():
     model = kx.ExtGradModel(mlp(4, 1))
     model.compile("sgd", "mse")

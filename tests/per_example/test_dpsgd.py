@@ -13,7 +13,7 @@ import keras_extgrad as kx
 from keras_extgrad.per_example import accounting
 from tests.oracles import array, assert_close, mlp, normal, seeded, state_of
 from tests.per_example.models import SPARSE, Case, shaken, stack
-from tests.per_example.test_factors import Bounded, replicas, step_of
+from tests.per_example.test_factors import REPLICAS, Bounded, replicas, step_of
 
 X, Y = normal(40, 3), normal(40, 2, seed=1)
 once, slow = pytest.mark.once, pytest.mark.slow
@@ -58,7 +58,7 @@ def test_without_noise_a_step_is_that_of_opacus():
     assert np.abs(flat(net.get_weights()) - theirs).max() < 1e-5
 
 
-@pytest.mark.parametrize("spread", ["one device", "micro-batches", "replicas"])
+@pytest.mark.parametrize("spread", ["one device", "micro-batches", REPLICAS])
 def test_the_noise_is_added_once_also_to_rows_of_an_embedding_that_were_not_used(spread):
     with replicas() if spread == "replicas" else contextlib.nullcontext():
         net = keras.Sequential([keras.Input((), dtype="int32"), layers.Embedding(2001, 10)])

@@ -44,12 +44,13 @@ def step_of(case, hooks, micro_batches=1, optimizer=None, **mode):
     ], logs
 
 
+REPLICAS = pytest.param("replicas", marks=pytest.mark.needs("local-replicas"))
+
+
 def replicas():
     """The scope of two replicas."""
     if BACKEND == "jax":
         return parallel()
-    if BACKEND == "torch":
-        pytest.skip("Its replicas are processes.")
     import tensorflow as tf
 
     reduction = tf.distribute.ReductionToOneDevice()
@@ -74,7 +75,7 @@ def test_it_does_for_other_models_and_in_micro_batches(name, parts):
     assert_close(step_of(case, Bounded(), parts)[0], clipped_mean(each, 0.5), 2e-4)
 
 
-@pytest.mark.parametrize("spread", ["micro-batches", "replicas"])
+@pytest.mark.parametrize("spread", ["micro-batches", REPLICAS])
 def test_regularisers_are_added_once_after_the_clipping(spread):
     def make(regularizer):
         return stack((3,), layers.Dense(4, "tanh", kernel_regularizer=regularizer), rows=6)
@@ -99,6 +100,7 @@ def test_an_eager_fit_weighs_its_examples():
 
 
 @slow
+@pytest.mark.needs("local-replicas")
 @pytest.mark.parametrize("rows", [4, pytest.param(1, marks=pytest.mark.needs("tf-distribute"))])
 def test_the_general_path_works_in_replicas_also_in_one_without_rows(rows):
     def make():

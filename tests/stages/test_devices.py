@@ -149,7 +149,7 @@ def test_xla_keeps_the_recomputation_apart_from_the_first_pass():
     import tensorflow as tf
 
     if int(tf.__version__.split(".")[1]) < 22:
-        pytest.skip("docs/stages.md: XLA merges the two before TensorFlow 2.22.")
+        pytest.skip("docs/backends.md: XLA merges the two before TensorFlow 2.22.")
 
     def products(recompute):
         model = kx.ExtGradModel(kx.partition(mlp(5, 6, 7, inputs=10), 3, recompute=recompute))

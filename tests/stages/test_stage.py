@@ -284,7 +284,7 @@ def test_bad_arguments_are_refused():
         kx.Stage([layers.Dense(1)])
     with pytest.raises(TypeError, match="A device is a name"):
         kx.Stage(layers.Dense(1), 1)
-    with pytest.raises(ValueError, match=r"'TPU:7'.*(present are|use the TensorFlow backend)"):
+    with pytest.raises(ValueError, match=r"'TPU:7'.*(present are|use TensorFlow or PyTorch)"):
         kx.Stage(layers.Dense(1), "TPU:7")
 
 
