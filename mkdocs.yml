@@ -47,6 +47,7 @@ markdown_extensions:
 hooks:
   - .ci/notebook_links.py
 
+extra_css: [style.css]
 plugins:
   - search
   - mkdocs-jupyter:
