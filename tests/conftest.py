@@ -8,7 +8,12 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Idle threads spin, and tests run side by side.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Compiling is most of a test's time.
+
+# Compiling is most of a test's time, and these two make it quicker.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+)
 
 if os.environ.get("KERAS_TORCH_DEVICE") == "sim":
     import tests.device.simulator  # noqa: F401
@@ -38,6 +43,18 @@ def supports(feature):
     return _support()[feature]
 
 
+def _is_repeat(item):
+    """Whether the suite checks the same thing on another backend or in another mode, for less."""
+    marks = {mark.name for mark in item.iter_markers()}
+    mode = item.callspec.params.get("mode") if hasattr(item, "callspec") else None
+    if BACKEND == "torch":
+        return False
+    if mode is None:
+        return "any_backend" in marks and not marks & {"every_backend", "needs", "once"}
+    rare = {"tensorflow": {"jit_compile": True}, "jax": {"run_eagerly": True}}[BACKEND]
+    return mode == rare and bool(marks & {"any_backend", "default_modes"})
+
+
 @pytest.hookimpl(tryfirst=True)  # Ahead of the choice by marks.
 def pytest_collection_modifyitems(items):
     gc.freeze()  # Tracing makes many objects, and each collection would walk the frameworks too.
@@ -45,12 +62,8 @@ def pytest_collection_modifyitems(items):
     support = _support()
     if BACKEND == "jax" and int(metadata.version("tensorflow").split(".")[1]) < 22:
         support["saved-model"] = False
-    rare_mode = {"tensorflow": {"jit_compile": True}, "jax": {"run_eagerly": True}}.get(BACKEND, {})
     for item in items:
-        mode = item.callspec.params.get("mode") if hasattr(item, "callspec") else None
-        if mode == rare_mode and item.get_closest_marker("default_modes"):
-            item.add_marker(pytest.mark.slow)
-        if BACKEND != "torch" and item.get_closest_marker("any_backend"):
+        if _is_repeat(item):
             item.add_marker(pytest.mark.slow)
         for mark in item.iter_markers("needs"):
             if not support[mark.args[0]]:

@@ -11,7 +11,7 @@ from tests.explain.twins import IMAGES, convnet, from_torch, reader, to_torch
 from tests.oracles import array, assert_close, mlp, normal
 
 pytestmark = [
-    pytest.mark.filterwarnings("error::UserWarning"),
+    pytest.mark.any_backend,
     pytest.mark.filterwarnings("ignore::UserWarning:captum"),
 ]
 
@@ -54,6 +54,7 @@ def loaded(tmp_path_factory):
 
 
 @METHODS
+@pytest.mark.every_backend
 def test_a_loaded_model_is_explained_as_by_captum_and_stays_as_it_was(method, loaded):
     (net, twin), run = loaded, getattr(explain, method)
     assert len(predicted(twin, IMAGES).unique()) > 1
@@ -137,6 +138,7 @@ def test_a_baseline_is_a_number_a_row_or_a_batch(loaded):
         explain.integrated_gradients(net, IMAGES, baseline=np.zeros(3))
 
 
+@pytest.mark.every_backend
 def test_padded_tokens_are_explained_at_their_embedding_and_features_at_the_input():
     net, twin = reader()
     tokens, features = map(torch.tensor, TEXTS.values())

@@ -11,6 +11,8 @@ import keras_extgrad as kx
 from tests.hooks.training import FIT, mirrored
 from tests.oracles import array, assert_close, mlp, normal
 
+pytestmark = pytest.mark.any_backend
+
 X, Y = normal(12, 3), normal(12, 2, seed=1)
 
 
@@ -137,6 +139,7 @@ def test_dead_units_activations_and_updates_are_measured(micro_batches, replicas
     assert_close({key: monitor.steps[key][0] for key in expected}, expected)
 
 
+@pytest.mark.every_backend
 def test_an_embeddings_gradient_counts_with_its_repeated_and_its_unused_rows():
     net = keras.Sequential(
         [keras.Input((2,), dtype="int32"), layers.Embedding(10, 3), layers.Flatten()]
@@ -156,7 +159,6 @@ def test_without_details_only_the_monitor_has_them():
     assert monitor.history["d1/norm"][0] > 0
 
 
-@pytest.mark.once
 def test_bad_options_are_refused():
     with pytest.raises(ValueError, match=r"`statistics` has 'dad'.*'dead'"):
         kx.Monitor(statistics=["dad"])
@@ -179,7 +181,6 @@ def spoilt_from_the_third_epoch(depth):
     return monitor
 
 
-@pytest.mark.once
 def test_the_lines_go_on_to_the_epochs_that_are_not_finite_and_mark_them():
     over_time = spoilt_from_the_third_epoch(2).plot().axes[1]
     [mark] = over_time.patches
@@ -187,7 +188,6 @@ def test_the_lines_go_on_to_the_epochs_that_are_not_finite_and_mark_them():
     assert over_time.get_xlim() == (0.5, 5.5)
 
 
-@pytest.mark.once
 def test_many_layers_get_a_heatmap_whose_labels_do_not_overlap():
     monitor = spoilt_from_the_third_epoch(30)
     figure = monitor.plot()
@@ -231,7 +231,6 @@ def test_a_vanishing_gradient_is_reported_as_text_and_in_a_notebook():
         assert "d1, d2, d3" in shown and "ReLU" in shown
 
 
-@pytest.mark.once
 def test_a_gradient_that_explodes_with_depth_is_reported():
     large = keras.initializers.RandomNormal(stddev=3.0)
     report = report_of(stack(12, "tanh", kernel_initializer=large), keras.optimizers.SGD(1e-9))
@@ -239,19 +238,16 @@ def test_a_gradient_that_explodes_with_depth_is_reported():
     assert "d1" in report.findings["exploding"] and "d12" not in report.findings["exploding"]
 
 
-@pytest.mark.once
 def test_a_run_that_diverges_is_reported_with_the_growth_before_the_end():
     report = report_of(stack(2, None), keras.optimizers.SGD(30.0), every=1)
     assert {"non-finite", "exploding"} <= set(report.findings)
 
 
-@pytest.mark.once
 def test_nan_in_the_data_is_reported_and_nothing_else():
     report = report_of(stack(2, "tanh"), spoil=lambda x: np.where(x == 1, np.nan, x))
     assert report.findings == {"non-finite": ["d1", "d2", "logits"]}
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("statistics", [(), "dead"])
 def test_dead_units_are_reported_with_or_without_their_statistic(statistics):
     bias = lambda shape, dtype: ops.where(ops.arange(32) < 29, -9.0, 2.0)  # noqa: E731
@@ -261,7 +257,6 @@ def test_dead_units_are_reported_with_or_without_their_statistic(statistics):
     assert "91%" in report
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("statistics", [(), "dead"])
 def test_a_gradient_that_dead_units_cut_off_is_not_called_vanishing(statistics):
     bias = keras.initializers.Constant(-99)
@@ -300,7 +295,6 @@ HEALTHY = {
 }
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("name", HEALTHY)
 def test_nothing_is_said_of_a_healthy_network(name):
     options = {"every": 1} | ({"statistics": "dead"} if name != "convolutional" else {})

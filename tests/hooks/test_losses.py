@@ -10,6 +10,8 @@ from tests.hooks.training import EAGER, FIT, assert_resumes, mirrored
 from tests.oracles import array, assert_close
 from tests.step.test_per_loss import PENALTY, X, branched, by_hand, of_trunk, sgd_step, targets
 
+pytestmark = pytest.mark.any_backend
+
 HOOKS = {"UPGrad": kx.UPGrad, "PCGrad": kx.PCGrad, "MGDA": kx.MGDA, "CAGrad": kx.CAGrad}
 
 
@@ -58,7 +60,6 @@ def test_known_values_and_degenerate_gradients(name, a, b, mode):
     assert np.abs(combine([g, 0 * g])).max() <= 3
 
 
-@pytest.mark.any_backend
 @pytest.mark.parametrize(("count", "size"), [(2, 5), (3, 8), (5, 20), (12, 40)])
 @pytest.mark.parametrize("name", ["UPGrad", "MGDA", "CAGrad"])
 def test_random_matrices_give_what_torchjd_gives(name, count, size):
@@ -70,7 +71,6 @@ def test_random_matrices_give_what_torchjd_gives(name, count, size):
         assert np.abs(combine(matrix) - expected).max() < tolerance * np.abs(expected).max()
 
 
-@pytest.mark.any_backend
 def test_mgda_is_optimal_at_any_scales_and_with_more_losses_than_dimensions():
     random = np.random.default_rng(0)
     for count, size in ((4, 9), (6, 3)):
@@ -156,7 +156,6 @@ def test_gradnorm_follows_the_paper_and_logs_its_weights(at, micro_batches, repl
     assert_close(np.transpose([history["gn/a"], history["gn/b"]]), shares, 1e-4)
 
 
-@pytest.mark.any_backend
 def test_gradnorm_evens_out_losses_of_very_different_scales():
     model = branched(optimizer=keras.optimizers.SGD(0.0))
     model.hooks = hook = kx.GradNorm(at="trunk", name="gn")
@@ -178,6 +177,7 @@ def test_training_resumes_exactly(make, tmp_path):
     assert_resumes(model, [(X, targets("abc"))] * 4, tmp_path)
 
 
+@pytest.mark.every_backend
 def test_a_hook_sees_each_loss_and_can_keep_state_for_each_weight():
     class Sums(kx.GradientHook):
         def build(self, shapes):
@@ -200,6 +200,7 @@ def test_a_hook_sees_each_loss_and_can_keep_state_for_each_weight():
     assert_close([logs["s/parts"], logs["s/whole"], *model.hooks[0].sums], [loss, loss, head])
 
 
+@pytest.mark.every_backend
 def test_lambda_edits_a_gradient_in_numpy_also_in_place():
     def double(grad, ctx):
         ctx.log("size", np.abs(ctx.activation).max())

@@ -10,6 +10,8 @@ import keras_extgrad as kx
 from tests.hooks.training import EAGER, FIT, assert_resumes, mirrored, train
 from tests.oracles import array, assert_close, mlp, normal, state_of
 
+pytestmark = pytest.mark.any_backend
+
 CROSS_ENTROPY = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 BATCHES = [(normal(6, 3, seed=step), normal(6, 3, seed=step).argmax(1)) for step in range(5)]
 X, Y = BATCHES[0]
@@ -144,6 +146,7 @@ def test_purely_synthetic_sites_bootstrap_however_the_batch_is_split(micro_batch
         assert_close(history[f"sg/{site}/loss"], [np.mean([s[f"{site}/loss"] for s in logs])], 1e-4)
 
 
+@pytest.mark.every_backend
 def test_a_mix_of_one_is_stock_training_and_the_regression_leaks_nothing():
     stock, net, hook = mlp(4, 4, 3), mlp(4, 4, 3), kx.SyntheticGradient(at="d1", mix=1)
     stock.compile(keras.optimizers.SGD(0.5), CROSS_ENTROPY)
@@ -291,7 +294,6 @@ def test_predictions_that_stay_unaligned_get_one_warning_with_the_remedy():
     assert "flatten" not in message
 
 
-@pytest.mark.any_backend
 @pytest.mark.parametrize("options", [{"conditional": True}, {"mix": 1}], ids=["aligned", "unused"])
 def test_predictions_that_are_aligned_or_unused_get_no_warning(options):
     assert not fit_noise(kx.SyntheticGradient(at="d1", **options), 100 * normal(1600, 2, seed=1))

@@ -15,6 +15,8 @@ from tests.oracles import array, assert_close, mlp, normal, seeded, state_of
 from tests.per_example.models import SPARSE, Case, shaken, stack
 from tests.per_example.test_factors import REPLICAS, Bounded, replicas, step_of
 
+pytestmark = pytest.mark.any_backend
+
 X, Y = normal(40, 3), normal(40, 2, seed=1)
 once, slow = pytest.mark.once, pytest.mark.slow
 
@@ -33,7 +35,6 @@ def flat(arrays):
 # The step
 
 
-@pytest.mark.any_backend
 def test_without_noise_a_step_is_that_of_opacus():
     import torch
     from opacus import GradSampleModule
@@ -59,6 +60,7 @@ def test_without_noise_a_step_is_that_of_opacus():
 
 
 @pytest.mark.parametrize("spread", ["one device", "micro-batches", REPLICAS])
+@pytest.mark.every_backend
 def test_the_noise_is_added_once_also_to_rows_of_an_embedding_that_were_not_used(spread):
     with replicas() if spread == "replicas" else contextlib.nullcontext():
         net = keras.Sequential([keras.Input((), dtype="int32"), layers.Embedding(2001, 10)])
@@ -83,7 +85,6 @@ def test_each_weight_has_noise_of_its_own(mode):
     assert abs(second.std() - 1) < 0.03 and abs(np.mean(first * second)) < 0.04
 
 
-@pytest.mark.any_backend
 def test_a_drawn_batch_gives_its_examples_sum_over_the_expected_size():
     def make():
         return stack((3,), layers.Dense(4, activity_regularizer="l2"), rows=40)
@@ -108,7 +109,6 @@ def random_model(random):
 
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=slow) for n in range(2, 12))])
-@pytest.mark.any_backend
 def test_no_change_of_one_example_moves_the_sum_by_more_than_twice_the_bound(seed):
     case = random_model(random := np.random.default_rng(seed))
     model = kx.ExtGradModel(case.net, hooks=kx.DPSGD(0.1, 0.0))
@@ -168,7 +168,6 @@ def test_fit_takes_empty_batches_and_data_as_users_pass_it():
     assert_close(*found, 0)
 
 
-@pytest.mark.any_backend
 def test_the_logged_loss_does_not_count_the_filling():
     model, dp = private(noise_multiplier=0.0, clip_norm=0.0, seed=0)
     x, y = np.ones((400, 3)), np.ones((400, 2))
@@ -234,7 +233,6 @@ def twice(model, batches):
         twice,
     ],
 )
-@pytest.mark.any_backend
 def test_epsilon_raises_after_any_other_step_also_from_a_file(train, tmp_path):
     model, dp = private()
     train(model, dp.batches(X, Y, batch_size=10))
@@ -266,7 +264,6 @@ def test_epsilon_survives_files_and_is_not_returned_by_earlier_weights(tmp_path)
         hook.epsilon()
 
 
-@pytest.mark.any_backend
 def test_only_a_seed_repeats_a_run_and_no_file_holds_it(tmp_path):
     def trained(model):
         keras.utils.set_random_seed(0)
@@ -313,7 +310,6 @@ class OnWeights(kx.GradientHook):
         (layers.Identity, lambda dp: [dp, kx.Supply(np.sign, host=True, name="h")], "'h' hands"),
     ],
 )
-@pytest.mark.any_backend
 def test_what_could_leak_is_refused_by_name_before_any_change(layer, hooks, message):
     case, dp = stack((3,), layers.Dense(3), layer(name="odd"), rows=40), kx.DPSGD()
     model = kx.ExtGradModel(case.net, hooks=hooks(dp))
@@ -325,7 +321,6 @@ def test_what_could_leak_is_refused_by_name_before_any_change(layer, hooks, mess
     assert_close(state_of(model), before, 0)
 
 
-@pytest.mark.any_backend
 def test_hooks_that_cannot_leak_are_allowed():
     model, dp = private(OnWeights(), kx.Monitor(), kx.Clip(1.0, per_example=True))
     before = flat(model.get_weights())

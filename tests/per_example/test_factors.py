@@ -15,6 +15,8 @@ from tests.oracles import array, assert_close, normal, seeded
 from tests.per_example import models
 from tests.per_example.models import norms_of, stack
 
+pytestmark = pytest.mark.any_backend
+
 slow = pytest.mark.slow
 
 
@@ -69,13 +71,13 @@ def test_a_step_applies_the_mean_of_the_weighted_gradients(mode):
     ("name", "parts"),
     [("transformer", 1), ("convnet", 2), ("lstm", 2), ("custom", 2)],
 )
-@pytest.mark.any_backend
 def test_it_does_for_other_models_and_in_micro_batches(name, parts):
     each = (case := getattr(models, name)()).one_by_one()
     assert_close(step_of(case, Bounded(), parts)[0], clipped_mean(each, 0.5), 2e-4)
 
 
 @pytest.mark.parametrize("spread", ["micro-batches", REPLICAS])
+@pytest.mark.every_backend
 def test_regularisers_are_added_once_after_the_clipping(spread):
     def make(regularizer):
         return stack((3,), layers.Dense(4, "tanh", kernel_regularizer=regularizer), rows=6)
@@ -123,7 +125,6 @@ def test_mixed_precision_gives_the_step_of_float32(policy):
         assert np.linalg.norm(found - due) < 0.05 * np.linalg.norm(due)
 
 
-@pytest.mark.any_backend
 def test_factors_multiply_and_gradients_by_hand_have_them():
     class Half(kx.GradientHook):
         def on_example_norms(self, norms, ctx):
@@ -146,7 +147,6 @@ def test_what_cannot_run_the_method_refuses_the_hook():
         kx.ExtGradModel(case.net, hooks=Bounded()).record(case.x)
 
 
-@pytest.mark.any_backend
 def test_factors_of_a_wrong_shape_are_refused():
     wrong = type("Wrong", (kx.GradientHook,), {"on_example_norms": lambda _, n, c: n[:, None]})
     model = kx.ExtGradModel(stack((3,)).net, hooks=wrong())

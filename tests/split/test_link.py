@@ -12,10 +12,11 @@ from .clients import as_torch, bottom, client, dense, fit, train_unsplit, twin
 from .halves import RATE, assert_same, data, serve, server_process, together, top, weights
 from .proxy import MessageProxy, SocketProxy, one_in_ten
 
+pytestmark = pytest.mark.any_backend
+
 X, Y = data(32, 6)
 
 
-@pytest.mark.once
 def test_200_steps_through_a_faulty_proxy_end_as_a_clean_run_does():
     def run(proxy):
         module = top(10, nn.Dropout())
@@ -71,7 +72,6 @@ def test_a_killed_client_resumes_in_step(tmp_path):
     assert_same(actual + weights(module), uninterrupted(), 1e-7)
 
 
-@pytest.mark.once
 def test_a_run_resumes_in_step_after_sigkill_and_says_so_if_it_cannot(tmp_path):
     def backup():
         return keras.callbacks.BackupAndRestore(tmp_path / "client")
@@ -104,7 +104,6 @@ def test_early_stopping_restores_the_best_weights_of_both_halves():
         assert model.evaluate(*validation, verbose=0) == pytest.approx(history["val_loss"][0])
 
 
-@pytest.mark.once
 def test_early_stopping_warns_if_the_server_cannot_follow():
     with serve(keep_checkpoints=1) as server:
         with pytest.warns(UserWarning, match="restored, and not the server's"):
@@ -114,7 +113,6 @@ def test_early_stopping_warns_if_the_server_cannot_follow():
         assert server.step == 13
 
 
-@pytest.mark.once
 def test_clients_that_start_from_the_same_weights_share_a_server():
     with serve() as server:
         first, second = (client(split.Remote(server.address)) for _ in range(2))
@@ -163,7 +161,6 @@ def test_parties_predict_together_from_rows_that_are_checked():
             assert "not aligned" in str(outcome)
 
 
-@pytest.mark.once
 @pytest.mark.parametrize(
     ("options", "message"),
     [

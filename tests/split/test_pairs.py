@@ -32,6 +32,8 @@ from .halves import (
 )
 from .proxy import MessageProxy, once
 
+pytestmark = pytest.mark.any_backend
+
 X, Y = data(32, 6)
 
 
@@ -67,7 +69,6 @@ def test_fit_goes_on_when_the_server_is_restarted_between_two_batches(tmp_path):
     assert_same(as_torch(*model.layers) + weights(modules[-1]), unbroken())
 
 
-@pytest.mark.once
 def test_a_request_that_was_sent_behind_a_commit_reaches_the_restarted_server(tmp_path):
     def restart(data):
         time.sleep(0.2)  # The client gets the commit's reply meanwhile.
@@ -84,7 +85,6 @@ def test_a_request_that_was_sent_behind_a_commit_reaches_the_restarted_server(tm
     assert second[0].step == 3
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("stops", [2, pytest.param(12, marks=pytest.mark.slow)])
 def test_fit_goes_on_through_sigterm_at_random_moments(stops, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -168,7 +168,6 @@ def test_halves_from_two_runs_of_one_length_are_no_pair(make, tmp_path):
         assert model.evaluate(X, Y, verbose=0) == pytest.approx(expected)
 
 
-@pytest.mark.once
 def test_only_the_last_files_keep_their_halves(tmp_path):
     with serve(keep_checkpoints=1, keep_saved=2) as server:
         model = client(split.Remote(server.address))
@@ -182,7 +181,6 @@ def test_only_the_last_files_keep_their_halves(tmp_path):
         assert server.step == 8
 
 
-@pytest.mark.once
 def test_saving_warns_and_does_not_wait_if_the_server_is_gone(tmp_path):
     with serve() as server:
         fit(model := client(split.Remote(server.address, retries=1000)), X, Y)
@@ -193,7 +191,6 @@ def test_saving_warns_and_does_not_wait_if_the_server_is_gone(tmp_path):
     )
 
 
-@pytest.mark.once
 def test_a_trained_client_may_read_from_a_server_that_it_has_not_met():
     with serve(module := top()) as server:
         fit(model := client(split.Remote(server.address)), X, Y)
@@ -205,7 +202,6 @@ def test_a_trained_client_may_read_from_a_server_that_it_has_not_met():
             assert model.evaluate(X, Y, verbose=0) == pytest.approx(expected)
 
 
-@pytest.mark.once
 def test_a_server_that_is_behind_advises_what_can_work(tmp_path):
     with serve(checkpoint_dir=tmp_path / "live", checkpoint_every=8) as server:
         train(connect(server.address), range(19))
@@ -220,7 +216,6 @@ def test_a_server_that_is_behind_advises_what_can_work(tmp_path):
         train(connected, [8])
 
 
-@pytest.mark.once
 def test_a_full_disk_stops_training_only_if_checkpoints_were_asked_for(tmp_path, monkeypatch):
     def disk_full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")

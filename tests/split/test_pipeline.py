@@ -13,6 +13,8 @@ from .clients import as_torch, bottom, client, fit, twin
 from .halves import RATE, assert_same, data, serve, top, weights
 from .proxy import MessageProxy
 
+pytestmark = pytest.mark.any_backend
+
 X, Y = data(52, 6)
 
 
@@ -32,6 +34,7 @@ def delayed_sgd(net, depth):
             parameter.data -= RATE * gradient
 
 
+@pytest.mark.every_backend
 def test_it_is_sgd_with_delayed_gradients_and_keeps_several_batches_in_flight():
     ops = []
 
@@ -65,7 +68,6 @@ def test_depth_one_is_fit_also_with_dropout_and_statistics():
         assert history[key] == pytest.approx(expected_history[key], rel=1e-5)
 
 
-@pytest.mark.once
 def test_what_it_cannot_do_is_refused():
     with serve(limits=split.Limits(open_steps=4)) as server:
         with pytest.raises(ValueError, match=r"open_steps \(4\), got 5"):

@@ -17,6 +17,8 @@ from keras_extgrad import split
 from .clients import as_torch, bottom, client, dense, fit, train_unsplit, twin
 from .halves import RATE, assert_same, data, serve, top, weights
 
+pytestmark = pytest.mark.any_backend
+
 X, Y = data(29, 6)  # The last batch is short.
 
 
@@ -55,7 +57,6 @@ def test_evaluate_and_predict_use_the_server_in_inference_mode_and_change_nothin
     assert history["val_loss"] + history["val_accuracy"] == pytest.approx(scores)
 
 
-@pytest.mark.once
 def test_the_progress_bar_shows_the_servers_figures_and_the_traffic(server, capsys):
     model = client(split.Remote(server.address))
     model.fit(X, Y, batch_size=29)
@@ -64,6 +65,7 @@ def test_the_progress_bar_shows_the_servers_figures_and_the_traffic(server, caps
         assert f"- {name}:" in shown
 
 
+@pytest.mark.every_backend
 def test_weights_penalties_other_hooks_and_micro_batches_work_together(server, module):
     w = np.linspace(0, 2, len(X), dtype="float32")
     net = bottom(kernel_regularizer=keras.regularizers.L2(0.05))
@@ -161,6 +163,7 @@ def test_gradients_train_no_server_until_they_are_applied_and_then_once(server, 
     assert_same(both(model, module), weights(expected), 1e-6)
 
 
+@pytest.mark.every_backend
 def test_a_refusal_reaches_the_user_and_changes_neither_half(server, module):
     model = client(split.Remote(server.address))
     before = both(model, module)
@@ -173,7 +176,6 @@ def test_a_refusal_reaches_the_user_and_changes_neither_half(server, module):
     assert server.step == 4
 
 
-@pytest.mark.once
 def test_a_compiled_metric_that_would_score_the_cut_is_refused(server):
     model = client(split.Remote(server.address))
     model.compile("sgd", metrics=["accuracy"])
@@ -181,7 +183,6 @@ def test_a_compiled_metric_that_would_score_the_cut_is_refused(server):
         fit(model, X, Y)
 
 
-@pytest.mark.once
 def test_int8_cuts_the_logged_traffic_both_ways_and_barely_moves_the_step():
     x, y = data(256, 6)
     runs = []
@@ -217,7 +218,6 @@ def test_a_saved_model_has_no_token_loads_offline_and_resumes(module, tmp_path, 
     assert_same(both(loaded, module), weights(expected), 1e-5)
 
 
-@pytest.mark.once
 def test_no_config_can_send_data_off_this_machine_unprotected(monkeypatch):
     monkeypatch.delattr(grpc, "insecure_channel")
     with pytest.raises(ValueError, match="needs TLS and a token"):
@@ -229,7 +229,6 @@ def test_no_config_can_send_data_off_this_machine_unprotected(monkeypatch):
         loaded.resume()
 
 
-@pytest.mark.once
 def test_export_says_how_to_get_the_local_part(server, tmp_path):
     with pytest.raises(ValueError, match=r"'remote' runs Python code.*model\.wrapped"):
         client(split.Remote(server.address)).export(tmp_path / "exported")

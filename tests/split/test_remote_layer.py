@@ -17,6 +17,8 @@ from .clients import as_torch, bottom, client, dense, fit, train_unsplit, twin
 from .halves import RATE, assert_same, data, serve, top, weights
 from .proxy import MessageProxy
 
+pytestmark = pytest.mark.any_backend
+
 X, Y = data(20, 6)
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
@@ -35,7 +37,6 @@ def all_weights(model, module):
     return as_torch(*model.layers[:2]) + weights(module) + as_torch(model.layers[3])
 
 
-@pytest.mark.once
 def test_labels_and_loss_never_reach_the_server():
     names = set()
 
@@ -47,6 +48,7 @@ def test_labels_and_loss_never_reach_the_server():
     assert names == {"activation.0", "gradient.0"}
 
 
+@pytest.mark.every_backend
 def test_the_middle_trains_above_frozen_layers_and_in_micro_batches():
     with serve(module := top(), loss=None) as server:
         model, expected = u_shape(server.address, model_options={"micro_batches": 3}), unsplit()
@@ -91,7 +93,6 @@ def test_a_recomputed_pass_meets_the_same_dropout_on_the_server():
     assert not np.allclose(*(ops.convert_to_numpy(run.output) for run in (kept, later)))
 
 
-@pytest.mark.once
 def test_the_defence_levels_the_gradient_that_the_server_sees():
     seen = []
 
@@ -111,7 +112,6 @@ def test_the_defence_levels_the_gradient_that_the_server_sees():
     assert split.norm_leak(seen[1], y) < 0.75
 
 
-@pytest.mark.once
 def test_a_wrong_output_shape_is_named():
     with (
         serve(nn.Linear(10, 4), loss=None) as server,

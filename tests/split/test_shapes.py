@@ -12,6 +12,8 @@ from keras_extgrad.split.server import checkpoints
 from .clients import Subclassed, as_torch, bottom, client, dense, fit, train_unsplit, twin
 from .halves import RATE, assert_same, data, server_process, together, top, weights
 
+pytestmark = pytest.mark.any_backend
+
 X, Y = data(160, 6)  # 20 steps.
 
 
@@ -26,6 +28,7 @@ def served_weights(folder):
     ("name", "first"),
     [("plain", []), pytest.param("in_place", [nn.ReLU()], marks=pytest.mark.once)],
 )
+@pytest.mark.every_backend
 def test_both_halves_equal_the_unsplit_network(elsewhere, name, first):
     address, folder = elsewhere[name]
     model = Subclassed(hooks=[split.Remote(address)])
@@ -37,6 +40,7 @@ def test_both_halves_equal_the_unsplit_network(elsewhere, name, first):
     assert history["loss"] + history["accuracy"] == pytest.approx([loss, accuracy], abs=1e-5)
 
 
+@pytest.mark.every_backend
 def test_the_u_shape_equals_the_unsplit_network(elsewhere):
     address, folder = elsewhere["middle"]
     lower, head = bottom().layers, dense(10, 10, 3)
@@ -68,7 +72,6 @@ def test_the_vertical_shape_equals_the_unsplit_network(elsewhere):
     assert_same(as_torch(*left.layers, *right.layers) + served_weights(folder), weights(net), 1e-5)
 
 
-@pytest.mark.once
 def test_the_examples_learn_real_digits_with_adam(tmp_path):
     from examples import split_client
 
