@@ -36,6 +36,36 @@ def test_a_stored_file_with_stages_and_stateful_hooks_resumes():
     assert_close(model.get_weights(), weights_after(2), 1e-4)
 
 
+def stored_with_hooks(name):
+    """A model that was saved on TensorFlow, its batch, and the weights to expect."""
+    stored = np.load(STORED / "format_1_hooks.npz")
+    weights = [stored[key] for key in stored.files if key.startswith(name)]
+    model = keras.saving.load_model(STORED / f"format_1_{name}.keras")
+    return model, stored["x"], stored["y"], weights
+
+
+def test_a_stored_file_with_learned_loss_weights_and_a_monitors_steps_resumes():
+    model, x, y, two_steps_later = stored_with_hooks("gradnorm")
+    model.fit(x, [y, 3 * y], batch_size=8, epochs=2, shuffle=False, verbose=0)
+    assert_close(model.get_weights(), two_steps_later, 1e-4)
+    assert list(model.hooks[1].steps["step"]) == [0, 1, 2, 3]
+
+
+def test_a_stored_file_of_private_training_goes_on_counting_its_epsilon():
+    import dp_accounting as peer
+
+    def epsilon(steps):
+        event = peer.PoissonSampledDpEvent(0.5, peer.GaussianDpEvent(1.1))
+        return peer.rdp.RdpAccountant().compose(event, steps).get_epsilon(1e-5)
+
+    model, x, y, as_saved = stored_with_hooks("dpsgd")
+    assert_close(model.get_weights(), as_saved, 0)
+    [hook] = model.hooks
+    assert hook.epsilon() == pytest.approx(epsilon(4))
+    model.fit(hook.batches(x, y, batch_size=4), verbose=0)
+    assert hook.epsilon() == pytest.approx(epsilon(6))
+
+
 WITHOUT_TENSORFLOW = """
 import sys
 sys.modules["tensorflow"] = None  # Importing it now fails.
