@@ -109,7 +109,7 @@ class Bridge:
             given = keras.tree.map_structure(torch.clone, leaves)
             args = tuple(given) if isinstance(given, list | tuple) else (given,)
             args, kwargs = ((), given) if isinstance(given, dict) else (args, {})
-            output = torch.func.functional_call(self.module, state, args, kwargs)
+            output = structure.plain(torch.func.functional_call(self.module, state, args, kwargs))
         changed = self.buffers if training and not frozen else []
         result = structure.map_present(_plain, (output, {n: state[n] for n in changed}))
         return result, (output, (leaves, {name: state[name] for name in trained}))

@@ -121,6 +121,12 @@ def _unflatten(skeleton: Skeleton, leaves: Iterator[Tensor]) -> Nested:
     return kind(*items) if tag == _RECORD or hasattr(kind, "_fields") else kind(items)
 
 
+def plain(value: Nested) -> Nested:
+    """`value` in the containers that its gradient has. Keras sorts a dict, but no `OrderedDict`."""
+    leaves, skeleton = flatten(value)
+    return unflatten(skeleton, leaves)
+
+
 def flatten_like(skeleton: Skeleton, value: Nested) -> Tensors:
     """What `value` has in the place of each tensor of `skeleton`. `None` covers a whole branch."""
     tag = skeleton[0]

@@ -1,5 +1,6 @@
 """A client with `Remote` feels like local Keras."""
 
+import collections
 import zipfile
 
 import grpc
@@ -232,3 +233,23 @@ def test_no_config_can_send_data_off_this_machine_unprotected(monkeypatch):
 def test_export_says_how_to_get_the_local_part(server, tmp_path):
     with pytest.raises(ValueError, match=r"'remote' runs Python code.*model\.wrapped"):
         client(split.Remote(server.address)).export(tmp_path / "exported")
+
+
+@pytest.mark.every_backend
+def test_an_ordered_dict_at_the_cut_arrives_in_one_order_in_training_and_after():
+    class Fork(keras.Model):
+        def call(self, x):
+            return collections.OrderedDict(b=2 * x, a=3 * x)
+
+    class Top(nn.Linear):
+        def forward(self, first, second):
+            seen.append(float(first[0, 0].detach()))
+            return super().forward(first + second)
+
+    seen, x, module = [], np.ones((4, 1), "float32"), Top(1, 2)
+    optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+    with split.Server(module, loss=nn.MSELoss(), optimizer=optimizer) as server:
+        model = client(split.Remote(server.address), net=Fork())
+        model.gradients(x, np.ones((4, 2), "float32"))
+        model.evaluate(x, np.ones((4, 2), "float32"), verbose=0)
+    assert seen == [3, 3]

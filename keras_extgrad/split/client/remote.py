@@ -19,6 +19,7 @@ from keras_extgrad.split.client.connection import Request
 from keras_extgrad.split.client.options import Options
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.limits import Limits
+from keras_extgrad.values import structure
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -233,7 +234,7 @@ class _RefuseLocalScores(keras.callbacks.Callback):
 
 
 def _leaves(value: Any) -> list[Any]:
-    leaves = keras.tree.flatten(value)
+    leaves = keras.tree.flatten(structure.plain(value))
     if any(leaf is None or not keras.backend.is_float_dtype(leaf.dtype) for leaf in leaves):
         raise ValueError(
             "Every tensor at the cut must have a float dtype, which has a gradient. Leave the "
