@@ -126,7 +126,8 @@ def _objective(
     if divisors is None and not part.is_whole and not route.by_row:
         divisors = parts.divisors(part)
     if route.loss is not None:
-        return objective.given(network, part, output, route.loss, by_row=route.by_row), None
+        found = objective.given(network, part, output, divisors, route.loss, by_row=route.by_row)
+        return found, None
     evaluate = functools.partial(
         objective.evaluate, network, part, output, divisors, route.training, by_row=route.by_row
     )

@@ -20,8 +20,9 @@ from keras_extgrad.step.plan import SteppedNetwork
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
-# Takes the compiled loss and a part's output, and gives each loss's divisor in the whole batch.
-Divisors = Callable[[Any, Nested], Tensors]
+# Gives each loss's divisor in the whole batch, from what measures those of any rows, and an output.
+Measure = Callable[[Part, Nested], Tensors]
+Divisors = Callable[[Measure, Nested], Tensors]
 
 _SUMS = (None, "none", "sum")
 
@@ -67,7 +68,13 @@ def evaluate(
 
 
 def given(
-    network: SteppedNetwork, part: Part, output: Nested, loss: Any, *, by_row: bool
+    network: SteppedNetwork,
+    part: Part,
+    output: Nested,
+    divisors: Divisors | None,
+    loss: Any,
+    *,
+    by_row: bool,
 ) -> Objective:
     """`evaluate` with a caller's `loss` in place of the model's. The penalties still count."""
     loss = keras.losses.get(loss) if isinstance(loss, str) else loss
@@ -81,6 +88,12 @@ def given(
         value = (_of_rows(loss) if by_row else loss)(part.y, output, part.sample_weight)
     else:
         value = _reduced(loss(part.y, output), output, part.sample_weight, dtype, by_row)
+    if divisors is not None:
+        divisor, kind = _divisor_of_given(loss, part, output)
+        [whole] = divisors(lambda *rows: [_divisor_of_given(loss, *rows)[0]], output)
+        value = _reweigh(value, divisor, kind, whole, part)
+    elif not part.is_whole:
+        value = _reweigh(value, backend.values.scalar(part.rows), "own", None, part)
     penalty = _penalty(network.model)
     value = value if penalty is None else value + ops.cast(penalty, value.dtype)
     return _share(Objective(value, penalty), part)
@@ -95,12 +108,30 @@ def _reduced(
             f"`loss` must return a tensor computed from the output, but returned {values!r}. "
             "Write it in `keras.ops`."
         )
-    mask = private.get_mask(output) if structure.is_tensor(output) else None
-    mask = mask if mask is not None and len(values.shape) >= len(mask.shape) else None
-    if not by_row or mask is None:
+    mask = _mask_of(values, output)
+    if not by_row:
         return private.reduce_loss(values, sample_weight, mask, dtype=dtype)
     weighted = private.reduce_loss(values, sample_weight, mask, "none", dtype)
+    if mask is None:
+        return ops.mean(weighted)
     return _mean_of_rows(weighted, _counted(values, None, mask))
+
+
+def _mask_of(values: Tensor, output: Nested) -> Tensor:
+    mask = private.get_mask(output) if structure.is_tensor(output) else None
+    return mask if mask is not None and len(values.shape) >= len(mask.shape) else None
+
+
+def _divisor_of_given(loss: Any, part: Part, output: Nested) -> tuple[Tensor, str]:
+    """`_divisor`, where a plain function's values are reduced by `_reduced`."""
+    if isinstance(loss, keras.Loss):
+        return _divisor(loss, part.y, output, part.sample_weight)
+    values = loss(part.y, output)
+    if not len(values.shape):
+        return ops.cast(part.rows, "float32"), "own" if part.sample_weight is None else "mean"
+    mask = _mask_of(values, output)
+    count = ops.size(values) if mask is None else ops.count_nonzero(mask)
+    return ops.cast(count, "float32"), "mean"
 
 
 def _of_rows(loss: Any) -> Callable[..., Tensor]:
@@ -153,7 +184,7 @@ def _share(objective: Objective, part: Part) -> Objective:
     return structure.map_tensors(weighted, objective)
 
 
-def divisors_of(compiled: Any, part: Part, output: Nested) -> Tensors:
+def _divisors_of(compiled: Any, part: Part, output: Nested) -> Tensors:
     """What each loss divides by for these rows. Only the shapes and masks of `output` matter."""
     found: Tensors = []
 
@@ -184,8 +215,10 @@ def _divisor(loss: Any, y: Nested, output: Nested, sample_weight: Tensor) -> tup
     if not isinstance(loss, keras.losses.Loss):
         return ops.cast(tensors.rows(output), dtype), "own"
     values, mask = _unreduced(loss, y, output)
-    if not len(values.shape):
-        return ops.cast(tensors.rows(output), dtype), "own"
+    if not len(values.shape):  # Keras reduces a scalar only where weights or a mask give it rows.
+        if sample_weight is None:
+            return ops.cast(tensors.rows(output), dtype), "own" if mask is None else "mean"
+        values = sample_weight
     if loss.reduction in _SUMS:
         return ops.ones((), dtype), "sum"
     weights = [] if mask is None else [ops.cast(mask, dtype)]
@@ -227,7 +260,7 @@ def _compute_loss(
     wholes = None
     if divisors is not None:
         try:
-            wholes = divisors(compiled, output)
+            wholes = divisors(functools.partial(_divisors_of, compiled), output)
         except Exception:
             # An override's own tensors cannot be measured ahead: its losses go by rows.
             if not network.has_own_loss:

@@ -90,13 +90,13 @@ def divisors(whole: Part, output: Callable[[Nested], Nested] | None = None) -> o
     """
     found: list[Tensors] = []
 
-    def measure(compiled: Any, of_part: Nested) -> Tensors:
+    def in_whole(measure: objective.Measure, of_part: Nested) -> Tensors:
         if not found:
-            own = objective.divisors_of(compiled, whole, output(of_part) if output else of_part)
+            own = measure(whole, output(of_part) if output else of_part)
             found.append(backend.replicas.all_sum(own))
         return found[0]
 
-    return measure
+    return in_whole
 
 
 # A replica may get no rows in an epoch's last batch. It still has to run the step, since the

@@ -378,6 +378,34 @@ def test_a_custom_fit_step_trains_as_on_one_device(strategy, recompute):
     assert_same_fit(strategy, make)
 
 
+GIVEN_LOSSES = {
+    "mean": "mse",
+    "sum": keras.losses.MeanSquaredError(reduction="sum"),
+    "weighted mean": keras.losses.MeanSquaredError(reduction="mean_with_sample_weight"),
+    "function": lambda y, output: ops.sum(ops.square(output - y), axis=1),
+    "scalar": lambda y, output: ops.mean(ops.square(output - y)),
+}
+
+
+@pytest.mark.parametrize("weights", [None, np.full(5, 2, "float32"), WEIGHTS[:5]])
+def test_a_given_loss_is_that_of_the_whole_batch(strategy, tf, weights):
+    losses = dict(GIVEN_LOSSES)
+    if weights is not None and len(set(weights)) > 1:
+        del losses["scalar"]  # It is multiplied by the mean weight, which no replica knows.
+    mirrored, single = twins(strategy, hooked)
+    batch = X[:5], Y[:5], *([] if weights is None else [weights])
+    single.gradients(*batch), mirrored.gradients(*batch)
+    parts = next(
+        iter(strategy.experimental_distribute_dataset(tf.data.Dataset.from_tensors(batch)))
+    )
+
+    def gradients(model, batch):
+        return {name: model.gradients(*batch, loss=f).weights for name, f in losses.items()}
+
+    found = strategy.reduce("sum", strategy.run(lambda p: gradients(mirrored, p), (parts,)), None)
+    assert_close(found, gradients(single, batch))
+
+
 @pytest.mark.parametrize("traced", [True, slow(False)], ids=["graph", "eager"])
 def test_a_loop_of_ones_own_runs_in_strategy_run(strategy, tf, traced):
     def make():
