@@ -150,7 +150,7 @@ class Recorder(interception.Observer):
 
         saved, on_tangent = (index, self.saved_part), self.on_tangent(node.key)
         activation, token = node.attach(activation, anchor, waiting, saved, pulled, on_tangent)
-        self.tokens += [] if token is None else [token]
+        self.tokens += waiting if token is None else [token]
         return activation
 
     @property

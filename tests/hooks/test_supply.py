@@ -195,3 +195,11 @@ def test_a_missing_or_misshapen_gradient_is_refused(hook, y, message):
     model.compile("sgd")
     with pytest.raises(ValueError, match=message):
         model.train_on_batch(X, y)
+
+
+@pytest.mark.every_backend
+def test_an_inner_site_is_supplied_below_an_output_of_integers():
+    net = keras.Sequential([keras.Input((3,)), layers.Dense(2, name="scores")])
+    net.add(layers.Lambda(lambda scores: ops.argmax(scores, axis=1), output_shape=()))
+    model = kx.ExtGradModel(net, hooks=kx.Supply(lambda scores, ctx: ctx.y, at="scores"))
+    assert_close(model.gradients(X, Y).weights, [X.T @ Y, Y.sum(axis=0)])
