@@ -84,9 +84,9 @@ def guarded(model: keras.Model, plan: Callable[[], Plan | None], step: Any) -> C
 
     @backend.compiler.plain
     def wrapper(*args: Any) -> Any:
-        methods = "on_weight_gradients", "on_loss_gradients", "on_example_norms", "on_update"
+        methods = "on_weight_gradients", "on_update"
         hooks = [
-            h for h in model.hooks if sees_gradients(h) or any(overrides(h, m) for m in methods)
+            h for h in model.hooks if _needs_a_pass(h) or any(overrides(h, m) for m in methods)
         ]
         guard, layers = Guard(model, hooks), _around_sites(model, plan()) if hooks else []
         outer, _thread.guard = _thread.guard, guard if hooks else None
@@ -103,6 +103,12 @@ def guarded(model: keras.Model, plan: Callable[[], Plan | None], step: Any) -> C
         return result
 
     return wrapper
+
+
+def _needs_a_pass(hook: GradientHook) -> bool:
+    """Whether the weights' gradients alone are too little for `hook`."""
+    methods = "on_loss_gradients", "on_example_norms"
+    return sees_gradients(hook) or any(overrides(hook, method) for method in methods)
 
 
 def _around_sites(model: keras.Model, plan: Plan | None) -> list[keras.Layer]:
@@ -137,7 +143,7 @@ def applying(model: keras.Model, *, is_from_pass: bool) -> Iterator[None]:
     if guard is None or guard.model is not model:
         yield
         return
-    if guard.is_bypassed and not is_from_pass and any(map(sees_gradients, guard.hooks)):
+    if guard.is_bypassed and not is_from_pass and any(map(_needs_a_pass, guard.hooks)):
         guard.refuse()
     guard.has_applied = True
     with private.swapped(guard, is_bypassed=False):

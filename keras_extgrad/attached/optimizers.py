@@ -119,7 +119,7 @@ def _through(
 ) -> None:
     """Runs one attachment's hooks around `optimize`. `own` has its weights, by their places."""
     attachment.check_sites(calls=True)
-    left, acting = _left_for(attachment), _acting(attachment)
+    left, acting = left_for(attachment), _acting(attachment)
     if not acting and not left.ledger.of("fault"):
         return optimize(gradients)
     if backend.replicas.count() > 1:
@@ -151,7 +151,8 @@ def _through(
         update.run(target, pending, lambda: None)
 
 
-def _left_for(attachment: Attachment) -> Left:
+def left_for(attachment: Attachment) -> Left:
+    """Takes what the hooks have left for the next update."""
     left, is_lost = attachment.inbox.take()
     if is_lost:
         message = (

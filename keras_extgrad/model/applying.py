@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
+import warnings
 
 from keras_extgrad import backend, private
-from keras_extgrad.attached import bypass
+from keras_extgrad.attached import bypass, optimizers
 from keras_extgrad.model import compiled
 from keras_extgrad.model.binding import Binding
 from keras_extgrad.model.traces import Traces
 from keras_extgrad.step import update
 from keras_extgrad.step.pending import Pending
+from keras_extgrad.step.plan import Plan
 
 
 def apply(binding: Binding, traces: Traces, pending: Pending, *, is_from_pass: bool) -> None:
@@ -31,12 +33,24 @@ def apply(binding: Binding, traces: Traces, pending: Pending, *, is_from_pass: b
     if attachment is not None and binding.plan is not None:
         # This update runs the hooks, with what they have left under `kx.attach(model)`.
         resting = private.swapped(attachment, is_resting=True)
-        ledger = pending.ledger + attachment.inbox.take()[0].ledger
+        ledger = pending.ledger + optimizers.left_for(attachment).ledger
         pending = dataclasses.replace(pending, ledger=ledger)
     with bypass.applying(model, is_from_pass=is_from_pass), resting:
+        _warn_if_uncombined(plan, pending)
         if in_place:
             faults = update.apply(plan, binding.logs, pending)
         else:
             faults = compiled.call(plan, traces, update.apply, plan, binding.logs, pending)
     if faults and not backend.compiler.tracing():
         backend.compiler.asserting(faults, plan.network.step)
+
+
+def _warn_if_uncombined(plan: Plan, pending: Pending) -> None:
+    skipped = [hook.name for hook in plan.combiners if not hook.at]
+    if skipped and pending.from_outside and not pending.by_loss:
+        warnings.warn(
+            f"Hook '{skipped[0]}' combines each loss's weight gradients in the update, but "
+            "`apply_gradients` got a list of your own, which it applies uncombined. To edit the "
+            "combined gradients, use a hook with `on_weight_gradients`.",
+            stacklevel=2,
+        )

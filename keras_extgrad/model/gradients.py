@@ -60,7 +60,7 @@ class Gradients:
         self._at = at or {}
         self._activations: dict[str, Nested] = {}
         # The rest of the step, and the model that it is of.
-        self._rest, self._model = Pending(None), None
+        self._rest, self._model = Pending(None, from_outside=True), None
 
     @property
     def at(self) -> dict[str, Nested]:
@@ -146,7 +146,7 @@ class Gradients:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_activations": {}, **state})  # Older pickles have none.
+        vars(self).update({"_activations": {}, **state})  # A pickle need not have any.
 
     def __repr__(self) -> str:
         count = "no" if self.weights is None else len(self.weights)

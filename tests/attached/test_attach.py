@@ -330,6 +330,18 @@ def test_totals_that_cannot_reach_the_optimizer_are_not_dropped_in_silence():
         optimizer.apply(found, net.weights)
 
 
+@pytest.mark.needs("xla")
+def test_nor_are_those_that_cannot_reach_apply_gradients():
+    model = kx.ExtGradModel(mlp(4, 2), hooks=kx.Monitor())
+    model.compile("sgd", "mse")
+    model.gradients(X, Y)
+    kx.attach(model)
+    weights = model.trainable_weights
+    found = native.compiled(lambda: native.gradients(lambda: mse(model), weights))()
+    with pytest.warns(UserWarning, match="apply it in one function"):
+        model.apply_gradients(found)
+
+
 def test_another_optimizer_than_the_compiled_one_is_pointed_out():
     net = mlp(4, 2)
     net.compile("adam", "mse")

@@ -197,15 +197,23 @@ def test_a_subclass_without_a_call_takes_its_own_hooks_the_same_way(mode):
         fit(vae, **mode)
 
 
+class Mixed(Taped):
+    def train_step(self, x):
+        [(loss, weights, _)] = self.losses_of(x)
+        self.apply_gradients(native.gradients(loss, weights))
+        return {}
+
+
+@pytest.mark.needs("train-step")
+@pytest.mark.parametrize("hook", [kx.DPSGD, kx.PCGrad])
+def test_apply_gradients_refuses_a_tape_that_left_out_the_clipping_or_the_combining(hook):
+    with pytest.raises(ValueError, match="past its hooks"):
+        fit(Mixed(lambda _: contextlib.nullcontext(), hooks=hook()))
+
+
 @pytest.mark.needs("train-step")
 @pytest.mark.parametrize("is_attached", [False, True])
 def test_a_tapes_gradients_may_go_to_apply_gradients(mode, is_attached):
-    class Mixed(Taped):
-        def train_step(self, x):
-            [(loss, weights, _)] = self.losses_of(x)
-            self.apply_gradients(native.gradients(loss, weights))
-            return {}
-
     context = kx.attach if is_attached else lambda _: contextlib.nullcontext()
     model = Mixed(context, hooks=[kx.Stop(at="body"), kx.Monitor(at="body")])
     if is_attached:

@@ -106,3 +106,10 @@ def test_one_loss_gets_a_clear_error_before_any_update(at):
     with pytest.raises(ValueError, match="needs two or more"):
         model.fit(X, X, **FIT)
     assert_close(model.get_weights(), before, 0)
+
+
+@pytest.mark.parametrize("edit", [lambda g: g.replace(weights=g.weights), lambda g: g.weights])
+def test_weight_gradients_of_ones_own_are_not_left_uncombined_in_silence(edit):
+    model = branched(kx.PCGrad(name="surgery"))
+    with pytest.warns(UserWarning, match="'surgery' combines.*on_weight_gradients"):
+        model.apply_gradients(edit(model.gradients(X, targets())))

@@ -319,6 +319,7 @@ def test_a_bad_output_gradient_is_refused_and_the_run_stays_open(gradient, messa
         ([np.ones((3, 2))], "a list of 1, but needs a list of 2"),
         ([np.ones((3, 2)), np.ones(1)], r"bias' has shape \(1,\), but needs shape \(2,\)"),
         ([np.ones((3, 2)), np.array([1, np.inf])], "not finite"),
+        (kx.Gradients([np.ones((3, 2)), np.array([1, np.nan])]), "not finite"),
     ],
 )
 def test_bad_weight_gradients_change_nothing(gradients, message):
