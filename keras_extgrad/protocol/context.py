@@ -240,12 +240,12 @@ class Context:
             return self._seeds(seed)
 
     def _seeds(self, seed: Any) -> "_Seeds":
-        if self.name is None:
-            return _Seeds(seed, self.step, ())
-        # A position is the same in every run of a program, which an automatic name is not.
-        site = list(self._owner.spec.sites).index(self.name)
         part = self._phase.part
         step = ops.cast(self.step, "int32") * part.replicas + part.replica
+        if self.name is None:
+            return _Seeds(seed, step, (part.index,) if part.index else ())
+        # A position is the same in every run of a program, which an automatic name is not.
+        site = list(self._owner.spec.sites).index(self.name)
         if isinstance(self.call_index, int):
             return _Seeds(seed, step, (site, self.call_index, part.index))
         return _Seeds(seed, step, (site, None, part.index), self.call_index)

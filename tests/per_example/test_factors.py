@@ -152,3 +152,16 @@ def test_factors_of_a_wrong_shape_are_refused():
     model = kx.ExtGradModel(stack((3,)).net, hooks=wrong())
     with pytest.raises(ValueError, match="vector of factors"):
         model.gradients(normal(4, 3), normal(4, 2), loss="mse")
+
+
+@pytest.mark.every_backend
+def test_each_micro_batch_draws_its_own_random_factors():
+    class Random(kx.GradientHook):
+        def on_example_norms(self, norms, ctx):
+            return keras.random.uniform(ops.shape(norms), seed=ctx.seeds(0))
+
+    net = keras.Sequential([layers.Dense(1, use_bias=False, kernel_initializer="zeros")])
+    model = kx.ExtGradModel(net, hooks=Random(), micro_batches=2)
+    model.compile(keras.optimizers.SGD(1.0), "mse")
+    model.train_on_batch(np.eye(4), np.ones(4))  # Each row moves one weight, by half its factor.
+    assert len(np.unique(net.get_weights()[0])) == 4
