@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import keras_extgrad as kx
 from keras_extgrad import split
 from keras_extgrad.split import wire
 
@@ -76,3 +77,16 @@ def test_what_it_cannot_do_is_refused():
             pipelined(client(split.Remote(server.address), micro_batches=2), 2)
         with pytest.raises(ValueError, match="one `Remote`"):
             pipelined(client(), 2)
+
+
+def test_the_callbacks_of_a_layer_run_as_in_fit():
+    epochs = []
+
+    class Listening(kx.HostLayer):
+        def callbacks(self):
+            return [keras.callbacks.LambdaCallback(on_epoch_end=lambda n, _: epochs.append(n))]
+
+    net = keras.Sequential([bottom(), Listening(lambda x: (x, None), lambda _, grad: grad)])
+    with serve() as server:
+        pipelined(client(split.Remote(server.address), net=net), 2, epochs=2)
+    assert epochs == [0, 1]

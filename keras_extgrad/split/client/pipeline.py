@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from keras_extgrad import private
+from keras_extgrad.model import loops
 from keras_extgrad.model.model import ExtGradModel
 from keras_extgrad.split.client.remote import Remote
 
@@ -45,7 +46,8 @@ def fit_pipelined(
     remote = _remote_of(model, depth)
     data = private.data_adapter(x, y, sample_weight, batch_size, shuffle=shuffle)
     steps = steps_per_epoch or data.num_batches
-    own = [callback for hook in model.hooks for callback in hook.callbacks()]
+    participants = *model.hooks, *loops.host_users(model, ())
+    own = [callback for part in participants for callback in part.callbacks()]
     listeners = keras.callbacks.CallbackList(
         sorted([*own, *callbacks], key=lambda callback: getattr(callback, "runs_last", False)),
         add_history=True,
