@@ -363,15 +363,10 @@ def borrowed_loss(
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Leaves the layer call and the scopes in progress, so that new variables get real values."""
-    names = ("current_call_ctx", "stateless_scope", "symbolic_scope", "autocast_scope")
-    before = [global_state.get_global_attribute(name) for name in names]
-    for name in names:
-        global_state.set_global_attribute(name, None)
-    try:
+    with contextlib.ExitStack() as stack:
+        for name in ("current_call_ctx", "stateless_scope", "symbolic_scope", "autocast_scope"):
+            stack.enter_context(_global(name, None))
         yield
-    finally:
-        for name, value in zip(names, before, strict=True):
-            global_state.set_global_attribute(name, value)
 
 
 @contextlib.contextmanager

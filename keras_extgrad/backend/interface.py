@@ -1,6 +1,6 @@
 """What the package asks of a backend, as one base class for each subject.
 
-A method that has a body does what suits a backend with one device that never compiles.
+A method with a body does what suits a backend with one device that never compiles, or raises.
 """
 
 import abc
@@ -450,8 +450,7 @@ class Compiler:
 
     def step_table(self, rows: int, columns: int) -> StepTable:
         """An empty table, to which any code can write in the same way."""
-        with self.outside_trace(), private.isolated():
-            return StepTable(rows, columns)
+        raise NotImplementedError
 
     def host_call(
         self,
@@ -648,10 +647,6 @@ class Trainer(private.Model):
     ) -> None:
         """Makes what has to exist before the first step. `build` is Keras's part of that."""
         build(batch)
-
-    def _guard(self, function: Callable[..., Any], *, uses_host: bool) -> Callable[..., Any]:
-        """`Training.guard`, and what else the model's own step functions need."""
-        return function
 
     def _borrowed_variables(self) -> list[keras.Variable]:
         """Variables from outside the model that Keras has to carry from step to step."""

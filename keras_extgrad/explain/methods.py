@@ -9,10 +9,11 @@ import keras
 import numpy as np
 
 from keras_extgrad.explain import relus, scorer, spatial
-from keras_extgrad.explain.question import Question, check_count, take
+from keras_extgrad.explain.question import Question, take
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.values import structure, tensors
+from keras_extgrad.values.counts import check_counts
 from keras_extgrad.values.types import Nested, Tensor
 
 # Of the change in the score. Sundararajan et al. advise more steps beyond this.
@@ -46,7 +47,7 @@ def smoothgrad(
         seed: Makes the noise the same in each call. The default follows `set_random_seed`.
         batch_size: The most rows that go through the model at once.
     """
-    check_count(samples, "samples")
+    check_counts(samples=samples)
     if stddev is not None and not (isinstance(stddev, numbers.Real) and float(stddev) >= 0):
         raise ValueError(f"`stddev` must be a number from 0, but is {stddev!r}.")
     question = Question(scorer.of(model), x, target, batch_size)
@@ -93,7 +94,7 @@ def integrated_gradients(
             `baseline` and for `x`, and the result has their shape.
         batch_size: The most rows that go through the model at once.
     """
-    check_count(steps, "steps")
+    check_counts(steps=steps)
     question = Question(scorer.of(model), x, target, batch_size, at)
     start = _baseline(baseline, question.x, moves_integers=at is not None)
     end = question.answer()

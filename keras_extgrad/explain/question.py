@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,7 @@ from keras import ops
 from keras_extgrad import private
 from keras_extgrad.explain.scorer import PREDICTED, Scorer
 from keras_extgrad.values import structure, tensors
+from keras_extgrad.values.counts import check_counts
 from keras_extgrad.values.types import Nested
 
 
@@ -46,7 +46,7 @@ class Question:
     def __init__(
         self, scorer: Scorer, x: Any, target: Any, batch_size: int, at: Any = None
     ) -> None:
-        check_count(batch_size, "batch_size")
+        check_counts(batch_size=batch_size)
         self.batch_size, self.at = batch_size, at
         self.x = structure.map_present(ops.convert_to_numpy, scorer.as_batch(x))
         rows = {leaf.shape[:1] for leaf in structure.present(self.x)}
@@ -167,11 +167,6 @@ def _single_site(at: dict[str, Nested], rows: int) -> str:
             f"'{name}' has {tensors.describe(gradient)}. Use another, or name a tensor with `tap`."
         )
     return name
-
-
-def check_count(value: Any, name: str) -> None:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < 1:
-        raise ValueError(f"`{name}` must be a whole number from 1, but is {value!r}.")
 
 
 def take(value: Nested, rows: np.ndarray) -> Nested:

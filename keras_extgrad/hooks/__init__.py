@@ -1,1 +1,1 @@
-"""The built-in hooks. They use only what any other hook can."""
+"""The built-in hooks."""

@@ -10,7 +10,7 @@ from keras_extgrad.hooks.entries import map_entries
 from keras_extgrad.hooks.on_host import HostCalls
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, read_only
-from keras_extgrad.protocol.settings import Setting
+from keras_extgrad.protocol.settings import NeededSetting
 from keras_extgrad.values.tensors import dtype_of
 
 
@@ -24,12 +24,10 @@ class Scale(GradientHook):
         name: The hook's name.
     """
 
-    factor = Setting()
+    factor = NeededSetting()
 
     def __init__(self, factor: Any, *, at: Any = None, name: str | None = None) -> None:
         super().__init__(at=at, name=name)
-        if factor is None:
-            raise TypeError(f"`factor` of hook '{self.name}' must be a number or a schedule.")
         self.factor = factor
 
     @read_only

@@ -10,7 +10,7 @@ from keras_extgrad.hooks.entries import map_entries
 from keras_extgrad.hooks.seeds import checked_seed
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, read_only
-from keras_extgrad.protocol.settings import Setting
+from keras_extgrad.protocol.settings import NeededSetting
 from keras_extgrad.values import tensors
 
 
@@ -28,14 +28,12 @@ class Noise(GradientHook):
         name: The hook's name.
     """
 
-    stddev = Setting(minimum=0)
+    stddev = NeededSetting(minimum=0)
 
     def __init__(
         self, stddev: Any, seed: int | None = None, *, at: Any = None, name: str | None = None
     ) -> None:
         super().__init__(at=at, name=name)
-        if stddev is None:
-            raise TypeError(f"`stddev` of hook '{self.name}' must be a number or a schedule.")
         self.stddev, self.seed = stddev, checked_seed(seed, self)
 
     def build(self, shapes: dict[str, Any]) -> None:

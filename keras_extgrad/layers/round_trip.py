@@ -20,8 +20,9 @@ class RoundTrip:
     """One call of a layer that runs on the host, or one trace of that call.
 
     A compiled step passes only tensors, so the saved object waits here and the step carries a
-    ticket for it. Nothing waits unless a backward pass is in sight. A run can be abandoned, so
-    only the latest few wait, and a backward pass that comes too late repeats its forward pass.
+    ticket for it. In compiled code, nothing waits unless a backward pass is in sight. A run can be
+    abandoned, so only the latest few wait, and a backward pass that comes too late repeats its
+    forward pass.
 
     Args:
         layer: The name of the layer.

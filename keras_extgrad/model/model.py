@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import numbers
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -36,6 +35,7 @@ from keras_extgrad.step.pending import Pending
 from keras_extgrad.step.plan import SteppedNetwork
 from keras_extgrad.step.pull import Route
 from keras_extgrad.values import tensors
+from keras_extgrad.values.counts import check_counts
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 # Marks a variable as a hook's, also for a model that holds the hook's model as a layer.
@@ -130,8 +130,7 @@ class ExtGradModel(Wrapper):
 
     @micro_batches.setter
     def micro_batches(self, count: int) -> None:
-        if not isinstance(count, numbers.Integral) or isinstance(count, bool) or count < 1:
-            raise ValueError(f"`micro_batches` must be a whole number from 1, but is {count!r}.")
+        check_counts(micro_batches=count)
         self._micro_batches = int(count)
         private.retrace(self)
 
@@ -544,7 +543,7 @@ class ExtGradModel(Wrapper):
         with private.swapped(self, **{f"{phase}_step": step}):
             getattr(super(), f"make_{name}")(force=True)
         uses_host = bool(loops.host_users(self, self._all_hooks()))
-        function = self._guard(getattr(self, name), uses_host=uses_host)
+        function = backend.training.guard(self, getattr(self, name), uses_host=uses_host)
 
         def in_phase(*args: Any) -> Any:
             binding.logs.__dict__["phase"] = phase

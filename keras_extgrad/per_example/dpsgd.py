@@ -14,8 +14,9 @@ from keras_extgrad.hooks.seeds import checked_seed
 from keras_extgrad.per_example import accounting, sampling, vetting
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, read_only
-from keras_extgrad.protocol.settings import Setting
+from keras_extgrad.protocol.settings import NeededSetting, Setting
 from keras_extgrad.values import tensors
+from keras_extgrad.values.counts import check_counts
 from keras_extgrad.values.types import Tensor, Tensors
 
 
@@ -44,7 +45,7 @@ class DPSGD(GradientHook):
         name: The hook's name.
     """
 
-    clip_norm = Setting(minimum=0)
+    clip_norm = NeededSetting(minimum=0)
     expected_batch_size = Setting(minimum=1)
 
     def __init__(
@@ -58,8 +59,6 @@ class DPSGD(GradientHook):
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
-        if clip_norm is None:
-            raise TypeError(f"`clip_norm` of hook '{self.name}' must be a number or a schedule.")
         if not isinstance(noise_multiplier, numbers.Real) or not 0 <= noise_multiplier < math.inf:
             raise ValueError(
                 f"`noise_multiplier` of hook '{self.name}' must be a finite number from 0, but is "
@@ -100,7 +99,7 @@ class DPSGD(GradientHook):
             **options: The constructor's `seed` and `name`.
         """
         _check_accounting(delta, accountant)
-        _check_counts(examples=examples, batch_size=batch_size, epochs=epochs)
+        check_counts(examples=examples, batch_size=batch_size, epochs=epochs)
         if not 0 < epsilon < math.inf or batch_size > examples:
             raise ValueError(
                 "`for_budget` needs a finite `epsilon` above 0, and a `batch_size` of at most "
@@ -130,7 +129,7 @@ class DPSGD(GradientHook):
             sample_weight: Their weights, which count before the clipping.
             batch_size: The mean number of examples in a batch. It is the same in every call.
         """
-        _check_counts(batch_size=batch_size)
+        check_counts(batch_size=batch_size)
         found = sampling.PoissonBatches((x, y, sample_weight), batch_size, self._account.draw)
         self._settle(found.examples, batch_size)
         return found
@@ -162,6 +161,8 @@ class DPSGD(GradientHook):
     def on_example_norms(self, norms: Tensor, ctx: Context) -> Tensor:
         vetting.check(self, ctx)
         limit = self.value_of("clip_norm", ctx, dtype=tensors.dtype_of(norms))
+        if callable(self.clip_norm):
+            ctx.check(limit >= 0, f"The `clip_norm` schedule of '{self.name}' fell below 0.")
         counts = ops.isfinite(norms)
         if ctx.sample_weight is not None:
             counts = ops.logical_and(counts, sampling.has_weight(ctx.sample_weight))
@@ -260,9 +261,3 @@ def _check_accounting(delta: float, accountant: str) -> None:
         raise ValueError(f"`delta` must be a number between 0 and 1, but is {delta!r}.")
     if accountant not in accounting.ACCOUNTANTS:
         raise ValueError(f"`accountant` must be 'pld' or 'rdp', but is {accountant!r}.")
-
-
-def _check_counts(**counts: Any) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, numbers.Integral) or int(count) < 1:
-            raise ValueError(f"`{name}` must be a whole number from 1, but is {count!r}.")

@@ -50,7 +50,10 @@ class Participant:
         """
 
     def callbacks(self) -> list[keras.callbacks.Callback]:
-        """Callbacks that `fit` runs ahead of the user's, or after them if `runs_last` is true."""
+        """Callbacks that `fit` runs ahead of the user's, or after them if `runs_last` is true.
+
+        A layer is asked for them only if it has `uses_host`.
+        """
         return []
 
 

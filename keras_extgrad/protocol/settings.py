@@ -26,6 +26,8 @@ class Setting:
         maximum: The highest number allowed.
     """
 
+    _is_needed = False
+
     def __init__(self, *, minimum: float = -math.inf, maximum: float = math.inf) -> None:
         self.minimum, self.maximum = minimum, maximum
 
@@ -40,7 +42,7 @@ class Setting:
         return hook._settings.values[self.name]
 
     def __set__(self, hook: Any, value: Any) -> None:
-        if value is not None and not callable(value):
+        if not callable(value) and (value is not None or self._is_needed):
             value = self._number(hook, value)
         hook._settings.assign(self.name, value)
 
@@ -54,6 +56,12 @@ class Setting:
                 f"but is {value}."
             )
         return float(value)
+
+
+class NeededSetting(Setting):
+    """One that cannot be `None`."""
+
+    _is_needed = True
 
 
 class Settings:

@@ -1,4 +1,4 @@
-"""Who may talk to whom: addresses, TLS files and the token."""
+"""Who may talk to whom: addresses and the token."""
 
 import hashlib
 import hmac

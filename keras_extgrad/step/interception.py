@@ -136,8 +136,8 @@ def paused() -> AbstractContextManager[None]:
         attack = model.gradients(x, y).inputs  # the true gradient
     ```
 
-    It holds for attached hooks, and for a model's own in `gradients` and `record`. `on_activation`
-    still runs. A function that you compile keeps the state in which it was traced.
+    It holds for attached hooks, and for a model's own in `fit`, `gradients` and `record`.
+    `on_activation` still runs. A function that you compile keeps the state in which it was traced.
     """
     return changed(paused=True)
 

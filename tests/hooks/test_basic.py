@@ -115,3 +115,13 @@ def test_a_factor_can_be_a_schedule_of_the_step_and_become_a_number():
 def test_a_factor_that_is_no_number_is_refused(factor):
     with pytest.raises((TypeError, ValueError), match="`factor` of hook 'hook'"):
         kx.Scale(factor, name="hook")
+
+
+@pytest.mark.parametrize("kind", [kx.Scale, kx.Noise, kx.CAGrad, kx.DPSGD])
+def test_a_setting_that_is_needed_cannot_become_none(kind):
+    hook = kind(0.5)
+    [name] = {"factor", "stddev", "c", "clip_norm"} & set(hook.get_config())
+    before = getattr(hook, name)
+    with pytest.raises(TypeError, match=f"`{name}` of hook .* must be a number or a schedule"):
+        setattr(hook, name, None)
+    assert getattr(hook, name) == before

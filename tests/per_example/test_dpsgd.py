@@ -344,3 +344,11 @@ def test_hooks_that_cannot_leak_are_allowed():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.needs("raising-steps")
+def test_a_bound_that_falls_below_zero_is_refused():
+    model, dp = private(clip_norm=lambda step: -1.0)
+    with pytest.raises(ValueError, match="`clip_norm` schedule of 'dp' fell below 0"):
+        model.fit(dp.batches(X, Y, batch_size=8), verbose=0)
+    assert_close(model.get_weights()[:2], mlp(2).get_weights(), 0)

@@ -141,9 +141,6 @@ class Trainer(interface.Trainer):
     def _borrowed_variables(self) -> list[keras.Variable]:
         return vars(self)["_borrowed"].variables if "_borrowed" in vars(self) else []
 
-    def _guard(self, function: Callable[..., Any], *, uses_host: bool) -> Callable[..., Any]:
-        return Training().guard(self, function, uses_host=uses_host)
-
 
 @jax.jit
 def _copy(values: Any) -> Any:

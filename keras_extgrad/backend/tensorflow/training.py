@@ -44,7 +44,12 @@ class Training(interface.Training):
     def guard(
         self, model: keras.Model, function: Callable[..., Any], *, uses_host: bool
     ) -> Callable[..., Any]:
-        return as_raised()(function)
+        def guarded(*args: Any) -> Any:
+            with as_raised():
+                result = function(*args)
+            return {} if isinstance(result, dict) and _NOTHING in result else result
+
+        return guarded
 
     @contextlib.contextmanager
     def updating(self, optimizer: keras.Optimizer, weights: list[keras.Variable]) -> Iterator[None]:
@@ -106,14 +111,6 @@ class Trainer(interface.StatefulTrainer):
     ) -> None:
         if self._mirrored:
             build(batch)
-
-    def _guard(self, function: Callable[..., Any], *, uses_host: bool) -> Callable[..., Any]:
-        def guarded(*args: Any) -> Any:
-            with as_raised():
-                result = function(*args)
-            return {} if isinstance(result, dict) and _NOTHING in result else result
-
-        return guarded
 
 
 def _keras_spec(spec: Any) -> keras.KerasTensor | None:

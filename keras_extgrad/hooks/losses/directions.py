@@ -8,7 +8,7 @@ from keras import ops
 from keras_extgrad.hooks.losses import solvers
 from keras_extgrad.hooks.losses.combine import CombineLosses
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.settings import Setting
+from keras_extgrad.protocol.settings import NeededSetting
 from keras_extgrad.values.tensors import dtype_of
 from keras_extgrad.values.types import Tensor
 
@@ -57,12 +57,10 @@ class CAGrad(CombineLosses):
         name: The hook's name.
     """
 
-    c = Setting(minimum=0)
+    c = NeededSetting(minimum=0)
 
     def __init__(self, c: Any = 0.5, *, at: Any = None, name: str | None = None) -> None:
         super().__init__(at=at, name=name)
-        if c is None:
-            raise TypeError(f"`c` of hook '{self.name}' must be a number or a schedule.")
         self.c = c
 
     def factors(self, gramian: Tensor, ctx: Context) -> Tensor:

@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_extgrad.hooks.losses.combine import CombineLosses
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.settings import Setting
+from keras_extgrad.protocol.settings import NeededSetting
 from keras_extgrad.values.types import Tensor
 
 
@@ -27,15 +27,13 @@ class GradNorm(CombineLosses):
         name: The hook's name.
     """
 
-    alpha = Setting(minimum=0)
+    alpha = NeededSetting(minimum=0)
     weighs_heads = True
 
     def __init__(
         self, alpha: Any = 1.5, *, optimizer: Any = None, at: Any = None, name: str | None = None
     ) -> None:
         super().__init__(at=at, name=name)
-        if alpha is None:
-            raise TypeError(f"`alpha` of hook '{self.name}' must be a number or a schedule.")
         self.alpha = alpha
         self.optimizer = keras.optimizers.get(optimizer or keras.optimizers.Adam(0.025))
 

@@ -1,7 +1,6 @@
 """Shows the gradients of a model while it trains."""
 
 import collections
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from keras_extgrad.hooks.monitor.steps import Steps
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, read_only
 from keras_extgrad.protocol.sites import input_of
+from keras_extgrad.values.counts import check_counts
 from keras_extgrad.values.structure import present
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -62,9 +62,7 @@ class Monitor(GradientHook):
         asked = [statistics] if isinstance(statistics, str) else list(statistics)
         for statistic in asked:
             _check_known(statistic, "`statistics` has")
-        for option, value in {"every": 1 if every is None else every, "keep": keep}.items():
-            if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < 1:
-                raise ValueError(f"`{option}` must be a whole number from 1, but is {value!r}.")
+        check_counts(every=1 if every is None else every, keep=keep)
         self.stop_on_nonfinite, self._details = stop_on_nonfinite, details
         self._record = _Record(asked, None if every is None else Steps(int(every), int(keep)))
         if "update_ratio" in asked:  # Some ways of training refuse a hook that has `on_update`.

@@ -12,7 +12,7 @@ from keras_extgrad.hooks.synthetic import alignment, labels
 from keras_extgrad.hooks.synthetic.interface import Interface
 from keras_extgrad.model.standalone import StandaloneHook
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.settings import Setting
+from keras_extgrad.protocol.settings import NeededSetting
 from keras_extgrad.values import tensors
 from keras_extgrad.values.structure import map_present, present
 
@@ -50,7 +50,7 @@ class SyntheticGradient(StandaloneHook):
     """
 
     supplies_gradient = True
-    mix = Setting(minimum=0, maximum=1)
+    mix = NeededSetting(minimum=0, maximum=1)
 
     def __init__(
         self,
@@ -70,8 +70,6 @@ class SyntheticGradient(StandaloneHook):
                 f"`synthesizer` of hook '{self.name}' must be a Keras model or layer, but is "
                 f"{synthesizer!r}. For a fixed function, use `Supply`."
             )
-        if mix is None:
-            raise TypeError(f"`mix` of hook '{self.name}' must be a number or a schedule.")
         if num_classes is not None and num_classes < 2:
             raise ValueError(f"`num_classes` of '{self.name}' is {num_classes}. Give 2 or more.")
         if flatten and synthesizer is not None:

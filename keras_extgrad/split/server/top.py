@@ -46,7 +46,7 @@ class Result:
 
 
 class Top(Protocol):
-    """The server's model. Only `apply` and `load` change it."""
+    """The server's model. Only `apply` and `load` change its weights."""
 
     metric_names: list[str]
     has_loss: bool
