@@ -262,7 +262,8 @@ def test_a_failed_check_leaves_the_weights_as_they_were(mode):
     kx.attach(net, kx.Supply(lambda a, ctx: a * np.nan, at="d1"))
     net.compile("sgd", "mse", **mode)
     if mode.get("jit_compile"):
-        assert fit(net, 1)["skipped_steps"] == [2]
+        with pytest.warns(UserWarning, match="2 training steps were skipped"):
+            assert fit(net, 1)["skipped_steps"] == [2]
     else:
         with pytest.raises(ValueError, match="not finite"):
             net.train_on_batch(X, Y)

@@ -150,7 +150,9 @@ def compare(case, factor, mode):
     weights, history = train(case, layers.Identity, hooks, mode)
     compiled_by_xla = mode.get("jit_compile", keras.config.backend() == "jax")
     assert history.keys() == stock[1].keys()
-    assert_close((weights, history), stock, case.tolerance if compiled_by_xla else 0)
+    # A factor gives XLA another program, which it may round otherwise.
+    tolerance = max(case.tolerance, 0 if factor == 1 else 1e-5)
+    assert_close((weights, history), stock, tolerance if compiled_by_xla else 0)
 
 
 @pytest.mark.parametrize("factor", [1, 0.5])
