@@ -90,7 +90,8 @@ class ExtGradModel(Wrapper):
             options = {"trainable": False, "aggregation": "only_first_replica"}
             step = keras.Variable("zeros", (), "int", name="extgrad_step", **options)
         has_own_loss = redefines(self, "compute_loss", Wrapper) or self._borrows_loss
-        binding = Binding(SteppedNetwork(self, self._forward, step, has_own_loss))
+        own = {"has_own_call": not self._only_wraps, "has_own_loss": has_own_loss}
+        binding = Binding(SteppedNetwork(self, self._forward, step, **own))
         # Keras saves what it finds in `vars`, but counts as weights only what it sees assigned.
         self.__dict__.update(_binding=binding, _traces=Traces(), extgrad=saving.Progress(binding))
         self.call = self._observed(self.call)  # type: ignore[method-assign]

@@ -17,6 +17,7 @@ from keras_extgrad.step.node import Node
 from keras_extgrad.step.objective import Objective
 from keras_extgrad.step.pending import Pending, with_reported
 from keras_extgrad.step.pull import Pull, replace
+from keras_extgrad.step.singles import Single, Singles, runs_only_keras, total_of
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -41,19 +42,15 @@ def run(
     inputs: bool = True,
 ) -> Result:
     """Goes back through the hooks, from `output_gradient` or else from the loss."""
-    plan, found = forward.route.plan, forward.objective
+    combiners, found = forward.route.plan.combiners, forward.objective
     from_loss = output_gradient is None
     if from_loss and forward.no_loss is not None:
         raise forward.no_loss
-    singles, by_loss = {}, {}
-    if plan.combiners:
-        _check_several_losses(list(found.terms) if from_loss else [], plan.combiners[0])
-        on_weights = weights and any(not hook.at for hook in plan.combiners)
-        for name, term in found.terms.items():
-            singles[name] = single = Backward(forward, single=True)
-            start = Objective(terms={name: term})
-            result = single.pull(pullback, start, weights=on_weights, inputs=False)
-            by_loss.update({name: result.pending.weights} if on_weights else {})
+    singles = Singles()
+    if combiners:
+        _check_several_losses(list(found.terms) if from_loss else [], combiners[0])
+        on_weights = weights and any(not hook.at for hook in combiners)
+        singles = _run_singles(pullback, forward, weights=on_weights, regularize=regularize)
 
     if from_loss and found.loss is not None:
         start = Objective(loss=found.loss)
@@ -70,12 +67,29 @@ def run(
     ledger = forward.ledger + result.pending.ledger
     pending = dataclasses.replace(
         result.pending,
+        weights=backward.summed(result.pending.weights),
         loss=with_reported(parts.values_of(forward.part, loss), ledger),
         ledger=ledger.without("loss", "activation"),
-        by_loss=by_loss,
+        by_loss={name: one.weights for name, one in singles.terms.items() if one.weights},
         losses=parts.values_of(forward.part, backward.losses),
     )
     return dataclasses.replace(result, pending=pending)
+
+
+def _run_singles(
+    pullback: Pullback, forward: Forward, *, weights: bool, regularize: bool
+) -> Singles:
+    def alone(start: Objective) -> Single:
+        backward = Backward(forward, single=True)
+        found = backward.pull(pullback, start, weights=weights, inputs=False).pending.weights
+        return Single(backward.to_combine, found, backward.is_plain)
+
+    penalty = forward.objective.penalty if regularize else None
+    terms = {n: alone(Objective(terms={n: term})) for n, term in forward.objective.terms.items()}
+    addends = list(terms.values())
+    if not (runs_only_keras(forward.route.plan) and all(one.is_plain for one in addends)):
+        return Singles(terms)
+    return Singles(terms, addends + ([] if penalty is None else [alone(Objective(None, penalty))]))
 
 
 def run_per_loss(pullback: Pullback, forward: Forward, *, weights: bool) -> dict[str, Result]:
@@ -99,7 +113,7 @@ class Backward(Pull):
         from_loss: Whether it starts at the loss, and not at a given output gradient.
         regularize: Whether the model's penalties count.
         single: Whether it is that of one loss among several. Hooks that it misses are left out.
-        singles: The passes of the single losses, by name, if a hook combines them.
+        singles: The passes of the single losses, if a hook combines them.
     """
 
     def __init__(
@@ -109,13 +123,13 @@ class Backward(Pull):
         from_loss: bool = True,
         regularize: bool = True,
         single: bool = False,
-        singles: dict[str, "Backward"] | None = None,
+        singles: Singles | None = None,
     ) -> None:
         super().__init__(forward.route, forward.part, **forward.route.scaling(forward.part))
-        self._forward, self.single, self._singles = forward, single, singles or {}
+        self._forward, self.single, self._singles = forward, single, singles or Singles()
         self.from_loss, self.regularize = from_loss, regularize
         self.losses = forward.objective.terms if from_loss else None
-        self._to_combine: dict[Hashable, Tensors] = {}
+        self.to_combine: dict[Hashable, Tensors] = {}
 
     def pull(
         self,
@@ -157,6 +171,14 @@ class Backward(Pull):
         at = route.by_name(self.ledger.of("gradient"))
         return Result(pending, of_x, at, route.by_name(activations))
 
+    def summed(self, whole: Tensors | None) -> Tensors | None:
+        """The weight gradients that this pass gave, added up anew if their parts are known."""
+        addends = [one.weights for one in self._singles.addends if one.weights]
+        if not (whole and addends and self.is_plain):
+            return whole
+        found = zip(whole, total_of(addends), self._forward.weights, strict=True)
+        return [g if weight.overwrite_with_gradient else total for g, total, weight in found]
+
     def _through(
         self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
     ) -> Tensors:
@@ -169,14 +191,16 @@ class Backward(Pull):
     ) -> Tensors:
         place = id(hook), node.key, node.serial
         if self.single:
-            self._to_combine[place] = flat
+            self.to_combine[place] = flat
             return flat
-        by_loss = {name: single._to_combine[place] for name, single in self._singles.items()}
+        by_loss = {name: one.at[place] for name, one in self._singles.terms.items()}
         nested = {name: node.nest(gradients) for name, gradients in by_loss.items()}
         combined = copies.lend(hook.on_loss_gradients, nested, ctx)
         if combined is None:
             return flat
-        total = structure.map_present(lambda *values: sum(values), *by_loss.values())
+        if self.is_plain and self._singles.addends:
+            flat = total_of([one.at[place] for one in self._singles.addends])
+        total = total_of(list(by_loss.values()))
         combined = replace(node, total, combined, ctx)
         return structure.map_present(lambda g, t, c: c + (g - t), flat, total, combined)
 

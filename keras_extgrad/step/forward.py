@@ -133,7 +133,8 @@ def _objective(
     )
     if not route.by_hand or part.y is not None:
         with_loss = network.has_own_loss or private.compiled_loss(network.model) is not None
-        return evaluate(with_loss=with_loss, with_penalty=route.by_hand or not with_loss), None
+        with_penalty = route.by_hand or not with_loss or bool(route.plan.combiners)
+        return evaluate(with_loss=with_loss, with_penalty=with_penalty), None
     try:
         return evaluate(with_loss=network.has_own_loss, with_penalty=True), None
     except Exception as error:

@@ -58,6 +58,7 @@ class SteppedNetwork(Network):
         model: The model.
         call: Its method that runs it on inputs in a mode, as stock `fit` would.
         counter: The number of steps applied so far.
+        has_own_call: Whether it does more than call a model that it wraps.
         has_own_loss: Whether `compute_loss` is overridden.
 
     Attributes:
@@ -71,11 +72,13 @@ class SteppedNetwork(Network):
         model: keras.Model,
         call: Callable[[Nested, bool], Nested],
         counter: keras.Variable,
+        *,
+        has_own_call: bool,
         has_own_loss: bool,
     ) -> None:
         super().__init__(model, lambda: counter.value)
         self._call: Any = weakref.WeakMethod(call)
-        self.counter, self.has_own_loss = counter, has_own_loss
+        self.counter, self.has_own_call, self.has_own_loss = counter, has_own_call, has_own_loss
 
     def call(self, x: Nested, training: bool) -> Nested:
         return self._call()(x, training)

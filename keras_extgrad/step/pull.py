@@ -138,9 +138,10 @@ class Pull(Phase):
         regularize: Whether the model's penalties count.
         single: Whether it is that of one loss among several. Hooks that it misses are left out.
         in_loop: Whether it is the part of one that runs inside a compiled loop.
+        is_plain: Whether it is sure that no hook has changed a gradient so far.
     """
 
-    from_loss = regularize = True
+    from_loss = regularize = is_plain = True
     single = in_loop = False
 
     def __init__(self, route: Route, part: Part, **scaling: Any) -> None:
@@ -149,6 +150,7 @@ class Pull(Phase):
 
     def for_loop(self) -> "Pull":
         """This pass inside a compiled loop, from which its ledger has to be carried out."""
+        self.is_plain = False
         inner = copy.copy(self)
         inner.ledger, inner.output_gradient, inner.in_loop = Ledger(), None, True
         inner.losses = None
@@ -175,8 +177,10 @@ class Pull(Phase):
                         f"which is None {way_out}"
                     ) from error
                 raise
-            if flat is not before and node.key in route.differentiated:
-                self._warn_of_bypass(hook, name)
+            if flat is not before:
+                self.is_plain = False
+                if node.key in route.differentiated:
+                    self._warn_of_bypass(hook, name)
         if node.key == MODEL_OUTPUT:
             self.output_gradient = node.nest(flat)
         if node.key in route.watched:

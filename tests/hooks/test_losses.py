@@ -18,7 +18,7 @@ HOOKS = {"UPGrad": kx.UPGrad, "PCGrad": kx.PCGrad, "MGDA": kx.MGDA, "CAGrad": kx
 def combining(hook, count, size, **mode):
     """A function that gives what `hook` makes of the rows of a matrix, as the losses' gradients."""
     x = keras.Input((1,))
-    shared = layers.Dense(size, use_bias=False)(x)
+    shared = layers.Dense(size, use_bias=False, name="shared")(x)
     model = kx.ExtGradModel(x, [layers.Identity()(shared) for _ in range(count)], hooks=hook)
     model.compile(keras.optimizers.SGD(1.0), [lambda y, out: ops.sum(y * out, -1)] * count, **mode)
 
@@ -109,6 +109,16 @@ def test_a_step_combines_the_shared_gradients_alone(name, at, policy, micro_batc
     total = peer(name, np.array([grad.ravel() for grad in grads])).reshape(-1, 2)
     expected = sgd_step(weights, of_trunk(total) if at else [total[:3], total[3]])
     assert_close(model.get_weights(), expected, 1e-3 if policy == "float32" else 1e-2)
+
+
+@pytest.mark.every_backend
+@pytest.mark.parametrize("at", [None, "shared"])
+def test_the_rounding_of_a_large_loss_does_not_drown_a_small_one(at):
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    # bfloat16 holds each row exactly, but their sum only as the first.
+    matrix = np.array([[4096.0, 4096, 4096], [1, 2, 3]])
+    combine = combining([kx.MGDA(at=at), kx.Monitor(at="shared")], 2, 3)
+    assert combine(matrix) == pytest.approx(matrix[1], abs=1e-2)
 
 
 def test_an_overflow_skips_the_step():

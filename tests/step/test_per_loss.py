@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from keras import layers
+from keras import layers, ops
 
 import keras_extgrad as kx
 from tests.oracles import assert_close, mlp, normal
@@ -85,6 +85,57 @@ def test_a_hook_combines_the_losses_and_the_penalties_still_count(at):
         found = by_hand(weights)
         weights = sgd_step(weights, of_trunk(found["a"][1] - 2 * found["b"][1]))
     assert_close(model.get_weights(), weights)
+
+
+class Sum(kx.GradientHook):
+    def on_loss_gradients(self, grads, ctx):
+        def add(*parts):
+            return sum(part for part in parts if part is not None)
+
+        return keras.tree.map_structure(add, *grads.values())
+
+
+@pytest.mark.parametrize("at", ["trunk", None])
+@pytest.mark.parametrize("factor", [1.0, 0.5])
+def test_a_hook_that_sums_the_losses_trains_as_stock_keras_with_penalties_anywhere(at, factor):
+    def trained(make, loss_weights, **options):
+        keras.utils.set_random_seed(0)
+        x = keras.Input((3,))
+        trunk = layers.Dense(4, "tanh", kernel_regularizer="l2", name="trunk")(x)
+        a = layers.Dense(3, "softmax", activity_regularizer=keras.regularizers.L2(0.5))(trunk)
+        model = make(x, [a, layers.Dense(1, name="b")(trunk)], **options)
+        model.compile("sgd", ["sparse_categorical_crossentropy", "mse"], loss_weights)
+        model.train_on_batch(X, [np.arange(6) % 3, X[:, :1]])
+        return model.get_weights()
+
+    hooks = [Sum(at=at), *[kx.Scale(factor, at="b")] * (factor != 1)]
+    assert_close(trained(kx.ExtGradModel, None, hooks=hooks), trained(keras.Model, [1, factor]))
+
+
+@ops.custom_gradient
+def pushed(x):
+    """The identity, with a gradient of its own on top of the one that arrives."""
+    return x, lambda *args, upstream=None: (args[0] if upstream is None else upstream) + 1
+
+
+class Pushed(layers.Layer):
+    def call(self, x):
+        return pushed(x)
+
+
+@pytest.mark.parametrize("at", ["trunk", None])
+@pytest.mark.parametrize("kind", [lambda _: Pushed(), layers.Lambda, layers.Activation])
+def test_a_derivative_that_adds_a_gradient_adds_it_once_for_all_losses(kind, at):
+    def trained(make, **options):
+        keras.utils.set_random_seed(0)
+        x = keras.Input((3,))
+        trunk = kind(lambda h: pushed(h))(layers.Dense(2, name="trunk")(x))
+        model = make(x, {name: layers.Dense(1)(trunk) for name in "ab"}, **options)
+        model.compile("sgd", dict.fromkeys("ab", "mse"))
+        model.train_on_batch(X, targets())
+        return model.get_weights()
+
+    assert_close(trained(kx.ExtGradModel, hooks=Sum(at=at)), trained(keras.Model))
 
 
 @pytest.mark.parametrize(("combines", "passes"), [(False, 1), (True, 3)])
