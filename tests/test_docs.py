@@ -1,11 +1,12 @@
 """Runs what the manual shows."""
 
+import multiprocessing
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from tests import scripts
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,9 +22,14 @@ def examples_of(page):
 
 
 def run(script, folder):
-    result = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+    """What `script` prints in a process of its own, which starts with Keras imported."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["keras"])
+    process = context.Process(target=scripts.run_in, args=(folder, str(script)))
+    process.start()
+    process.join()
+    assert process.exitcode == 0, (folder / "stderr").read_text()
+    return (folder / "stdout").read_text()
 
 
 @pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=lambda page: page.name)
