@@ -91,6 +91,12 @@ def sublayers(layer: keras.Layer, *, recursive: bool = False) -> list[keras.Laye
     return layer._flatten_layers(include_self=False, recursive=recursive)
 
 
+def is_stock(code: object) -> bool:
+    """Whether it is one of Keras's layers or operations, less those that wrap a foreign model."""
+    homes = tuple(f"keras.src.{package}." for package in ("activations", "layers", "models", "ops"))
+    return str(getattr(code, "__module__", None)).startswith(homes)
+
+
 def functional(layer: Any) -> Any:
     """The functional model that `layer` is, or that a Sequential model has made, or `None`."""
     if isinstance(layer, keras.Sequential):

@@ -15,8 +15,6 @@ from keras_extgrad import autodiff, private
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.values.types import Tensors
 
-_STOCK = tuple(f"keras.src.{package}." for package in ("activations", "layers", "models", "ops"))
-
 
 class Single(NamedTuple):
     """One pass: its gradients where hooks combine losses, and those of the weights."""
@@ -52,4 +50,4 @@ def runs_only_keras(plan: Plan) -> bool:
         graph = private.functional(layer)
         code += [layer, *(() if graph is None else graph.operations)]
         code += [v for k, v in vars(layer).items() if k.endswith(("activation", "function")) and v]
-    return all(str(getattr(item, "__module__", None)).startswith(_STOCK) for item in code)
+    return all(map(private.is_stock, code))
