@@ -30,6 +30,11 @@ if BACKEND == "tensorflow":
     [_cpu] = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(_cpu, [tf.config.LogicalDeviceConfiguration()] * 4)
 
+    # Dropping an iterator waits for its tuning thread, which sleeps for up to a minute at a time.
+    _untuned = tf.data.Options()
+    _untuned.autotune.enabled = False
+    tf.data.Dataset._apply_debug_options = lambda dataset: dataset.with_options(_untuned)
+
 
 def _support():
     """The table in docs/backends.md: whether this backend has each feature."""
