@@ -36,7 +36,7 @@ if BACKEND == "tensorflow":
     tf.data.Dataset._apply_debug_options = lambda dataset: dataset.with_options(_untuned)
 
 
-def _support():
+def support():
     """The table in docs/backends.md: whether this backend has each feature."""
     page = (Path(__file__).parent.parent / "docs" / "backends.md").read_text()
     column = ["tensorflow", "jax", "torch"].index(BACKEND)
@@ -45,7 +45,7 @@ def _support():
 
 
 def supports(feature):
-    return _support()[feature]
+    return support()[feature]
 
 
 def _is_repeat(item):
@@ -64,14 +64,14 @@ def _is_repeat(item):
 def pytest_collection_modifyitems(items):
     gc.freeze()  # Tracing makes many objects, and each collection would walk the frameworks too.
     gc.set_threshold(50_000)
-    support = _support()
+    table = support()
     if BACKEND == "jax" and int(metadata.version("tensorflow").split(".")[1]) < 22:
-        support["saved-model"] = False
+        table["saved-model"] = False
     for item in items:
         if _is_repeat(item):
             item.add_marker(pytest.mark.slow)
         for mark in item.iter_markers("needs"):
-            if not support[mark.args[0]]:
+            if not table[mark.args[0]]:
                 item.add_marker(pytest.mark.skip(f"docs/backends.md: no {mark.args[0]}"))
 
 

@@ -18,6 +18,17 @@ def compiled(function, run_eagerly=False, jit_compile=False):
     return jax.jit(function) if BACKEND == "jax" else tf.function(function, jit_compile=jit_compile)
 
 
+def replicas():
+    """The scope of two replicas in this process."""
+    if BACKEND == "jax":
+        return keras.distribution.DataParallel(
+            devices=keras.distribution.list_devices()[:2]
+        ).scope()
+    # The default, collectives, allows only one strategy in a process.
+    reduction = tf.distribute.ReductionToOneDevice()
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], reduction).scope()
+
+
 def gradients(loss, weights):
     """Those of `loss()`, by a tape, `backward` or `jax.grad`."""
     if BACKEND == "tensorflow":

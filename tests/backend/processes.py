@@ -11,9 +11,11 @@ import torch
 from keras import layers, ops
 
 import keras_extgrad as kx
+from keras_extgrad import split
 from tests.backend.test_distribute import hooked, squared_error, tally
 from tests.oracles import mlp, normal, state_of
 from tests.per_example.test_factors import Bounded
+from tests.split.halves import serve
 from tests.workers import Rows
 
 X, Y, WEIGHTS = normal(12, 3), normal(12, 2, seed=1), 1 + normal(12, seed=2) ** 2
@@ -120,13 +122,14 @@ class Listing(kx.ExtGradModel):
         self.apply_gradients(self.gradients(x, y).weights)
 
 
-def refusals(rank):
+def refusals(rank, address):
     """What each process is told, and whether its weights have stayed as they were."""
     models = {
         "not finite": hooked(kx.Supply(lambda a, ctx: a * (np.nan if rank else 1))),
         "different paths": hooked(kx.Lambda(lambda g, ctx: ctx.log(f"{rank}", ops.sum(g)))),
         "plain list": Listing(mlp(4, 2)),
         "noise of its own": hooked(kx.DPSGD()),
+        "one client": hooked(split.Remote(address)),
     }
     found = {}
     for name, model in models.items():
@@ -160,6 +163,8 @@ if __name__ == "__main__":
     alone = None if rank else run(None)
     options = {"rank": rank, "world_size": 2, "timeout": datetime.timedelta(minutes=5)}
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", **options)
-    results = {**run(rank), "alone": alone, "refusals": refusals(rank), "mean": statistics(rank)}
+    with serve(torch.nn.Linear(2, 2), loss=torch.nn.MSELoss()) as server:
+        refused = refusals(rank, server.address)
+    results = {**run(rank), "alone": alone, "refusals": refused, "mean": statistics(rank)}
     (folder / str(rank)).write_bytes(pickle.dumps(results))
     torch.distributed.destroy_process_group()

@@ -9,6 +9,7 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from tests.backend.test_distribute import Tally, assert_same_logs, hooked, tally
+from tests.native import replicas
 from tests.oracles import ScaleGradient, assert_close, mlp, normal, state_of
 
 pytestmark = pytest.mark.needs("data-parallel")
@@ -17,14 +18,10 @@ X, Y, WEIGHTS = normal(12, 3), normal(12, 2, seed=1), 1 + normal(12, seed=2) ** 
 FIT = {"batch_size": 6, "shuffle": False, "verbose": 0}
 
 
-def parallel():
-    return keras.distribution.DataParallel(devices=keras.distribution.list_devices()[:2]).scope()
-
-
 def on_both(job):
     """The results of `job`, a model and logs, agree on two devices and on one."""
     results = []
-    for scope, devices in ((parallel(), 2), (contextlib.nullcontext(), 1)):
+    for scope, devices in ((replicas(), 2), (contextlib.nullcontext(), 1)):
         keras.utils.set_random_seed(0)
         with scope:
             model, logs = job()
@@ -41,7 +38,7 @@ def test_weights_equal_those_of_stock_keras_on_one_device():
         stack = [first, *between, layers.BatchNormalization(), layers.Dense(2)]
         return keras.Sequential([keras.Input((3,)), *stack])
 
-    with parallel():
+    with replicas():
         model = hooked(kx.Scale(0.25, at="d1"), net=net())
         logs = model.fit(X, Y, sample_weight=WEIGHTS, **FIT).history
     stock = net(ScaleGradient(0.25))

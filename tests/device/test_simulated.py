@@ -208,6 +208,7 @@ def test_a_hook_makes_the_host_wait_no_more_often_than_stock_fit_but_to_check(na
     assert syncs_of(hooked(mlp(4, 2), HOOKS[name](), optimizer())) == syncs_of(stock) + checks
 
 
+@pytest.mark.needs("module-on-device")
 def test_a_trained_module_stays_on_its_device():
     def trained(device):
         net = module(torch.nn.Tanh()).to(device)

@@ -3,8 +3,8 @@
 import contextlib
 
 import keras
-import pytest
 
+from tests import native
 from tests.oracles import array, assert_close, state_of
 
 FIT = {"shuffle": False, "verbose": 0}
@@ -31,10 +31,4 @@ def assert_resumes(model, batches, tmp_path):
 
 def mirrored(wanted=True):
     """A scope with two replicas."""
-    if not wanted:
-        return contextlib.nullcontext()
-    distribute = pytest.importorskip("tensorflow").distribute
-    # The default, collectives, allows only one strategy in a process.
-    return distribute.MirroredStrategy(
-        ["CPU:0", "CPU:1"], distribute.ReductionToOneDevice()
-    ).scope()
+    return native.replicas() if wanted else contextlib.nullcontext()

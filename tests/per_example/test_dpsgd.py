@@ -11,9 +11,10 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from keras_extgrad.per_example import accounting
+from tests.native import replicas
 from tests.oracles import array, assert_close, mlp, normal, seeded, state_of
 from tests.per_example.models import SPARSE, Case, shaken, stack
-from tests.per_example.test_factors import REPLICAS, Bounded, replicas, step_of
+from tests.per_example.test_factors import Bounded, step_of
 
 pytestmark = pytest.mark.any_backend
 
@@ -59,7 +60,14 @@ def test_without_noise_a_step_is_that_of_opacus():
     assert np.abs(flat(net.get_weights()) - theirs).max() < 1e-5
 
 
-@pytest.mark.parametrize("spread", ["one device", "micro-batches", REPLICAS])
+@pytest.mark.parametrize(
+    "spread",
+    [
+        "one device",
+        "micro-batches",
+        pytest.param("replicas", marks=pytest.mark.needs("parallel-privacy")),
+    ],
+)
 @pytest.mark.every_backend
 def test_the_noise_is_added_once_also_to_rows_of_an_embedding_that_were_not_used(spread):
     with replicas() if spread == "replicas" else contextlib.nullcontext():

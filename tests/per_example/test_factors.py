@@ -9,8 +9,7 @@ import pytest
 from keras import layers, ops
 
 import keras_extgrad as kx
-from tests.backend.test_data_parallel import parallel
-from tests.conftest import BACKEND
+from tests.native import replicas
 from tests.oracles import array, assert_close, normal, seeded
 from tests.per_example import models
 from tests.per_example.models import norms_of, stack
@@ -47,16 +46,6 @@ def step_of(case, hooks, micro_batches=1, optimizer=None, **mode):
 
 
 REPLICAS = pytest.param("replicas", marks=pytest.mark.needs("local-replicas"))
-
-
-def replicas():
-    """The scope of two replicas."""
-    if BACKEND == "jax":
-        return parallel()
-    import tensorflow as tf
-
-    reduction = tf.distribute.ReductionToOneDevice()
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], reduction).scope()
 
 
 @pytest.mark.default_modes

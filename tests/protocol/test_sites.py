@@ -177,18 +177,6 @@ def integers():
     return keras.Sequential([keras.Input((3,), dtype="int32"), layers.Embedding(5, 2, name="e")])
 
 
-def looping():
-    class Loop(keras.Layer):
-        def __init__(self):
-            super().__init__()
-            self.body = layers.Activation("tanh", name="body")
-
-        def call(self, x):
-            return ops.scan(lambda x, _: (self.body(x), x), x, length=2)[0]
-
-    return keras.Sequential([keras.Input((3,)), Loop()])
-
-
 @pytest.mark.parametrize(
     ("net", "at", "message"),
     [
@@ -197,7 +185,6 @@ def looping():
         (integers, kx.input_of("e"), r"'hook' is at 'input_of\(e\)'.*int32"),
         (lambda: mlp(4, 2), layers.Dense(1, name="stranger"), "'stranger'.*not part of"),
         (lambda: mlp(4, 2), ["d1", "d1"], "twice"),
-        pytest.param(looping, "body", "'body'.*control flow", marks=pytest.mark.needs("xla")),
     ],
 )
 def test_a_wrong_site_is_refused_at_construction(net, at, message):

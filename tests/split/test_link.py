@@ -7,6 +7,7 @@ from torch import nn
 
 import keras_extgrad as kx
 from keras_extgrad import split
+from tests.native import replicas
 
 from .clients import as_torch, bottom, client, dense, fit, train_unsplit, twin
 from .halves import RATE, assert_same, data, serve, server_process, together, top, weights
@@ -176,27 +177,12 @@ def test_bad_options_are_refused_at_once(options, message):
         split.Remote("127.0.0.1:1", **options)
 
 
-def equals_the_unsplit_network_in(scope):
+@pytest.mark.needs("parallel-split")
+def test_replicas_make_one_step_on_the_server():
     with serve(module := top()) as server:
-        with scope:
+        with replicas():
             model = client(split.Remote(server.address))
             fit(model, X, Y)
         assert server.step == 4
     train_unsplit(expected := nn.Sequential(twin(*bottom().layers), top()), X, Y)
     assert_same(as_torch(*model.layers) + weights(module), weights(expected), 1e-5)
-
-
-@pytest.mark.needs("tf-distribute")
-def test_mirrored_replicas_make_one_step_on_the_server():
-    import tensorflow as tf
-
-    # The default, collectives, allows only one strategy in a process.
-    strategy = tf.distribute.MirroredStrategy(
-        ["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()
-    )
-    equals_the_unsplit_network_in(strategy.scope())
-
-
-@pytest.mark.needs("data-parallel")
-def test_data_parallel_devices_make_one_step_on_the_server():
-    equals_the_unsplit_network_in(keras.distribution.DataParallel().scope())

@@ -8,6 +8,7 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from tests import native
+from tests.conftest import supports
 from tests.oracles import ScaleGradient, after_steps, array, assert_close, normal, seeded
 
 pytestmark = pytest.mark.default_modes
@@ -265,7 +266,7 @@ def test_a_derivative_through_a_hooked_cell_is_true_or_refused(mode):
     net = net_of(lambda: layers.SimpleRNN(3))
     expected = penalty(hooked(net))
     model = hooked(net, kx.Reverse(3.0, at=layers.SimpleRNNCell))
-    if keras.config.backend() == "tensorflow" and "run_eagerly" not in mode:
+    if not supports("cell-second-order") and "run_eagerly" not in mode:
         with pytest.raises(ValueError, match=r"no second derivative.*unroll=True"):
             penalty(model)
     else:
