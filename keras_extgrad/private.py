@@ -463,6 +463,7 @@ def without_reduction(optimizer: keras.Optimizer, strategy: Any) -> Iterator[Non
 def around_updates(
     place: Callable[..., Any],
     *,
+    when: Callable[..., bool],
     clip: Callable[..., Any],
     change: Callable[..., None],
     decorate: Callable[..., Any],
@@ -471,6 +472,7 @@ def around_updates(
 
     Args:
         place: Takes the gradients and their weights, and gives the gradients to use.
+        when: Takes the same. Where it gives `False`, the update is Keras's own.
         clip: Takes the optimizer, its clipping and the gradients.
         change: Takes the optimizer, its weight decay or its update, the weights, and the further
             arguments of that function: none, or the gradients and the learning rate.
@@ -478,7 +480,8 @@ def around_updates(
     """
     apply_gradients = keras.Optimizer._backend_apply_gradients
 
-    def wrapper(optimizer: keras.Optimizer, grads: Any, weights: Any) -> None:
+    @decorate
+    def in_parts(optimizer: keras.Optimizer, grads: Any, weights: Any) -> None:
         step = optimizer._backend_update_step
 
         def update(grads: Any, weights: Any, rate: Any) -> None:
@@ -492,7 +495,10 @@ def around_updates(
         ):
             apply_gradients(optimizer, place(grads, weights), weights)
 
-    keras.Optimizer._backend_apply_gradients = decorate(wrapper)
+    def wrapper(optimizer: keras.Optimizer, grads: Any, weights: Any) -> None:
+        (in_parts if when(grads, weights) else apply_gradients)(optimizer, grads, weights)
+
+    keras.Optimizer._backend_apply_gradients = wrapper
 
 
 def without_ddp(model: keras.Model) -> contextlib.AbstractContextManager[None]:

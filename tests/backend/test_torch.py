@@ -122,10 +122,11 @@ def test_attached_hooks_are_right_under_a_torch_compile_of_ones_own(graphs):
     assert_close(torch.compile(gradients)(net), gradients(seeded(penalized, ScaleGradient(0.5))))
 
 
-def test_a_stock_step_is_still_one_graph():
+def test_a_stock_step_is_still_one_graph_beside_a_model_whose_stages_have_devices():
     code = """
 import keras, numpy as np, torch, keras_extgrad as kx
-kx.ExtGradModel
+other = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2), keras.layers.Dense(2)])
+kx.ExtGradModel(kx.partition(other, 2, devices=["CPU:0", "CPU:0"]))
 graphs, compile = [], torch.compile
 torch.compile = lambda step: compile(step, backend=lambda graph, _: graphs.append(graph) or graph)
 net = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, "softmax")])

@@ -81,6 +81,7 @@ def _teach_keras() -> None:
     keras.Optimizer.add_variable_from_reference = beside_weight
     private.around_updates(
         _beside_weights,
+        when=_any_elsewhere,
         clip=_on_one_device,
         change=_device_by_device,
         decorate=torch.compiler.disable,
@@ -103,6 +104,13 @@ def _following(torch_function: Callable[..., Any]) -> Callable[..., Any]:
 def _home(weight: Any) -> str:
     value = private.stored_value(weight) if isinstance(weight, keras.Variable) else weight
     return str(getattr(value, "device", private.torch_device()))
+
+
+def _any_elsewhere(gradients: Tensors, weights: list[Any]) -> bool:
+    """Whether an update leaves the default device. If not, `torch.compile` may trace it."""
+    default = torch.empty(0, device=private.torch_device()).device  # "cuda" gains its index.
+    values = [private.stored_value(w) if isinstance(w, keras.Variable) else w for w in weights]
+    return any(torch.is_tensor(x) and x.device != default for x in [*gradients, *values])
 
 
 def _beside_weights(gradients: Tensors, weights: list[Any]) -> Tensors:
