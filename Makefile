@@ -55,8 +55,8 @@ docs: $(VENV)/.dev  ## Builds the manual into site/.
 bench: $(VENV)/.dev  ## Prints the tables of docs/benchmarks.md. BENCHMARKS picks some.
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit 1; done
 
-bench-quick:  ## A rough form of the main tables, in about five minutes.
-	ROUNDS=3 $(MAKE) bench BENCHMARKS="core backends anywhere toolbox losses derivatives split"
+bench-quick:  ## A rough form of the first two sections, in about five minutes.
+	ROUNDS=3 $(MAKE) bench BENCHMARKS="core backends"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
