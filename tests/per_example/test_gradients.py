@@ -71,7 +71,8 @@ STOCK = {
         layers.SeparableConv2D(3, 2, 2, "same"),
         layers.Conv2DTranspose(2, (4, 1), 2, "same"),
         layers.Conv2DTranspose(2, 3, 2, "same", output_padding=1),
-        layers.Conv2DTranspose(2, 2, dilation_rate=2),
+        # TensorFlow dilates this one on a CPU only with oneDNN, which depends on the processor.
+        layers.Conv2DTranspose(2, 2, dilation_rate=1 if BACKEND == "tensorflow" else 2),
     ),
     "3d": lambda: stack((3, 4, 3, 2), layers.Conv3D(2, 2, (1, 2, 1)), layers.Conv3DTranspose(2, 2)),
     "lora": lambda: stack((5, 4, 3), layers.Conv2D(4, 2), layers.Dense(5), lora=True),
