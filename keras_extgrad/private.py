@@ -40,8 +40,8 @@ stateless_scope = get_stateless_scope
 symbolic = symbolic_scope.get_symbolic_scope
 SymbolicScope = symbolic_scope.SymbolicScope
 
-# The modules that every softmax, sigmoid and `keras.remat` ends in. Keras 3.16 moved them.
-activations = getattr(_backend, "ops", _backend).nn
+# The modules that softmax, sigmoid, convolutions and `keras.remat` end in. Keras 3.16 moved them.
+nn = getattr(_backend, "ops", _backend).nn
 rematerializer = _backend.ops if hasattr(_backend, "ops") else _backend.core
 
 

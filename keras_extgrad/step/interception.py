@@ -296,5 +296,5 @@ def _noting_logits(activation: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 keras.Layer.__call__ = _observed(keras.Layer.__call__)
 keras.Layer.stateless_call = _observed_stateless(keras.Layer.stateless_call)
-private.activations.softmax = _noting_logits(private.activations.softmax)
-private.activations.sigmoid = _noting_logits(private.activations.sigmoid)
+private.nn.softmax = _noting_logits(private.nn.softmax)
+private.nn.sigmoid = _noting_logits(private.nn.sigmoid)

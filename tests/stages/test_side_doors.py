@@ -228,6 +228,31 @@ def test_a_wrapped_torch_module_is_recomputed_and_updates_its_buffers_once(by_ha
     assert not [warning for warning in recwarn if "keeps its activations" in str(warning.message)]
 
 
+@modes
+@stagings
+@pytest.mark.parametrize("options", [{"groups": 2}, {"data_format": "channels_first"}], ids=str)
+def test_a_convolution_that_keras_compiles_by_itself_is_no_side_door(options, wrap, eager):
+    def make(wrap):
+        middle = wrap(layers.Conv1D(2, 2, **options))
+        stack = [layers.Dense(8), layers.Reshape((2, 4)), middle, layers.Flatten(), layers.Dense(2)]
+        return keras.Sequential([keras.Input((3,)), *stack])
+
+    found = after_steps(kx.ExtGradModel(seeded(make, wrap)), X, Y, run_eagerly=eager)  # No warning.
+    assert_close(found, after_steps(seeded(make, unstaged), X, Y, **EAGER))
+
+
+@modes
+@pytest.mark.needs("graph")
+def test_such_a_convolution_reads_a_kernel_that_the_pass_has_assigned(eager):
+    def make():
+        middle = layers.SpectralNormalization(layers.Conv1D(2, 1, groups=2))
+        stack = [layers.Dense(2), layers.Reshape((1, 2)), middle, layers.Flatten()]
+        return keras.Sequential([keras.Input((3,)), *stack])
+
+    found = after_steps(kx.ExtGradModel(seeded(make)), X, Y, 1, run_eagerly=eager)
+    assert_close(found, after_steps(seeded(make), X, Y, 1, **EAGER))
+
+
 @on_torch
 def test_dropout_under_remat_in_a_recomputed_stage_keeps_its_masks():
     class Noisy(unusual.Square):

@@ -1,6 +1,8 @@
 """Scopes for a backend whose variables are objects that graphs and tapes know by identity."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -78,3 +80,23 @@ def source(variable: keras.Variable) -> Tensor:
     if isinstance(scope, Rewound) and id(variable) in scope.direct:
         return private.stored_value(variable)
     return state.current(variable)
+
+
+def _reading_first(conv: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Reads the kernel outside the `tf.function` in which Keras runs some convolutions.
+
+    Those are the grouped ones, and on a CPU those with channels first.
+    """
+
+    @functools.wraps(conv)
+    def wrapper(inputs: Tensor, kernel: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(kernel, keras.Variable) and isinstance(
+            private.stateless_scope(), state.Scope
+        ):
+            kernel = tf.convert_to_tensor(kernel)
+        return conv(inputs, kernel, *args, **kwargs)
+
+    return wrapper
+
+
+private.nn.conv = _reading_first(private.nn.conv)
