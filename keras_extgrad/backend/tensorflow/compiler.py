@@ -64,6 +64,10 @@ class Compiler(interface.Compiler):
     def after(self, values: Tensors, earlier: Tensors) -> Tensors:
         if not self.tracing():
             return values
+        # The number of a sparse gradient's rows can vary, which the barrier of 2.18 cannot take.
+        earlier = [
+            tf.reduce_sum(e.values) if isinstance(e, tf.IndexedSlices) else e for e in earlier
+        ]
         earlier = tf.nest.flatten(earlier, expand_composites=True)
         flat = tf.nest.flatten(values, expand_composites=True)
         if graph.under_xla():
