@@ -23,6 +23,7 @@ import pytest
 
 BACKEND = keras.config.backend()
 OLD_KERAS = keras.__version__.startswith("3.15.")
+OLD_TENSORFLOW = BACKEND != "torch" and int(metadata.version("tensorflow").split(".")[1]) < 22
 
 if BACKEND == "tensorflow":
     import tensorflow as tf
@@ -41,7 +42,12 @@ def support():
     page = (Path(__file__).parent.parent / "docs" / "backends.md").read_text()
     column = ["tensorflow", "jax", "torch"].index(BACKEND)
     rows = re.findall(r"^\| `([\w-]+)` \|[^|]*\|(.*)\|$", page, re.MULTILINE)
-    return {name: cells.split("|")[column].strip().startswith("yes") for name, cells in rows}
+    table = {name: cells.split("|")[column].strip().startswith("yes") for name, cells in rows}
+    if OLD_KERAS:
+        table["keras-grad"] = False
+    if OLD_TENSORFLOW and BACKEND == "jax":
+        table["saved-model"] = False
+    return table
 
 
 def supports(feature):
@@ -65,8 +71,6 @@ def pytest_collection_modifyitems(items):
     gc.freeze()  # Tracing makes many objects, and each collection would walk the frameworks too.
     gc.set_threshold(50_000)
     table = support()
-    if BACKEND == "jax" and int(metadata.version("tensorflow").split(".")[1]) < 22:
-        table["saved-model"] = False
     for item in items:
         if _is_repeat(item):
             item.add_marker(pytest.mark.slow)

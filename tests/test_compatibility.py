@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import keras_extgrad as kx
+from tests.conftest import OLD_KERAS
 from tests.oracles import assert_close
 
 STORED = Path(__file__).parent / "stored"
@@ -77,6 +78,8 @@ resume(STORED / "format_1.keras").save(sys.argv[1])
 @pytest.mark.once
 @pytest.mark.parametrize("other", ["jax", "torch"])
 def test_another_backend_needs_no_tensorflow_and_hands_its_file_back(other, tmp_path):
+    if other == "torch" and OLD_KERAS:
+        pytest.skip("docs/backends.md: the PyTorch backend needs Keras 3.16.")
     command = [sys.executable, "-c", WITHOUT_TENSORFLOW, tmp_path / "model.keras"]
     environment = {**os.environ, "KERAS_BACKEND": other}
     subprocess.run(command, env=environment, cwd=STORED.parent.parent, check=True)

@@ -8,6 +8,7 @@ import keras
 import pytest
 
 import keras_extgrad
+from tests.conftest import OLD_KERAS
 from tests.oracles import mlp, normal
 
 PACKAGE = Path(keras_extgrad.__file__).parent
@@ -30,6 +31,8 @@ def test_every_private_keras_name_still_exists():
     folders = ("backend", "layers", "models", "optimizers", "trainers", "metrics", "ops")
     files = [path for folder in folders for path in (KERAS / folder).rglob("*.py")]
     words = set(re.findall(r"\b_\w+", "".join(path.read_text("utf-8") for path in files)))
+    if OLD_KERAS:
+        words.add("_initialize_ddp")  # It is for the PyTorch backend, which needs Keras 3.16.
     assert len(private_names()) > 20
     assert not private_names() - words, f"Keras {keras.__version__} has moved these names."
 

@@ -83,8 +83,13 @@ class Wgan(native.OwnStep):
 
     def slope(self, x):
         """The critic's true gradient, by the backend's own means."""
-        if BACKEND != "torch":
-            return ops.grad(lambda x: self.score(self.features(x)))(x)
+        if BACKEND == "tensorflow":
+            with native.tf.GradientTape() as tape:
+                tape.watch(x)
+                score = self.score(self.features(x))
+            return tape.gradient(score, x)
+        if BACKEND == "jax":
+            return native.jax.grad(lambda x: self.score(self.features(x)).sum())(x)
         x = x.detach().requires_grad_()
         return torch.autograd.grad(self.score(self.features(x)).sum(), x, create_graph=True)[0]
 

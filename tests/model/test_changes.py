@@ -10,6 +10,7 @@ import pytest
 from keras import layers, ops
 
 import keras_extgrad as kx
+from tests.conftest import BACKEND, OLD_TENSORFLOW
 from tests.oracles import array, assert_close, mlp, normal, state_of, stock_gradients
 
 X, Y = normal(8, 3), normal(8, 3, seed=1)
@@ -154,6 +155,9 @@ def test_a_counter_that_the_model_keeps_itself_causes_no_new_trace():
 
 
 def test_trained_models_are_freed(mode):
+    if BACKEND == "tensorflow" and OLD_TENSORFLOW and not mode.get("run_eagerly"):
+        pytest.skip("docs/backends.md: `tf.custom_gradient` holds on to each graph.")
+
     def trained():
         net = kx.partition(mlp(3, 3), 2, recompute=[True, False])
         model = kx.ExtGradModel(net, hooks=kx.Scale(0.5, at="d2"))

@@ -11,6 +11,7 @@ import pytest
 from keras import layers
 
 import keras_extgrad as kx
+from tests.conftest import OLD_TENSORFLOW
 from tests.fuzz.races import functions_run_by
 from tests.oracles import assert_close, mlp, normal, stock_gradients
 
@@ -145,11 +146,9 @@ def test_no_reading_of_a_weight_for_the_recomputation_races_with_its_update(kind
     assert [read.name for read in reads if read.name not in before(updates[read.input[0]])] == []
 
 
+@pytest.mark.skipif(OLD_TENSORFLOW, reason="docs/backends.md: XLA merges the two.")
 def test_xla_keeps_the_recomputation_apart_from_the_first_pass():
     import tensorflow as tf
-
-    if int(tf.__version__.split(".")[1]) < 22:
-        pytest.skip("docs/backends.md: XLA merges the two before TensorFlow 2.22.")
 
     def products(recompute):
         model = kx.ExtGradModel(kx.partition(mlp(5, 6, 7, inputs=10), 3, recompute=recompute))
