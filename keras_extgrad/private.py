@@ -3,11 +3,13 @@
 `tests/test_private.py` fails by name when one of them moves.
 """
 
+import collections
 import contextlib
 import contextvars
 import copy
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -54,6 +56,16 @@ BOOKKEEPING = frozenset(
 
 
 MASK = "_keras_mask"
+
+# A JAX tracer takes no attributes, so Keras keeps them by its id, in tables of each thread's own.
+# When another thread collects the tracer, the entry stays, and the next tensor with that id gets
+# its mask or logits. Tables that all threads share have no such leftovers.
+_attribute_tables: dict[str, dict[int, Any]] = collections.defaultdict(dict)
+# The package may load in the middle of a trace, whose masks have to stay.
+_attribute_tables[f"{MASK}_dict"].update(global_state.get_global_attribute(f"{MASK}_dict", {}))
+tensor_attributes.global_state = types.SimpleNamespace(
+    get_global_attribute=lambda name, *_, **__: _attribute_tables[name]
+)
 
 
 def get_mask(tensor: Any) -> Any:
