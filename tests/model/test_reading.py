@@ -206,6 +206,10 @@ def test_the_progress_bar_counts_the_batches_that_are_taken(normalised, capsys):
     assert "2/2" in capsys.readouterr().out
 
 
+@pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) >= "2.5.0",
+    reason="This NumPy reports an array that grows in place to `tracemalloc` as two.",
+)
 def test_no_more_is_held_than_the_result():
     model, x = compiled(mlp(1, inputs=512)), np.zeros((4096, 512), "float32")
     batches = lambda: ((x[:64], x[:64, :1]) for _ in range(64))  # noqa: E731
