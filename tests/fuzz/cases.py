@@ -225,6 +225,8 @@ class Case:
         self.weighted, self.optimizer = chance(0.5), draw.choice(list(OPTIMIZERS))
         if self.words and self.optimizer == "fixed scale" and supports("sparse"):
             self.optimizer = "sgd"  # Keras cannot take that scale out of a sparse gradient.
+        if (self.way, self.policy, self.optimizer) == ("resume", "mixed_float16", "fixed scale"):
+            self.way = "fit"  # Keras does not store `auto_scale_loss=False`.
         self.recompute = [chance(0.75) for _ in range(draw.randrange(4))]
         extras = [name for name in EXTRAS if name != "gather" or self.way != "resume"]
         self.extras = draw.sample(extras, draw.randint(0, 2))
