@@ -64,17 +64,16 @@ class Compiler(interface.Compiler):
     def after(self, values: Tensors, earlier: Tensors) -> Tensors:
         if not self.tracing():
             return values
-        # The number of a sparse gradient's rows can vary, which the barrier of 2.18 cannot take.
-        earlier = [
-            tf.reduce_sum(e.values) if isinstance(e, tf.IndexedSlices) else e for e in earlier
-        ]
-        earlier = tf.nest.flatten(earlier, expand_composites=True)
         flat = tf.nest.flatten(values, expand_composites=True)
         if graph.under_xla():
-            # XLA ignores control dependencies.
+            # XLA ignores control dependencies. The barrier of 2.18 takes no varying number of rows.
+            earlier = [
+                tf.reduce_sum(e.values) if isinstance(e, tf.IndexedSlices) else e for e in earlier
+            ]
+            earlier = tf.nest.flatten(earlier, expand_composites=True)
             flat = gen_xla_ops.xla_optimization_barrier([*flat, *earlier])[: len(flat)]
         else:
-            with tf.control_dependencies(earlier):
+            with tf.control_dependencies(tf.nest.flatten(earlier, expand_composites=True)):
                 flat = [tf.identity(value) for value in flat]
         return tf.nest.pack_sequence_as(values, flat, expand_composites=True)
 
