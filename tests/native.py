@@ -9,6 +9,8 @@ if BACKEND == "tensorflow":
     import tensorflow as tf
 elif BACKEND == "jax":
     import jax
+else:
+    import torch
 
 
 def compiled(function, run_eagerly=False, jit_compile=False):
@@ -46,6 +48,21 @@ def gradients(loss, weights):
             return loss()
 
     return jax.grad(pure)([weight.value for weight in weights])
+
+
+def slope(function, x):
+    """The gradient of `function`'s sum at each row of `x`, which a loss can train through."""
+    if BACKEND == "tensorflow":
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            output = function(x)
+        return tape.gradient(output, x)
+    if BACKEND == "jax":
+        return jax.vmap(jax.grad(lambda row: function(row[None]).sum()))(x)
+    with torch.enable_grad():
+        x = x.clone().requires_grad_()
+        total = function(x).sum()
+        return torch.autograd.grad(total, x, create_graph=True, materialize_grads=True)[0]
 
 
 def loop(net, optimizer, loss, steps=2, **mode):

@@ -6,12 +6,10 @@ import warnings
 import keras
 import numpy as np
 import pytest
-import torch
 from keras import layers, ops
 
 import keras_extgrad as kx
 from tests import native
-from tests.conftest import BACKEND
 from tests.oracles import ScaleGradient, array, assert_close, mlp, normal, seeded, state_of
 
 pytestmark = pytest.mark.default_modes
@@ -83,15 +81,7 @@ class Wgan(native.OwnStep):
 
     def slope(self, x):
         """The critic's true gradient, by the backend's own means."""
-        if BACKEND == "tensorflow":
-            with native.tf.GradientTape() as tape:
-                tape.watch(x)
-                score = self.score(self.features(x))
-            return tape.gradient(score, x)
-        if BACKEND == "jax":
-            return native.jax.grad(lambda x: self.score(self.features(x)).sum())(x)
-        x = x.detach().requires_grad_()
-        return torch.autograd.grad(self.score(self.features(x)).sum(), x, create_graph=True)[0]
+        return native.slope(lambda x: self.score(self.features(x)), x)
 
     def losses_of(self, real):
         def of_critic():

@@ -10,7 +10,7 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from tests import native
-from tests.conftest import BACKEND, supports
+from tests.conftest import supports
 from tests.oracles import ScaleGradient, after_steps, assert_close, mlp, normal, stock_gradients
 
 pytestmark = pytest.mark.default_modes
@@ -44,19 +44,6 @@ def stepped(model, loss=None, **mode):
     return [old - new for old, new in zip(before, after, strict=True)]
 
 
-def by_own_means(layer, x):
-    if BACKEND == "tensorflow":
-        with native.tf.GradientTape() as tape:
-            tape.watch(x)
-            output = layer(x)
-        return tape.gradient(output, x)
-    if BACKEND == "jax":
-        return native.jax.vmap(native.jax.grad(lambda row: layer(row[None]).sum()))(x)
-    with torch.enable_grad():
-        x = x.clone().requires_grad_()
-        return slope(layer(x), x)[0]
-
-
 def by_vjp(layer, x):
     run = kx.vjp(layer, x)
     return run.backward(ops.ones_like(run.output))[0][0]
@@ -66,7 +53,7 @@ WAYS = {
     "kx.grad": lambda layer, x: kx.grad(layer)(x),
     "kx.vjp": by_vjp,
     "ops.jvp": lambda layer, x: ops.jvp(layer, (x,), (ops.ones_like(x),))[1],
-    "own": by_own_means,
+    "own": native.slope,
     **({"ops.grad": lambda layer, x: ops.grad(layer)(x)} if supports("keras-grad") else {}),
 }
 
