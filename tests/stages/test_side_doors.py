@@ -9,7 +9,7 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from tests import unusual
-from tests.conftest import OLD_KERAS, supports
+from tests.conftest import BACKEND, OLD_KERAS, supports
 from tests.oracles import after_steps, array, assert_close, normal, seeded, state_of
 
 X, Y = normal(8, 3), normal(8, 2, seed=1)
@@ -232,7 +232,7 @@ def test_a_wrapped_torch_module_is_recomputed_and_updates_its_buffers_once(by_ha
 @stagings
 @pytest.mark.parametrize("options", [{"groups": 2}, {"data_format": "channels_first"}], ids=str)
 def test_a_convolution_that_keras_compiles_by_itself_is_no_side_door(options, wrap, eager):
-    if OLD_KERAS and "data_format" in options:
+    if BACKEND == "tensorflow" and OLD_KERAS and "data_format" in options:
         pytest.skip("Stock Keras 3.15 cannot put channels first on every CPU.")
 
     def make(wrap):
