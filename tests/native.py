@@ -3,7 +3,7 @@
 import keras
 from keras import ops
 
-from tests.conftest import BACKEND
+from tests.support import BACKEND
 
 if BACKEND == "tensorflow":
     import tensorflow as tf

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import keras_extgrad as kx
-from tests.conftest import OLD_KERAS
 from tests.oracles import assert_close
+from tests.support import OLD_KERAS
 
 STORED = Path(__file__).parent / "stored"
 

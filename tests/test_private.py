@@ -8,8 +8,8 @@ import keras
 import pytest
 
 import keras_extgrad
-from tests.conftest import OLD_KERAS
 from tests.oracles import mlp, normal
+from tests.support import OLD_KERAS
 
 PACKAGE = Path(keras_extgrad.__file__).parent
 KERAS = Path(keras.__file__).parent / "src"

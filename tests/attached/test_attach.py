@@ -12,8 +12,8 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from tests import native
-from tests.conftest import supports
 from tests.oracles import ScaleGradient, after_steps, array, assert_close, mlp, normal
+from tests.support import supports
 
 pytestmark = pytest.mark.default_modes
 

@@ -9,8 +9,8 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from keras_extgrad import host
-from tests.conftest import OLD_KERAS
 from tests.oracles import ScaleGradient, array, assert_close, mlp, normal, state_of, stock_gradients
+from tests.support import OLD_KERAS
 
 pytestmark = pytest.mark.needs("tf-distribute")
 

@@ -10,8 +10,8 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from keras_extgrad import split
-from tests.conftest import BACKEND
 from tests.oracles import assert_close, mlp, normal
+from tests.support import BACKEND
 
 X, Y = normal(8, 3), normal(8, 2, seed=1)
 

@@ -11,7 +11,7 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from tests import native
-from tests.conftest import BACKEND
+from tests.support import BACKEND
 
 pytestmark = pytest.mark.skipif(BACKEND != "jax", reason="It is about JAX's tracers.")
 

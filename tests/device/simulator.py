@@ -5,7 +5,7 @@
 - It has a generator of its own.
 - `traffic` counts the times that the host waits for it, and the bytes that go either way.
 
-`conftest.py` imports this ahead of Keras if `KERAS_TORCH_DEVICE` is "sim".
+`tests/plugin.py` imports this ahead of Keras if `KERAS_TORCH_DEVICE` is "sim".
 """
 
 import collections

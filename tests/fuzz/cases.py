@@ -12,8 +12,8 @@ from keras import layers, losses, ops, optimizers
 
 import keras_extgrad as kx
 from tests import unusual
-from tests.conftest import BACKEND, OLD_KERAS, supports
 from tests.oracles import ScaleGradient
+from tests.support import BACKEND, OLD_KERAS, supports
 
 WIDTH, CLASSES, WORDS = 4, 3, 7
 

@@ -14,8 +14,8 @@ import pytest
 from keras import layers, ops
 
 import keras_extgrad as kx
-from tests.conftest import supports
 from tests.oracles import after_steps, assert_close, normal
+from tests.support import supports
 
 LEFT_OUT = {
     "takes integers, strings or boxes": (

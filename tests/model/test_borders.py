@@ -8,8 +8,8 @@ import pytest
 from keras import layers, ops
 
 import keras_extgrad as kx
-from tests.conftest import BACKEND
 from tests.oracles import after_steps, array, assert_close, mlp, normal, seeded
+from tests.support import BACKEND
 
 X, Y = normal(8, 3), normal(8, 2, seed=1)
 EAGER = {"run_eagerly": True}

@@ -10,8 +10,8 @@ import pytest
 from keras import layers, ops
 
 import keras_extgrad as kx
-from tests.conftest import BACKEND, OLD_TENSORFLOW
 from tests.oracles import array, assert_close, mlp, normal, state_of, stock_gradients
+from tests.support import BACKEND, OLD_TENSORFLOW
 
 X, Y = normal(8, 3), normal(8, 3, seed=1)
 

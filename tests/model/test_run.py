@@ -8,9 +8,9 @@ import torch
 from keras import layers, ops
 
 import keras_extgrad as kx
-from tests.conftest import supports
 from tests.oracles import array, assert_close, mlp, normal, state_of, stock_gradients
 from tests.protocol.test_hook import Totals
+from tests.support import supports
 
 X, Y = normal(8, 3), normal(8, 2, seed=1)
 WIDE, ZEROS = normal(4, 10), np.zeros((4, 1), "float32")

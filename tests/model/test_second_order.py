@@ -10,8 +10,8 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from tests import native
-from tests.conftest import supports
 from tests.oracles import ScaleGradient, after_steps, assert_close, mlp, normal, stock_gradients
+from tests.support import supports
 
 pytestmark = pytest.mark.default_modes
 

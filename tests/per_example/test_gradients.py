@@ -7,10 +7,10 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from keras_extgrad.per_example import capture, terms
-from tests.conftest import BACKEND
 from tests.oracles import ScaleGradient, array, assert_close, normal, seeded
 from tests.per_example import models
 from tests.per_example.models import ROWS, Case, norms_of, shaken, stack
+from tests.support import BACKEND
 
 slow = pytest.mark.slow
 whole_model = "runs once for each example"

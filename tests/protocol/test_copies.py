@@ -5,8 +5,8 @@ import pytest
 from keras import layers, ops
 
 import keras_extgrad as kx
-from tests.conftest import supports
 from tests.oracles import array, assert_close, mlp, normal, stock_gradients
+from tests.support import supports
 
 X, Y = normal(4, 3), normal(4, 2, seed=1)
 

@@ -11,9 +11,9 @@ import pytest
 from keras import layers
 
 import keras_extgrad as kx
-from tests.conftest import OLD_TENSORFLOW
 from tests.fuzz.races import functions_run_by
 from tests.oracles import assert_close, mlp, normal, stock_gradients
+from tests.support import OLD_TENSORFLOW
 
 pytestmark = pytest.mark.needs("logical-cpus")
 

@@ -9,8 +9,8 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from tests import unusual
-from tests.conftest import BACKEND, OLD_KERAS, supports
 from tests.oracles import after_steps, array, assert_close, normal, seeded, state_of
+from tests.support import BACKEND, OLD_KERAS, supports
 
 X, Y = normal(8, 3), normal(8, 2, seed=1)
 EAGER = {"run_eagerly": True}

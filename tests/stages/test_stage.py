@@ -4,8 +4,8 @@ import pytest
 from keras import layers, ops
 
 import keras_extgrad as kx
-from tests.conftest import OLD_KERAS, supports
 from tests.oracles import array, assert_close, mlp, normal, stock_gradients
+from tests.support import OLD_KERAS, supports
 
 PLACEMENTS = [
     pytest.param({"recompute": True}, id="recomputed"),

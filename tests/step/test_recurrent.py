@@ -8,8 +8,8 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from tests import native
-from tests.conftest import supports
 from tests.oracles import ScaleGradient, after_steps, array, assert_close, normal, seeded
+from tests.support import supports
 
 pytestmark = pytest.mark.default_modes
 
@@ -105,9 +105,8 @@ class Scaled(keras.Layer):
 CELLS = {"LSTM": layers.LSTMCell, "GRU": layers.GRUCell, "SimpleRNN": layers.SimpleRNNCell}
 
 
-@pytest.mark.parametrize("is_attached", [False, True], ids=["own", "attached"])
 @pytest.mark.parametrize("kind", [*CELLS, "RNN", "stacked", "Bidirectional"])
-def test_every_recurrent_layer_equals_one_with_the_hook_in_its_cell(kind, is_attached):
+def test_every_recurrent_layer_equals_one_with_the_hook_in_its_cell(kind):
     def make(wrap):
         if kind == "stacked":
             return layers.RNN([wrap(layers.GRUCell(3)), wrap(layers.GRUCell(3))])
@@ -120,12 +119,14 @@ def test_every_recurrent_layer_equals_one_with_the_hook_in_its_cell(kind, is_att
     ours = {name: lambda name=name: getattr(layers, name)(3) for name in CELLS}
     ours["Bidirectional"] = lambda: layers.Bidirectional(layers.GRU(3))
     masked = kind != "stacked"  # On JAX, the twin's masked steps would hand on another state.
-    net = net_of(ours.get(kind, lambda: make(lambda cell: cell)), masked=masked)
-    twin = net_of(lambda: make(Scaled), masked=masked)
-    twin.set_weights(net.get_weights())
-    hook = kx.Scale(0.5, at=CELLS.get(kind, layers.GRUCell))
-    model = net if is_attached and kx.attach(net, hook) else kx.ExtGradModel(net, hooks=hook)
-    assert_close(after_steps(model, MASKED, Y), after_steps(twin, MASKED, Y), 1e-4)
+    layer, site = ours.get(kind, lambda: make(lambda cell: cell)), CELLS.get(kind, layers.GRUCell)
+    own = kx.ExtGradModel(net_of(layer, masked=masked), hooks=kx.Scale(0.5, at=site))
+    attached, twin = net_of(layer, masked=masked), net_of(lambda: make(Scaled), masked=masked)
+    twin.set_weights(attached.get_weights())
+    expected = after_steps(twin, MASKED, Y)
+    assert_close(after_steps(own, MASKED, Y), expected, 1e-4)
+    kx.attach(attached, kx.Scale(0.5, at=site))
+    assert_close(after_steps(attached, MASKED, Y), expected, 1e-4)
 
 
 class Notes(kx.GradientHook):

@@ -7,9 +7,9 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from tests import native
-from tests.conftest import BACKEND
 from tests.fuzz.races import races
 from tests.oracles import ScaleGradient, after_steps, assert_close, normal, seeded
+from tests.support import BACKEND
 
 pytestmark = pytest.mark.default_modes
 

@@ -7,8 +7,8 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from tests import unusual
-from tests.conftest import OLD_KERAS
 from tests.oracles import ScaleGradient, after_steps, array, assert_close, normal, seeded
+from tests.support import OLD_KERAS
 
 X, Y = normal(8, 3), normal(8, 2, seed=1)
 EAGER = {"run_eagerly": True}
