@@ -10,7 +10,7 @@ if os.environ.get("KERAS_TORCH_DEVICE") == "sim":
 import keras
 import pytest
 
-from tests.shortcuts import on_a_roomy_stack
+from tests.shortcuts import on_a_roomy_stack, place_eager_operations
 from tests.support import BACKEND, support
 
 if BACKEND == "tensorflow":
@@ -35,7 +35,6 @@ def _is_repeat(item):
 @pytest.hookimpl(tryfirst=True)  # Ahead of the choice by marks.
 def pytest_collection_modifyitems(items):
     gc.freeze()  # Tracing makes many objects, and each collection would walk the frameworks too.
-    gc.set_threshold(50_000)
     table = support()
     for item in items:
         item.runtest = functools.partial(on_a_roomy_stack, item.runtest)
@@ -47,7 +46,9 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_keras():
+def _fresh_keras(request):
+    needs = {mark.args[0] for mark in request.node.iter_markers("needs")}
+    place_eager_operations(bool(needs & {"logical-cpus", "stage-devices", "tf-distribute"}))
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
