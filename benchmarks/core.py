@@ -5,6 +5,7 @@ import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import keras
 import psutil
@@ -119,9 +120,10 @@ def speed() -> Iterator[Row]:
     yield time_row(name, "an eager tape", found, 1 / 7, steps=len(batches))
 
 
-def peak_bytes(work: Workload, model: keras.Model) -> float:
+def peak_bytes(work: Workload, make: Callable[[], keras.Model]) -> float:
     """The median, over nine steps, of the tensor memory at its peak, the model's own included."""
     gc.collect()
+    model = make()
     model.compile("adam", LOSS)
     x, y = work.batches()[0]
     model.train_on_batch(x, y)
@@ -136,11 +138,12 @@ def peak_bytes(work: Workload, model: keras.Model) -> float:
 
 
 def memory() -> Iterator[Row]:
+    """Each round has new models, since a peak depends on the blocks that a model happens to get."""
     for work in (SMALL, LARGE, CONVNET):
-        ours, stock, again = (peak_bytes(work, m) for m in (hooked(work), work.net(), work.net()))
-        sizes = f"{ours / 2**20:.2f}", f"{stock / 2**20:.2f}"
-        ratios = f"{ours / stock:.2f}", f"{again / stock:.2f}"
-        yield f"`fit`, three hooks, {work.name}", *sizes, *ratios, verdict(ours / stock, 1.05)
+        found = compare(partial(hooked, work), work.net, measure=partial(peak_bytes, work))
+        sizes = f"{found.ours / 2**20:.2f}", f"{found.theirs / 2**20:.2f}"
+        ratios = f"{found.ratio:.2f}", f"{found.control:.2f}"
+        yield f"`fit`, three hooks, {work.name}", *sizes, *ratios, verdict(found.ratio, 1.05)
 
 
 def first_step_seconds(hooks: int) -> float:

@@ -22,7 +22,7 @@ COUNTING_MEMORY = {"TF_CPU_ALLOCATOR_USE_BFC": "true"}
 
 @dataclasses.dataclass
 class Comparison:
-    """Median seconds for each call, and median ratios of the times within one round."""
+    """The median measure of each contender, and median ratios of the measures within one round."""
 
     ours: float
     theirs: float
@@ -40,15 +40,17 @@ def seconds(contender: Contender) -> float:
     return result if isinstance(result, Seconds) else time.perf_counter() - start
 
 
-def compare(ours: Contender, theirs: Contender, *, rounds: int = 21) -> Comparison:
-    """Calls `ours`, `theirs` and `theirs` again in rotating order, after a call each to warm up."""
+def compare(
+    ours: Contender, theirs: Contender, *, rounds: int = 21, measure: Callable[..., float] = seconds
+) -> Comparison:
+    """Measures `ours`, `theirs` and `theirs` again in rotating order, after a warm-up call each."""
     contenders = [ours, theirs, theirs]
     ours(), theirs()
     times = [[0.0] * 3 for _ in range(min(rounds, MOST_ROUNDS))]
     for number, row in enumerate(times):
         for turn in range(3):
             index = (turn + number) % 3
-            row[index] = seconds(contenders[index])
+            row[index] = measure(contenders[index])
     return Comparison(
         statistics.median(a for a, _, _ in times),
         statistics.median(b for _, b, _ in times),
