@@ -218,7 +218,7 @@ def _transposed(tensor: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def _gram(a: Tensor, b: Tensor) -> Tensor:
-    return ops.matmul(a, ops.swapaxes(b, 2, 3))
+    return ops.einsum("bmtp,bmup->bmtu", a, b)  # For `matmul`, XLA would copy `b` transposed.
 
 
 def _sums_at(places: Tensor, values: Tensor, count: Any) -> Tensor:
