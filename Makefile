@@ -9,7 +9,7 @@ BENCHMARKS ?= core backends anywhere stages toolbox losses reading privacy deriv
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-backends test-device test-docs test-slow test-fuzz test-pretrained test-versions \
-	test-install lint docs bench bench-quick
+	test-install lint docs bench bench-quick bench-accuracy
 
 demo: $(VENV)/.demo  ## Train on handwritten digits through hooks.
 	$(BIN)/python examples/demo.py
@@ -52,11 +52,15 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.dev  ## Builds the manual into site/.
 	$(BIN)/mkdocs build --strict
 
-bench: $(VENV)/.dev  ## Prints the tables of docs/benchmarks.md. BENCHMARKS picks some.
+bench: $(VENV)/.dev  ## Prints the speed and memory tables of docs/benchmarks.md. BENCHMARKS picks some.
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit 1; done
 
 bench-quick:  ## A rough form of the first two sections, in about five minutes.
 	ROUNDS=3 $(MAKE) bench BENCHMARKS="core backends"
+
+bench-accuracy:  ## The tables that need no quiet machine, each on the backend that it names.
+	KERAS_BACKEND=jax $(MAKE) bench BENCHMARKS="privacy_accuracy synthetic_accuracy losses_accuracy"
+	KERAS_BACKEND=tensorflow $(MAKE) bench BENCHMARKS="gradcheck split_accuracy"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
