@@ -1,7 +1,6 @@
 """What hooks cost in `fit`, and how fast `record`, `backward` and `apply_gradients` are."""
 
 import dataclasses
-import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -13,16 +12,8 @@ import tensorflow as tf
 import torch
 
 import keras_extgrad as kx
-from benchmarks.harness import (
-    COUNTING_MEMORY,
-    TIME_COLUMNS,
-    compare,
-    print_table,
-    rows_from,
-    run,
-    time_row,
-    verdict,
-)
+from benchmarks import peaks
+from benchmarks.harness import TIME_COLUMNS, compare, print_table, run, time_row
 from benchmarks.models import CONVNET, LARGE, LOSS, SMALL, Workload
 
 Row = tuple[str, ...]
@@ -120,30 +111,14 @@ def speed() -> Iterator[Row]:
     yield time_row(name, "an eager tape", found, 1 / 7, steps=len(batches))
 
 
-def peak_bytes(work: Workload, make: Callable[[], keras.Model]) -> float:
-    """The median, over nine steps, of the tensor memory at its peak, the model's own included."""
-    gc.collect()
-    model = make()
-    model.compile("adam", LOSS)
-    x, y = work.batches()[0]
-    model.train_on_batch(x, y)
-    own = sum(v.numpy().nbytes for v in (*model.variables, *model.optimizer.variables))
-    peaks = []
-    for _ in range(9):
-        tf.config.experimental.reset_memory_stats("CPU:0")
-        before = tf.config.experimental.get_memory_info("CPU:0")["current"]
-        model.train_on_batch(x, y)
-        peaks.append(tf.config.experimental.get_memory_info("CPU:0")["peak"] - before + own)
-    return statistics.median(peaks)
-
-
 def memory() -> Iterator[Row]:
-    """Each round has new models, since a peak depends on the blocks that a model happens to get."""
+    def training(work: Workload, make: Callable[[Workload], keras.Model]) -> tuple:
+        (model := make(work)).compile("adam", LOSS)
+        return model, work.batches()[:1] * peaks.STEPS
+
     for work in (SMALL, LARGE, CONVNET):
-        found = compare(partial(hooked, work), work.net, measure=partial(peak_bytes, work))
-        sizes = f"{found.ours / 2**20:.2f}", f"{found.theirs / 2**20:.2f}"
-        ratios = f"{found.ratio:.2f}", f"{found.control:.2f}"
-        yield f"`fit`, three hooks, {work.name}", *sizes, *ratios, verdict(found.ratio, 1.05)
+        ours, stock = partial(training, work, hooked), partial(training, work, Workload.net)
+        yield peaks.row(f"`fit`, three hooks, {work.name}", ours, stock, 1.05)
 
 
 def first_step_seconds(hooks: int) -> float:
@@ -176,10 +151,7 @@ def growth() -> Iterator[Row]:
 
 def main() -> None:
     print_table(TIME_COLUMNS, speed())
-    columns = "Peak memory", "Ours, MiB", "Stock, MiB", "Ratio", "Control", "Target"
-    # Without oneDNN, a convolution's scratch space is ten times the rest, and varies by chance.
-    environment = {**COUNTING_MEMORY, "TF_ENABLE_ONEDNN_OPTS": "1"}
-    print_table(columns, rows_from(memory, **environment))
+    peaks.print_table(memory)
     print_table(("Growth", "Measured"), growth())
 
 

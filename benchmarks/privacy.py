@@ -1,12 +1,12 @@
 """The speed and memory of `DPSGD`, against Opacus and stock `fit`."""
 
-import statistics
 from collections.abc import Iterator
+from functools import partial
 
 import keras
 
 import keras_extgrad as kx
-from benchmarks import harness
+from benchmarks import harness, peaks
 from benchmarks.models import LOSS, fit
 from benchmarks.opacus_twins import CONV, MLP, TRANSFORMER, Twins, opacus_epoch
 
@@ -49,41 +49,23 @@ def speed() -> Rows:
 
 
 def memory() -> Rows:
-    import tensorflow as tf
-
-    def peak(model: keras.Model, batches: list[tuple[object, ...]]) -> float:
-        """The median of the steps' peaks, with the model's own memory."""
-        model.train_on_batch(*batches[0])
-        own, peaks = sum(v.numpy().nbytes for v in model.variables), []
-        for batch in batches:
-            tf.config.experimental.reset_memory_stats("CPU:0")
-            before = tf.config.experimental.get_memory_info("CPU:0")["current"]
-            model.train_on_batch(*batch)
-            peaks.append(tf.config.experimental.get_memory_info("CPU:0")["peak"] - before + own)
-        return statistics.median(peaks)
-
-    def stock(batch: int) -> float:
-        (net := MLP.keras()).compile("sgd", LOSS)
-        return peak(net, [tuple(part[:batch] for part in MLP.data(batch))] * 9)
-
-    for batch in (256, 2560):
+    def ours(batch: int) -> tuple:
         model, batches = private(MLP, batch)
-        ours, theirs, again = (
-            peak(model, [batches[0] for _ in range(9)]),
-            stock(batch),
-            stock(batch),
+        return model, [batches[0] for _ in range(peaks.STEPS)]
+
+    def stock(batch: int) -> tuple:
+        (net := MLP.keras()).compile("sgd", LOSS)
+        return net, [tuple(part[:batch] for part in MLP.data(batch))] * peaks.STEPS
+
+    for size in (256, 2560):
+        yield peaks.row(
+            f"large MLP, batch {size:,}", partial(ours, size), partial(stock, size), 1.5
         )
-        figures = (
-            f"{n:.2f}" for n in (ours / 2**20, theirs / 2**20, ours / theirs, again / theirs)
-        )
-        yield f"large MLP, batch {batch:,}", *figures, harness.verdict(ours / theirs, 1.5)
 
 
 def main() -> None:
     harness.print_table(harness.TIME_COLUMNS, harness.on_backends(speed))
-    options = {"KERAS_BACKEND": "tensorflow", **harness.COUNTING_MEMORY}
-    columns = "Peak memory", "Ours, MiB", "Stock, MiB", "Ratio", "Control", "Target"
-    harness.print_table(columns, harness.rows_from(memory, **options))
+    peaks.print_table(memory)
 
 
 if __name__ == "__main__":
