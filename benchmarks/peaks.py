@@ -3,6 +3,7 @@
 import gc
 import statistics
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -16,21 +17,24 @@ STEPS = 9
 Training = Callable[[], tuple[keras.Model, Sequence[Any]]]
 
 
-def peak_bytes(training: Training) -> float:
-    """The median, over the steps, of the tensor memory at its peak, the model's own included."""
+def tensorflow_peak(step: Callable[[], object]) -> int:
+    """The most bytes that tensors take during `step`, beyond those that they took before."""
     import tensorflow as tf
 
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    step()
+    return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+
+
+def peak_bytes(training: Training) -> float:
+    """The median, over the steps, of the tensor memory at its peak, the model's own included."""
     gc.collect()
     model, batches = training()
     model.train_on_batch(*batches[0])
     own = sum(v.numpy().nbytes for v in (*model.variables, *model.optimizer.variables))
-    peaks = []
-    for batch in batches:
-        tf.config.experimental.reset_memory_stats("CPU:0")
-        before = tf.config.experimental.get_memory_info("CPU:0")["current"]
-        model.train_on_batch(*batch)
-        peaks.append(tf.config.experimental.get_memory_info("CPU:0")["peak"] - before + own)
-    return statistics.median(peaks)
+    steps = (partial(model.train_on_batch, *batch) for batch in batches)
+    return own + statistics.median(map(tensorflow_peak, steps))
 
 
 def row(name: str, ours: Training, stock: Training, target: float) -> tuple[str, ...]:

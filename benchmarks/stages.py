@@ -13,6 +13,7 @@ from keras import layers
 import keras_extgrad as kx
 from benchmarks import harness, models
 from benchmarks.harness import seconds
+from benchmarks.peaks import tensorflow_peak
 
 DEPTH, WIDTH, ROWS, PARTS = 64, 128, 16_384, 8
 MEMORY_COLUMNS = ("Step", "Against", "Peak, MB", "Ratio", "Target", "Time, ms", "Ratio", "Target")
@@ -50,14 +51,6 @@ def rematerialized() -> keras.Model:
     stack, size = dense_layers(DEPTH, WIDTH), DEPTH // PARTS
     blocks = [Rematerialized(stack[start : start + size]) for start in range(0, DEPTH, size)]
     return keras.Sequential([keras.Input((WIDTH,)), *blocks])
-
-
-def tensorflow_peak(step: Callable[[], object]) -> int:
-    """The most bytes that tensors take during `step`, beyond those that they took before."""
-    tf.config.experimental.reset_memory_stats("CPU:0")
-    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
-    step()
-    return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
 
 
 def torch_steps() -> dict[str, Callable[[], object]]:
