@@ -45,7 +45,7 @@ markdown_extensions:
       permalink: true
 
 hooks:
-  - .ci/notebook_links.py
+  - .ci/notebook_pages.py
 
 extra_css: [style.css]
 plugins:

@@ -44,7 +44,7 @@ def test_the_code_on_a_page_runs_and_prints_what_the_page_shows(page, tmp_path):
     "path",
     [
         pytest.param(path, id=path.name, marks=DOWNLOADING if "pretrained" in path.name else [])
-        for path in sorted((ROOT / "docs" / "notebooks").glob("*.ipynb"))
+        for path in sorted((ROOT / "notebooks").glob("*.ipynb"))
     ],
 )
 def test_a_notebook_has_its_outputs_and_runs_from_top_to_bottom(path, tmp_path):
