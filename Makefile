@@ -2,38 +2,36 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
+ORDINARY := not fuzz and not pretrained and not docs
 BACKENDS ?= jax torch
 BENCHMARKS ?= core backends anywhere stages toolbox losses reading privacy derivatives split split_load
 
 # Packages are installed uncompiled, so that only the modules in use are compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-backends test-device test-docs test-slow test-fuzz test-pretrained test-versions \
+.PHONY: demo test test-backends test-device test-docs test-fuzz test-pretrained test-versions \
 	test-install lint docs bench bench-quick bench-accuracy
 
 demo: $(VENV)/.demo  ## Train on handwritten digits through hooks.
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev  ## The test suite, on the backend that KERAS_BACKEND names or on TensorFlow.
-	$(PYTEST) -n 2 --dist worksteal -m "not slow and not docs"
+	$(PYTEST) -n 2 --dist worksteal -m "$(ORDINARY)"
 
 test-backends: $(VENV)/.dev  ## The same suite on JAX and PyTorch.
 	for backend in $(BACKENDS); do KERAS_BACKEND=$$backend \
-		$(PYTEST) -n 2 --dist worksteal -m "not slow and not docs and not once" || exit 1; done
+		$(PYTEST) -n 2 --dist worksteal -m "$(ORDINARY) and not once" || exit 1; done
 
 test-device: $(VENV)/.dev  ## The PyTorch backend on a simulated GPU. TESTS=tests runs the whole suite there.
 	KERAS_BACKEND=torch KERAS_TORCH_DEVICE=sim \
-		$(PYTEST) -n 2 --dist worksteal -m "not slow and not docs and not once" $(or $(TESTS),tests/device)
+		$(PYTEST) -n 2 --dist worksteal -m "$(ORDINARY) and not once" $(or $(TESTS),tests/device)
 
 test-docs: $(VENV)/.dev  ## Every notebook, and every Python block in the README and docs.
-	$(PYTEST) -n 2 --dist worksteal -m "docs and not slow"
-
-test-slow: $(VENV)/.dev  ## Large models, long runs and the rarer modes, on KERAS_BACKEND.
-	$(PYTEST) -n 2 --dist worksteal -m "slow and not pretrained and not fuzz"
+	$(PYTEST) -n 2 --dist worksteal -m "docs and not pretrained"
 
 test-fuzz: $(VENV)/.dev  ## Random models and every stock layer against stock `fit`, on each backend.
 	for backend in tensorflow $(BACKENDS); do KERAS_BACKEND=$$backend \
-		$(PYTEST) -n 2 --dist worksteal -rs -m fuzz tests/fuzz || exit 1; done
+		$(PYTEST) -n 2 --dist worksteal -rs -m fuzz tests || exit 1; done
 
 test-pretrained: $(VENV)-pretrained/.ready  ## Downloads DistilBERT, and runs its notebook too.
 	$(VENV)-pretrained/bin/python -m pytest -q -m pretrained tests/model/test_pretrained.py tests/test_docs.py

@@ -6,12 +6,6 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Idle threads spin, and tests run side by side.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
-# Compiling is most of a test's time, and these two make it quicker.
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
-)
-
 gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
 
 

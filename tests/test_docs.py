@@ -10,7 +10,7 @@ from tests import scripts
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-DOWNLOADING = [pytest.mark.slow, pytest.mark.pretrained]
+DOWNLOADING = pytest.mark.pretrained
 
 pytestmark = [pytest.mark.docs, pytest.mark.once]
 

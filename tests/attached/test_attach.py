@@ -15,8 +15,6 @@ from tests import native
 from tests.oracles import ScaleGradient, after_steps, array, assert_close, mlp, normal
 from tests.support import supports
 
-pytestmark = pytest.mark.default_modes
-
 X, Y = normal(8, 3), normal(8, 2, seed=1)
 stateless = pytest.mark.skipif(supports("attached-state"), reason="It is not refused here.")
 
@@ -345,9 +343,9 @@ def test_nor_are_those_that_cannot_reach_apply_gradients():
 
 def test_another_optimizer_than_the_compiled_one_is_pointed_out():
     net = mlp(4, 2)
-    net.compile("adam", "mse")
+    net.compile(keras.optimizers.Adam(name="compiled"), "mse")
     kx.attach(net, Halve())
-    with pytest.warns(UserWarning, match=r"wait for \['adam'\]"):
+    with pytest.warns(UserWarning, match=r"wait for \['compiled'\]"):
         native.loop(net, keras.optimizers.SGD(), mse, 1, run_eagerly=True)
 
 

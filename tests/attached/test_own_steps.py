@@ -12,8 +12,6 @@ import keras_extgrad as kx
 from tests import native
 from tests.oracles import ScaleGradient, array, assert_close, mlp, normal, seeded, state_of
 
-pytestmark = pytest.mark.default_modes
-
 X = normal(8, 3)
 
 

@@ -1,4 +1,4 @@
-"""The rows of the table in docs/backends.md that no other test depends on, on both their sides."""
+"""The rows of the table in tests/backends.py that no other test depends on, on both their sides."""
 
 import contextlib
 import re
@@ -10,10 +10,10 @@ import pytest
 from keras import layers, ops
 
 import keras_extgrad as kx
-from tests import native
+from tests import backends, native
 from tests.oracles import ScaleGradient, after_steps, array, assert_close, mlp, normal, seeded
 from tests.step.test_remat import Block, Wrapping, own_checkpoint
-from tests.support import support, supports
+from tests.support import supports
 
 X, Y = normal(4, 3), normal(4, 2, seed=1)
 
@@ -28,7 +28,12 @@ def refused_without(feature, message):
 def test_each_row_of_the_table_is_read_by_a_test():
     code = "".join(path.read_text() for path in Path(__file__).parents[1].rglob("test_*.py"))
     read = re.findall(r'(?:needs|supports|refused_without)\("([\w-]+)"', code)
-    assert set(read) == set(support())
+    assert set(read) == set(backends.FEATURES)
+
+
+@pytest.mark.once
+def test_the_manual_has_the_table_as_it_is():
+    assert backends.PAGE.read_text() == backends.updated_page(), "Run `python -m tests.backends`."
 
 
 @pytest.mark.needs("xla")

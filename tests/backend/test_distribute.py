@@ -19,10 +19,6 @@ X, Y, WEIGHTS = normal(11, 3), normal(11, 2, seed=1), 1 + normal(11, seed=2) ** 
 FIT = {"batch_size": 5, "shuffle": False, "verbose": 0}
 
 
-def slow(value):
-    return pytest.param(value, marks=pytest.mark.slow)
-
-
 @pytest.fixture(scope="module")
 def tf():
     return pytest.importorskip("tensorflow")
@@ -98,7 +94,7 @@ def tally():
     return Tally(at="d1", name="tally")
 
 
-@pytest.mark.parametrize("run_eagerly", [False, slow(True)], ids=["graph", "eager"])
+@pytest.mark.parametrize("run_eagerly", [False, True], ids=["graph", "eager"])
 def test_weights_hook_state_and_logs_equal_one_devices(strategy, run_eagerly):
     def make():
         return hooked(tally(), optimizer="adam", metrics=["mae"], run_eagerly=run_eagerly)
@@ -175,7 +171,7 @@ def test_on_update_runs_once_with_all_rows_and_may_use_an_optimizer(strategy):
     "optimizer",
     [
         lambda: keras.optimizers.Adam(0.1, gradient_accumulation_steps=2, clipnorm=0.1),
-        slow(lambda: keras.optimizers.Nadam(0.1, use_ema=True, ema_overwrite_frequency=2)),
+        lambda: keras.optimizers.Nadam(0.1, use_ema=True, ema_overwrite_frequency=2),
     ],
     ids=["accumulation", "ema"],
 )
@@ -183,7 +179,7 @@ def test_optimizer_options_act_as_on_one_device(strategy, optimizer):
     assert_same_fit(strategy, lambda: hooked(tally(), optimizer=optimizer()), epochs=2)
 
 
-@pytest.mark.parametrize("steps", [2, slow(8)])
+@pytest.mark.parametrize("steps", [2, 8])
 def test_several_steps_run_in_one_execution(strategy, steps):
     def make():
         return hooked(tally(), steps_per_execution=steps if tf_distributes() else 1)
@@ -232,7 +228,6 @@ def normalizing(**options):
     return keras.Sequential([keras.Input((3,)), *stack])
 
 
-@pytest.mark.slow
 def test_synchronized_batch_normalization_equals_one_devices(strategy):
     assert_same_fit(
         strategy, lambda: hooked(tally(), net=normalizing(synchronized=True)), tolerance=1e-3
@@ -308,7 +303,7 @@ def squared_error(output, ctx):
 
 @pytest.mark.parametrize(
     "options",
-    [slow({"fn": squared_error}), {"fn": squared_error, "host": True}, slow({})],
+    [{"fn": squared_error}, {"fn": squared_error, "host": True}, {}],
     ids=["function", "host", "data"],
 )
 def test_a_supplied_gradient_trains_as_on_one_device(strategy, options):
@@ -332,7 +327,6 @@ def test_micro_batches_refuse_synchronized_batch_normalization(strategy):
         model.fit(X, Y, **FIT)
 
 
-@pytest.mark.slow
 def test_a_recomputed_stage_equals_a_kept_one(strategy):
     def make(recompute):
         keras.utils.set_random_seed(0)
@@ -362,7 +356,7 @@ def test_a_stage_with_a_device_is_refused(strategy):
         kx.Stage(layers.Dense(2), "CPU:1")
 
 
-@pytest.mark.parametrize("recompute", [slow(False), True])
+@pytest.mark.parametrize("recompute", [False, True])
 def test_a_custom_fit_step_trains_as_on_one_device(strategy, recompute):
     class Custom(Subclass):
         def fit_step(self, x, y, sample_weight):
@@ -406,7 +400,7 @@ def test_a_given_loss_is_that_of_the_whole_batch(strategy, tf, weights):
     assert_close(found, gradients(single, batch))
 
 
-@pytest.mark.parametrize("traced", [True, slow(False)], ids=["graph", "eager"])
+@pytest.mark.parametrize("traced", [True, False], ids=["graph", "eager"])
 def test_a_loop_of_ones_own_runs_in_strategy_run(strategy, tf, traced):
     def make():
         model = Subclass(hooks=[tally()])
@@ -461,7 +455,6 @@ def test_single_batches_are_dealt_out_and_predictions_keep_their_order(strategy)
     assert_same_state(strategy, *models)
 
 
-@pytest.mark.slow
 def test_each_batchs_logs_cover_all_replicas(strategy):
     seen = []
     note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: seen.append(logs))
@@ -471,7 +464,7 @@ def test_each_batchs_logs_cover_all_replicas(strategy):
         assert_same_logs(mirrored, single)
 
 
-@pytest.mark.parametrize("devices", [["CPU:1"], slow([f"CPU:{i}" for i in range(4)])], ids=len)
+@pytest.mark.parametrize("devices", [["CPU:1"], [f"CPU:{i}" for i in range(4)]], ids=len)
 def test_the_number_of_replicas_changes_nothing(tf, devices):
     def make():
         optimizer = keras.optimizers.SGD(0.1, gradient_accumulation_steps=2)
@@ -535,7 +528,6 @@ def test_another_kind_of_strategy_is_refused_at_compile(tf):
             model.compile("sgd", "mse")
 
 
-@pytest.mark.slow
 def test_a_saved_model_resumes_with_and_without_replicas(strategy, tmp_path):
     with strategy.scope():
         model = hooked(tally(), kx.Scale(0.5), optimizer="adam")
@@ -549,7 +541,6 @@ def test_a_saved_model_resumes_with_and_without_replicas(strategy, tmp_path):
     assert array(mirrored.optimizer.iterations) == 6
 
 
-@pytest.mark.slow
 def test_float8_statistics_and_a_rewritten_weight_are_those_of_one_device(strategy):
     def make():
         (body := mlp(4, 4)).quantize("float8")

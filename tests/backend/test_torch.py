@@ -57,7 +57,6 @@ def test_each_process_keeps_its_own_moving_statistics_as_in_stock_keras(results)
     assert_close([r["mean"] for r in results], [processes.X[rank::2].mean(0) for rank in (0, 1)])
 
 
-@pytest.mark.slow
 def test_the_example_trains_both_processes_to_the_same_weights():
     command = [sys.executable, ROOT / "examples" / "torch_processes.py"]
     output = subprocess.check_output(command, env=LOOPBACK, text=True)
@@ -86,7 +85,7 @@ def graphs(monkeypatch):
     training._compiled_apply.cache_clear()
 
 
-@pytest.mark.parametrize("is_traced", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("is_traced", [True, False])
 def test_jit_compile_gives_the_eager_result_and_compiles_the_update(is_traced, request):
     graphs = request.getfixturevalue("graphs") if is_traced else [None]
 

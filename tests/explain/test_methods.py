@@ -10,10 +10,7 @@ from keras_extgrad import explain
 from tests.explain.twins import IMAGES, convnet, from_torch, reader, to_torch
 from tests.oracles import array, assert_close, mlp, normal
 
-pytestmark = [
-    pytest.mark.any_backend,
-    pytest.mark.filterwarnings("ignore::UserWarning:captum"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:captum")
 
 CLASSES = [2, 0, 1, 1, 0]
 TEXTS = {"tokens": np.array([[3, 1, 0, 0], [2, 8, 5, 7], [4, 0, 0, 0]]), "features": normal(3, 2)}
@@ -54,7 +51,6 @@ def loaded(tmp_path_factory):
 
 
 @METHODS
-@pytest.mark.every_backend
 def test_a_loaded_model_is_explained_as_by_captum_and_stays_as_it_was(method, loaded):
     (net, twin), run = loaded, getattr(explain, method)
     assert len(predicted(twin, IMAGES).unique()) > 1
@@ -138,7 +134,6 @@ def test_a_baseline_is_a_number_a_row_or_a_batch(loaded):
         explain.integrated_gradients(net, IMAGES, baseline=np.zeros(3))
 
 
-@pytest.mark.every_backend
 def test_padded_tokens_are_explained_at_their_embedding_and_features_at_the_input():
     net, twin = reader()
     tokens, features = map(torch.tensor, TEXTS.values())
@@ -305,7 +300,6 @@ def test_an_explained_model_trains_and_is_saved_as_before(tmp_path):
     assert_close(after, explain.saliency(keras.saving.load_model(tmp_path / "net.keras"), X, 0))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["MobileNetV2", "ResNet50", "EfficientNetB0"])
 def test_grad_cam_of_an_application_is_its_class_activation_map(name):
     net = getattr(keras.applications, name)(weights=None, input_shape=(64, 64, 3), classes=4)

@@ -67,7 +67,7 @@ def flat(net):
 
 @pytest.mark.parametrize(
     "seed",
-    [*QUICK, *(pytest.param(seed, marks=[pytest.mark.slow, pytest.mark.fuzz]) for seed in LONG)],
+    [*QUICK, *(pytest.param(seed, marks=pytest.mark.fuzz) for seed in LONG)],
 )
 def test_a_random_model_trains_as_its_stock_twin(seed, tmp_path):
     case = Case(seed)

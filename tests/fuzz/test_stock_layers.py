@@ -130,10 +130,7 @@ X, Y = normal(4, 3), normal(4, 2, seed=1)
 
 @pytest.mark.parametrize(
     "name",
-    [
-        n if n in SAMPLE else pytest.param(n, marks=[pytest.mark.slow, pytest.mark.fuzz])
-        for n in NAMES
-    ],
+    [n if n in SAMPLE else pytest.param(n, marks=pytest.mark.fuzz) for n in NAMES],
 )
 def test_a_stock_layer_trains_as_in_stock_fit(name):
     if name == "SpectralNormalization" and not supports("stock-assignments"):

@@ -7,8 +7,6 @@ import keras_extgrad as kx
 from tests.hooks.training import EAGER, assert_resumes, train
 from tests.oracles import assert_close, mlp, normal
 
-pytestmark = pytest.mark.any_backend
-
 BATCHES = [(normal(6, 3, seed=step), 3 * normal(6, 2, seed=9 + step)) for step in range(4)]
 
 
@@ -25,7 +23,6 @@ def lengths(rows):
         ({"value": 2, "per_example": True}, 1, lambda g: np.clip(6 * g, -2, 2) / 6),
     ],
 )
-@pytest.mark.every_backend
 def test_training_follows_the_formula(options, micro_batches, formula):
     net = mlp(2)
     kernel, bias = net.get_weights()
@@ -70,7 +67,6 @@ def test_the_norm_spans_the_tensors_of_a_site_from_zero_to_huge(options, size, f
     assert_close(found, [factor * part for part in PAIR])
 
 
-@pytest.mark.every_backend
 def test_a_sparse_gradient_with_repeated_indices_is_clipped_as_the_dense_one():
     class Lookup(keras.Model):
         def __init__(self):

@@ -2,17 +2,13 @@
 
 import keras
 import numpy as np
-import pytest
 from keras import layers, ops
 
 import keras_extgrad as kx
 from tests.hooks.training import FIT, assert_resumes
 from tests.oracles import mlp, normal
 
-pytestmark = pytest.mark.any_backend
 
-
-@pytest.mark.every_backend
 def test_a_lower_model_learns_from_true_gradients_that_come_late_and_only_now_and_then():
     x = normal(64, 8)
     y = x[:, :2] - x[:, 2:4]

@@ -11,8 +11,6 @@ import keras_extgrad as kx
 from tests.hooks.training import FIT, mirrored
 from tests.oracles import array, assert_close, mlp, normal
 
-pytestmark = pytest.mark.any_backend
-
 X, Y = normal(12, 3), normal(12, 2, seed=1)
 
 
@@ -139,7 +137,6 @@ def test_dead_units_activations_and_updates_are_measured(micro_batches, replicas
     assert_close({key: monitor.steps[key][0] for key in expected}, expected)
 
 
-@pytest.mark.every_backend
 def test_an_embeddings_gradient_counts_with_its_repeated_and_its_unused_rows():
     net = keras.Sequential(
         [keras.Input((2,), dtype="int32"), layers.Embedding(10, 3), layers.Flatten()]

@@ -7,8 +7,6 @@ import keras_extgrad as kx
 from tests.hooks.training import EAGER, FIT, assert_resumes, mirrored
 from tests.oracles import array, assert_close, mlp, normal
 
-pytestmark = pytest.mark.any_backend
-
 X, Y = normal(18, 3), normal(18, 3).argmax(1)
 
 

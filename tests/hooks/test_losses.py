@@ -10,8 +10,6 @@ from tests.hooks.training import EAGER, FIT, assert_resumes, mirrored
 from tests.oracles import array, assert_close
 from tests.step.test_per_loss import PENALTY, X, branched, by_hand, of_trunk, sgd_step, targets
 
-pytestmark = pytest.mark.any_backend
-
 HOOKS = {"UPGrad": kx.UPGrad, "PCGrad": kx.PCGrad, "MGDA": kx.MGDA, "CAGrad": kx.CAGrad}
 
 
@@ -38,7 +36,6 @@ def peer(name, matrix):
     return getattr(aggregation, name)(**options)(torch.tensor(matrix, dtype=torch.float64)).numpy()
 
 
-@pytest.mark.default_modes
 @pytest.mark.parametrize(
     ("name", "a", "b"),
     [
@@ -94,7 +91,7 @@ def test_mgda_is_optimal_at_any_scales_and_with_more_losses_than_dimensions():
 )
 @pytest.mark.parametrize(
     "name",
-    ["UPGrad", *(pytest.param(n, marks=pytest.mark.any_backend) for n in ("MGDA", "CAGrad"))],
+    ["UPGrad", "MGDA", "CAGrad"],
 )
 def test_a_step_combines_the_shared_gradients_alone(name, at, policy, micro_batches, replicas):
     keras.config.set_dtype_policy(policy)
@@ -111,7 +108,6 @@ def test_a_step_combines_the_shared_gradients_alone(name, at, policy, micro_batc
     assert_close(model.get_weights(), expected, 1e-3 if policy == "float32" else 1e-2)
 
 
-@pytest.mark.every_backend
 @pytest.mark.parametrize("at", [None, "shared"])
 def test_the_rounding_of_a_large_loss_does_not_drown_a_small_one(at):
     keras.config.set_dtype_policy("mixed_bfloat16")
@@ -178,16 +174,13 @@ def test_gradnorm_evens_out_losses_of_very_different_scales():
     assert 0.1 < np.mean(history["gn/a"][-50:]) * a / (np.mean(history["gn/b"][-50:]) * b) < 10
 
 
-@pytest.mark.parametrize(
-    "make", [kx.GradNorm, pytest.param(lambda: kx.CAGrad(0.3), marks=pytest.mark.any_backend)]
-)
+@pytest.mark.parametrize("make", [kx.GradNorm, lambda: kx.CAGrad(0.3)])
 def test_training_resumes_exactly(make, tmp_path):
     model = branched(heads="abc", run_eagerly=EAGER)
     model.hooks = make()
     assert_resumes(model, [(X, targets("abc"))] * 4, tmp_path)
 
 
-@pytest.mark.every_backend
 def test_a_hook_sees_each_loss_and_can_keep_state_for_each_weight():
     class Sums(kx.GradientHook):
         def build(self, shapes):
@@ -210,7 +203,6 @@ def test_a_hook_sees_each_loss_and_can_keep_state_for_each_weight():
     assert_close([logs["s/parts"], logs["s/whole"], *model.hooks[0].sums], [loss, loss, head])
 
 
-@pytest.mark.every_backend
 def test_lambda_edits_a_gradient_in_numpy_also_in_place():
     def double(grad, ctx):
         ctx.log("size", np.abs(ctx.activation).max())

@@ -10,8 +10,6 @@ import keras_extgrad as kx
 from tests.hooks.training import EAGER, FIT, assert_resumes, mirrored
 from tests.oracles import array, assert_close, mlp, normal, state_of
 
-pytestmark = pytest.mark.any_backend
-
 X, Y = normal(12, 3), normal(12, 2, seed=1)
 
 
@@ -62,7 +60,6 @@ def test_every_site_and_weight_is_measured_for_the_whole_batch(micro_batches, re
     assert_close(net.get_weights(), [first, last])
 
 
-@pytest.mark.every_backend
 def test_a_norm_is_right_where_its_square_leaves_float32_and_nonfinite_values_are_counted():
     spoil = np.float32([[np.nan, np.inf, 1]] + [[1, 1, 1]] * 3)
     values = {"d1": spoil, "d2": 1e-30, "d3": 1e30}
@@ -149,7 +146,6 @@ def test_stopping_names_the_layer_whose_backward_pass_is_to_blame(jit_compile):
     assert_stops(model, "backward pass of layer 'culprit'")
 
 
-@pytest.mark.every_backend
 def test_stopping_names_the_layer_whose_forward_pass_is_to_blame():
     model = compiled(
         with_branch(lambda x: x / x), kx.Monitor(stop_on_nonfinite=True), run_eagerly=EAGER

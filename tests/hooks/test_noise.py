@@ -7,8 +7,6 @@ import keras_extgrad as kx
 from tests.hooks.training import EAGER, FIT, assert_resumes, mirrored
 from tests.oracles import assert_close, mlp, normal
 
-pytestmark = pytest.mark.any_backend
-
 WIDTH = 400
 
 
@@ -49,7 +47,6 @@ def test_the_seed_alone_decides_the_noise():
     assert np.abs(np.corrcoef(first, other) - np.eye(16)).max() < 0.25
 
 
-@pytest.mark.every_backend
 def test_noise_is_added_to_a_sparse_gradient_as_to_the_dense_one_and_differs_between_calls():
     class Lookup(keras.Model):
         def __init__(self):

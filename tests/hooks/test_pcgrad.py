@@ -10,8 +10,6 @@ from tests.hooks.training import EAGER, FIT, assert_resumes, mirrored
 from tests.oracles import array, assert_close, mlp
 from tests.step.test_per_loss import X, branched, by_hand, of_trunk, sgd_step, targets
 
-pytestmark = pytest.mark.any_backend
-
 
 def surgery(grads, orders):
     """Algorithm 1 of the paper, on flat vectors."""
@@ -79,7 +77,6 @@ def test_gradients_that_do_not_conflict_are_summed(size):
     assert_close(model.gradients(X, targets(), at="trunk").at["trunk"], plain)
 
 
-@pytest.mark.every_backend
 def test_a_shared_embedding_with_repeated_indices_gets_the_dense_result():
     x = keras.Input((), dtype="int32")
     table = layers.Embedding(3, 1, embeddings_initializer="zeros")

@@ -6,8 +6,6 @@ from keras import layers, ops
 import keras_extgrad as kx
 from tests.oracles import array, assert_close, mlp, normal, state_of, stock_gradients
 
-pytestmark = pytest.mark.any_backend
-
 X, Y = normal(8, 3), normal(8, 2, seed=1)
 WEIGHTS = np.linspace(0, 2, 8, dtype="float32")
 
@@ -36,7 +34,6 @@ def test_a_supplied_gradient_and_reported_loss_train_like_the_compiled_loss(mode
     assert_close((weights, history["loss"]), (expected[0], expected[1]["loss"]))
 
 
-@pytest.mark.every_backend
 def test_a_host_function_trains_under_the_default_compilation():
     model = kx.ExtGradModel(mlp(4, 2), hooks=kx.Supply(mse_on_host, host=True, name="numpy"))
     weights, history = fit(model, options={"jit_compile": "auto"})
@@ -85,7 +82,6 @@ def test_an_added_gradient_joins_that_of_the_compiled_loss():
     assert_close(stock_gradients(model, X, Y), expected, 1e-4)
 
 
-@pytest.mark.every_backend
 def test_an_inner_site_trains_the_layers_below_it_and_regularisers_count():
     def lower():
         keras.utils.set_random_seed(0)
@@ -98,7 +94,6 @@ def test_an_inner_site_trains_the_layers_below_it_and_regularisers_count():
     assert_close(weights, fit(keras.Sequential(lower()), "mse")[0] + upper)
 
 
-@pytest.mark.every_backend
 def test_supply_takes_the_gradient_of_probabilities_even_behind_cross_entropy():
     net = keras.Sequential([mlp(4, 2), layers.Activation("softmax")])
     y = np.eye(2, dtype="float32")[[0, 1] * 4]
@@ -108,7 +103,6 @@ def test_supply_takes_the_gradient_of_probabilities_even_behind_cross_entropy():
     assert_close(stock_gradients(model, X, y, "categorical_crossentropy"), expected, 1e-4)
 
 
-@pytest.mark.every_backend
 def test_mixed_precision_gives_the_update_of_float32():
     def update(policy):
         keras.config.set_dtype_policy(policy)
@@ -168,7 +162,6 @@ def fails_from_the_second_call():
         ),
     ],
 )
-@pytest.mark.every_backend
 def test_a_failing_host_function_changes_nothing(function, error, message):
     model = kx.ExtGradModel(mlp(4, 2), hooks=kx.Supply(function(), host=True, name="hook"))
     model.compile("adam")
@@ -197,7 +190,6 @@ def test_a_missing_or_misshapen_gradient_is_refused(hook, y, message):
         model.train_on_batch(X, y)
 
 
-@pytest.mark.every_backend
 def test_an_inner_site_is_supplied_below_an_output_of_integers():
     net = keras.Sequential([keras.Input((3,)), layers.Dense(2, name="scores")])
     net.add(layers.Lambda(lambda scores: ops.argmax(scores, axis=1), output_shape=()))

@@ -10,8 +10,6 @@ import keras_extgrad as kx
 from tests.hooks.training import EAGER, FIT, assert_resumes, mirrored, train
 from tests.oracles import array, assert_close, mlp, normal, state_of
 
-pytestmark = pytest.mark.any_backend
-
 CROSS_ENTROPY = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 BATCHES = [(normal(6, 3, seed=step), normal(6, 3, seed=step).argmax(1)) for step in range(5)]
 X, Y = BATCHES[0]
@@ -146,7 +144,6 @@ def test_purely_synthetic_sites_bootstrap_however_the_batch_is_split(micro_batch
         assert_close(history[f"sg/{site}/loss"], [np.mean([s[f"{site}/loss"] for s in logs])], 1e-4)
 
 
-@pytest.mark.every_backend
 def test_a_mix_of_one_is_stock_training_and_the_regression_leaks_nothing():
     stock, net, hook = mlp(4, 4, 3), mlp(4, 4, 3), kx.SyntheticGradient(at="d1", mix=1)
     stock.compile(keras.optimizers.SGD(0.5), CROSS_ENTROPY)
@@ -240,7 +237,7 @@ def cosine(a, b):
     [
         ((1, 4), 1e-6, 100),
         ((128, 4), 1e4, 40),
-        pytest.param((8, 5, 4), 1, 40, marks=pytest.mark.slow),
+        ((8, 5, 4), 1, 40),
         ((4, 3, 3, 2), 1, 40),
     ],
     ids=["tiny", "huge", "sequence", "image"],

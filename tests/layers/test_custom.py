@@ -9,8 +9,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import keras_extgrad as kx
 from keras_extgrad import autodiff
 
-pytestmark = pytest.mark.any_backend
-
 rng = np.random.default_rng(0)
 X, Y = rng.standard_normal((8, 3), "float32"), rng.standard_normal((8, 2), "float32")
 
@@ -80,7 +78,6 @@ def input_gradient(function, x):
     return pullback(ops.ones_like(y))
 
 
-@pytest.mark.every_backend
 def test_tan_layer_gives_the_known_loss_and_gradients():
     model = kx.ExtGradModel(keras.Sequential([keras.Input((3,)), Tan()]))
     model.compile(loss="mse")
@@ -103,7 +100,6 @@ def test_shared_layer_trains_as_dense_does_under_stock_fit(mode):
     assert_trains_alike(around(Tanh(), 2), around(layers.Dense(3, "tanh"), 2), **mode)
 
 
-@pytest.mark.every_backend
 def test_the_hand_written_derivative_is_the_only_one():
     class Triple(kx.CustomGradientLayer):
         def forward_pass(self, x):
@@ -116,7 +112,6 @@ def test_the_hand_written_derivative_is_the_only_one():
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, kx.ExtGradModel], ids=["stock", "wrapped"])
-@pytest.mark.every_backend
 def test_mixed_precision_trains_as_dense_does(wrap):
     keras.config.set_dtype_policy("mixed_float16")
     assert_trains_alike(
@@ -140,13 +135,11 @@ def test_hooks_on_both_sides_see_the_hand_written_gradient():
     assert_trains_alike(hooked(Tanh()), hooked(layers.Dense(3, "tanh")))
 
 
-@pytest.mark.every_backend
 def test_it_trains_inside_a_recomputed_stage():
     ours = kx.ExtGradModel(around(kx.Stage(Tanh(), recompute=True)))
     assert_trains_alike(ours, around(layers.Dense(3, "tanh")))
 
 
-@pytest.mark.every_backend
 def test_it_trains_inside_a_recurrent_loop():
     def recurrent(inner):
         class Cell(keras.Layer):
@@ -288,7 +281,6 @@ def test_weights_of_a_sublayer_are_named_by_its_attribute():
     assert kx.gradcheck(Outer(), X)["dense/kernel"].status == "ok"
 
 
-@pytest.mark.every_backend
 def test_forward_pass_may_loop_until_it_converges():
     class Root(kx.CustomGradientLayer):
         def forward_pass(self, x):
@@ -337,7 +329,6 @@ def test_a_backward_pass_that_does_not_fit_gets_a_clear_error(change, message):
         input_gradient(returning(change), X[:4])
 
 
-@pytest.mark.every_backend
 def test_a_wrong_batch_size_is_caught_where_the_trace_leaves_it_open():
     model = kx.ExtGradModel(around(returning(lambda dx, d: (dx[:1], d))))
     model.compile("sgd", "mse", steps_per_execution=2)
@@ -360,13 +351,11 @@ def test_a_forward_pass_that_does_not_fit_gets_a_clear_error(forward, message):
         type("Bad", (kx.CustomGradientLayer,), {"forward_pass": forward})()(X)
 
 
-@pytest.mark.every_backend
 def test_a_call_that_would_bypass_the_backward_pass_is_refused():
     with pytest.raises(TypeError, match="Rename it `forward_pass`"):
         type("Bad", (kx.CustomGradientLayer,), {"call": lambda self, x: x})
 
 
-@pytest.mark.every_backend
 def test_a_second_derivative_raises_instead_of_missing_terms():
     if keras.config.backend() == "torch":
         import torch

@@ -13,8 +13,6 @@ from torch import nn
 import keras_extgrad as kx
 from tests.layers.test_custom import X, Y, around, train
 
-pytestmark = pytest.mark.any_backend
-
 
 def middle():
     return nn.Sequential(nn.ReLU(inplace=True), nn.Linear(3, 3, bias=False), nn.BatchNorm1d(3))
@@ -65,7 +63,6 @@ class Twins:
 
 
 @pytest.mark.parametrize("eager", [False, True], ids=["compiled", "eager"])
-@pytest.mark.every_backend
 def test_three_steps_equal_the_same_network_in_pytorch(eager):
     twins = Twins(middle())
     twins.assert_three_steps_equal(kx.ExtGradModel(twins.net), run_eagerly=eager)
@@ -196,7 +193,6 @@ def test_a_module_changed_from_outside_raises_until_it_is_copied_in():
     assert_array_equal(ops.convert_to_numpy(layer(X)), X)
 
 
-@pytest.mark.every_backend
 def test_an_exception_in_the_backward_pass_changes_no_weight_on_either_side():
     class Failing(nn.Linear):
         def forward(self, x):

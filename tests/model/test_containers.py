@@ -8,8 +8,6 @@ from keras import layers, ops
 import keras_extgrad as kx
 from tests.oracles import ScaleGradient, assert_close, mlp, normal, seeded
 
-pytestmark = pytest.mark.default_modes
-
 X, Y = normal(8, 3), normal(8, 2, seed=1)
 
 

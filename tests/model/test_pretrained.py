@@ -8,7 +8,7 @@ import keras_extgrad as kx
 from tests.model.test_real_models import assert_near, tape_gradients
 from tests.oracles import array
 
-pytestmark = [pytest.mark.slow, pytest.mark.pretrained, pytest.mark.needs("graph")]
+pytestmark = [pytest.mark.pretrained, pytest.mark.needs("graph")]
 
 TOKENS = np.array([[101, 2023, 3185, 2003, 2307, 102], [101, 10634, 102, 0, 0, 0]], "int32")
 X = {"token_ids": TOKENS, "padding_mask": (TOKENS != 0).astype("int32")}

@@ -12,9 +12,6 @@ from keras import layers, ops
 import keras_extgrad as kx
 from tests.oracles import array, assert_close, mlp, normal, state_of
 
-pytestmark = pytest.mark.any_backend
-
-
 X, Y = normal(10, 3), normal(10, 2, seed=1)
 
 
@@ -26,7 +23,6 @@ def compiled(net, loss="mse", hooks=(), **options):
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("is_staged", [False, True])
-@pytest.mark.every_backend
 def test_the_activations_are_those_of_the_requested_sites(recompute, is_staged):
     first, last = mlp(4, 2).layers
     hidden = array(first(X))
@@ -66,7 +62,6 @@ def test_behind_cross_entropy_the_activation_is_the_logit_whose_gradient_is_repo
 
 
 @pytest.mark.parametrize("unroll", [False, True])
-@pytest.mark.every_backend
 def test_a_cell_has_an_activation_for_each_time_step(unroll):
     rnn = layers.GRU(2, return_sequences=True, unroll=unroll)
     model, x = compiled(keras.Sequential([keras.Input((3, 1)), rnn])), X[..., None]
@@ -139,7 +134,6 @@ def normalised():
 
 
 @pytest.mark.parametrize("data", DATA)
-@pytest.mark.every_backend
 def test_each_row_of_any_data_gets_the_gradient_of_its_own_loss_in_inference_mode(data, normalised):
     before, (first, *_, last, _) = state_of(normalised), normalised.get_weights()
     found = normalised.predict_gradients(*DATA[data](), at="d1", batch_size=4, verbose=0)

@@ -31,7 +31,6 @@ def tape_gradients(forward, weights, factor):
     return factor * at_inner, [array(g) + (factor - 1) * array(part) for g, part in pairs]
 
 
-@pytest.mark.slow
 @pytest.mark.needs("graph")
 @pytest.mark.parametrize("nested", [False, True], ids=["whole", "partly frozen backbone"])
 @pytest.mark.parametrize(

@@ -13,8 +13,6 @@ from tests import native
 from tests.oracles import ScaleGradient, after_steps, assert_close, mlp, normal, stock_gradients
 from tests.support import supports
 
-pytestmark = pytest.mark.default_modes
-
 X, Y = normal(6, 3), normal(6, 1, seed=1)
 TX, TY = (torch.tensor(value, dtype=torch.float64) for value in (X, Y))
 

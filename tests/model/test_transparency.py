@@ -155,7 +155,7 @@ def compare(case, factor, mode):
     assert_close((weights, history), stock, tolerance if compiled_by_xla else 0)
 
 
-@pytest.mark.parametrize("factor", [pytest.param(1, marks=pytest.mark.any_backend), 0.5])
+@pytest.mark.parametrize("factor", [1, 0.5])
 @pytest.mark.parametrize("name", CASES)
 def test_fit_equals_stock_fit(name, factor):
     compare(CASES[name], factor, {})

@@ -16,10 +16,8 @@ from tests.oracles import array, assert_close, mlp, normal, seeded, state_of
 from tests.per_example.models import SPARSE, Case, shaken, stack
 from tests.per_example.test_factors import Bounded, step_of
 
-pytestmark = pytest.mark.any_backend
-
 X, Y = normal(40, 3), normal(40, 2, seed=1)
-once, slow = pytest.mark.once, pytest.mark.slow
+once = pytest.mark.once
 
 
 def private(*others, net=None, **options):
@@ -68,7 +66,6 @@ def test_without_noise_a_step_is_that_of_opacus():
         pytest.param("replicas", marks=pytest.mark.needs("parallel-privacy")),
     ],
 )
-@pytest.mark.every_backend
 def test_the_noise_is_added_once_also_to_rows_of_an_embedding_that_were_not_used(spread):
     with replicas() if spread == "replicas" else contextlib.nullcontext():
         net = keras.Sequential([keras.Input((), dtype="int32"), layers.Embedding(2001, 10)])
@@ -85,7 +82,6 @@ def test_the_noise_is_added_once_also_to_rows_of_an_embedding_that_were_not_used
     assert dp.epsilon(accountant="rdp") == accounting.epsilon(0.25, 3.0, 3, 1e-5, "rdp")
 
 
-@pytest.mark.default_modes
 def test_each_weight_has_noise_of_its_own(mode):
     net = mlp(100, 100, inputs=100)
     case = Case(net, normal(2, 100), normal(2, 100), weights=np.zeros(2, "float32"))
@@ -116,7 +112,7 @@ def random_model(random):
     return stack((3, 8), *(choices[index]() for index in random.integers(len(choices), size=3)))
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=slow) for n in range(2, 12))])
+@pytest.mark.parametrize("seed", range(12))
 def test_no_change_of_one_example_moves_the_sum_by_more_than_twice_the_bound(seed):
     case = random_model(random := np.random.default_rng(seed))
     model = kx.ExtGradModel(case.net, hooks=kx.DPSGD(0.1, 0.0))

@@ -14,10 +14,6 @@ from tests.oracles import array, assert_close, normal, seeded
 from tests.per_example import models
 from tests.per_example.models import norms_of, stack
 
-pytestmark = pytest.mark.any_backend
-
-slow = pytest.mark.slow
-
 
 class Bounded(kx.GradientHook):
     def __init__(self, bound=0.5, **kwargs):
@@ -48,7 +44,6 @@ def step_of(case, hooks, micro_batches=1, optimizer=None, **mode):
 REPLICAS = pytest.param("replicas", marks=pytest.mark.needs("local-replicas"))
 
 
-@pytest.mark.default_modes
 def test_a_step_applies_the_mean_of_the_weighted_gradients(mode):
     each = (case := models.mlp()).one_by_one()
     found, logs = step_of(case, Bounded(name="b"), **mode)
@@ -66,7 +61,6 @@ def test_it_does_for_other_models_and_in_micro_batches(name, parts):
 
 
 @pytest.mark.parametrize("spread", ["micro-batches", REPLICAS])
-@pytest.mark.every_backend
 def test_regularisers_are_added_once_after_the_clipping(spread):
     def make(regularizer):
         return stack((3,), layers.Dense(4, "tanh", kernel_regularizer=regularizer), rows=6)
@@ -90,7 +84,6 @@ def test_an_eager_fit_weighs_its_examples():
     assert_close(found, clipped_mean(each, 0.5), 1e-4)
 
 
-@slow
 @pytest.mark.needs("local-replicas")
 @pytest.mark.parametrize("rows", [4, pytest.param(1, marks=pytest.mark.needs("tf-distribute"))])
 def test_the_general_path_works_in_replicas_also_in_one_without_rows(rows):
@@ -103,7 +96,7 @@ def test_the_general_path_works_in_replicas_also_in_one_without_rows(rows):
         assert_close(step_of(make(), Bounded())[0], expected, 3e-4)
 
 
-@pytest.mark.parametrize("policy", ["mixed_float16", pytest.param("mixed_bfloat16", marks=slow)])
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision_gives_the_step_of_float32(policy):
     def make():
         return stack((4, 3), layers.Dense(4, "tanh"), layers.LayerNormalization())
@@ -143,7 +136,6 @@ def test_factors_of_a_wrong_shape_are_refused():
         model.gradients(normal(4, 3), normal(4, 2), loss="mse")
 
 
-@pytest.mark.every_backend
 def test_each_micro_batch_draws_its_own_random_factors():
     class Random(kx.GradientHook):
         def on_example_norms(self, norms, ctx):

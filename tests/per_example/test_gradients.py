@@ -12,7 +12,6 @@ from tests.per_example import models
 from tests.per_example.models import ROWS, Case, norms_of, shaken, stack
 from tests.support import BACKEND
 
-slow = pytest.mark.slow
 whole_model = "runs once for each example"
 
 
@@ -41,13 +40,11 @@ def test_gradients_and_norms_equal_a_loop_over_batches_of_one(name):
     check(getattr(models, name)())
 
 
-@slow
 @pytest.mark.parametrize("name", ["mlp", "convnet", "transformer", "lstm", "custom"])
 def test_they_do_in_every_mode(name, mode):
     check(getattr(models, name)(), **mode)
 
 
-@pytest.mark.any_backend
 def test_lora_in_attention_and_in_a_tied_embedding():
     check(models.transformer(lora=True))
 
@@ -80,12 +77,10 @@ STOCK = {
 
 
 @pytest.mark.parametrize("name", STOCK)
-@pytest.mark.any_backend
 def test_stock_layers_need_no_loop(name, no_loop):
     check(STOCK[name]())
 
 
-@slow
 def test_open_sizes_and_batch_normalization_in_inference_mode(no_loop):
     body = [
         layers.Conv2D(8, 3, 2, "same"),
@@ -105,7 +100,6 @@ def test_open_sizes_and_batch_normalization_in_inference_mode(no_loop):
         assert_close(model.gradient_norms(x, y, **options), norms_of(expected), 1e-4)
 
 
-@pytest.mark.any_backend
 def test_no_gradient_is_formed_where_the_positions_are_fewer(monkeypatch, no_loop):
     inputs, embedding = keras.Input((4,), dtype="int32"), layers.ReversibleEmbedding(40, 16)
     x = layers.Conv1D(16, 2, padding="same")(embedding(inputs))
@@ -115,7 +109,6 @@ def test_no_gradient_is_formed_where_the_positions_are_fewer(monkeypatch, no_loo
     assert_close(wrapped(case).gradient_norms(*case.data), norms_of(case.one_by_one()), 1e-4)
 
 
-@pytest.mark.any_backend
 def test_a_norm_is_never_too_small_where_positions_cancel():
     net = keras.Sequential([keras.Input((2, 64)), layers.Dense(64, use_bias=False)])
     x = np.repeat(1e4 * normal(8, 1, 64), 2, axis=1) + normal(8, 2, 64, seed=1)
@@ -137,7 +130,6 @@ class Folded(keras.Layer):
         return ops.swapaxes(self.second(ops.swapaxes(ops.reshape(flat, (-1, 3, 2)), 0, 1)), 0, 1)
 
 
-@pytest.mark.any_backend
 def test_layers_whose_first_axis_is_not_the_batch():
     check(stack((3, 2), Folded(), layers.TimeDistributed(layers.Dense(2)), rows=3))
 
@@ -159,7 +151,6 @@ class Slopes(keras.Layer):
         return kx.grad(self.inner)(x)
 
 
-@pytest.mark.any_backend
 def test_a_layer_that_gives_a_derivative():
     check(stack((3,), layers.Dense(3), Slopes()))
 
@@ -228,7 +219,6 @@ def test_hooks_and_recomputed_stages_act_on_each_example_s_gradient():
     assert_close(model.gradients(*case.data, per_example=True).weights, twin.one_by_one(), 1e-4)
 
 
-@pytest.mark.any_backend
 def test_several_outputs_a_weight_that_no_gradient_reaches_and_a_regulariser():
     inputs = keras.Input((3,))
     hidden = layers.Dense(4, kernel_regularizer="l2", name="body")(inputs)
@@ -271,7 +261,6 @@ def contrastive(y, output):
         (layers.Identity, {"hooks": lambda: kx.Clip(100.0, at="odd", name="c")}, "hook 'c' mixes"),
     ],
 )
-@pytest.mark.any_backend
 def test_whatever_mixes_rows_is_refused_by_name(layer, options, culprit):
     case = stack((3,), layers.Dense(3), layer(name="odd"), layers.Dropout(0.1))
     case.loss = options.get("loss", "mse")
@@ -279,7 +268,6 @@ def test_whatever_mixes_rows_is_refused_by_name(layer, options, culprit):
         wrapped(case, options.get("hooks", list)()).gradient_norms(*case.data)
 
 
-@pytest.mark.any_backend
 def test_a_layer_that_the_trial_did_not_see_is_refused():
     class Moody(keras.Model):
         def __init__(self):
@@ -301,7 +289,6 @@ def test_options_that_do_not_go_with_it_are_refused(option):
         wrapped(case).gradients(*case.data, per_example=True, **option)
 
 
-@pytest.mark.any_backend
 def test_what_trains_or_weighs_by_the_whole_batch_is_refused():
     import torch
 

@@ -9,8 +9,6 @@ from keras import layers, ops
 import keras_extgrad as kx
 from tests.oracles import after_steps, assert_close, mlp, normal, seeded
 
-pytestmark = pytest.mark.any_backend
-
 X, Y = normal(4, 3), normal(4, 2, seed=1)
 
 
@@ -51,7 +49,6 @@ def test_a_choice_comes_to_these_sites_and_a_file_holds_their_names(at, expected
     assert_close(*(m.gradients(X, Y, loss="mse").weights for m in (model, loaded)), 0)
 
 
-@pytest.mark.every_backend
 def test_a_choice_acts_once_at_each_site_and_can_be_read():
     plain, net = kx.ExtGradModel(mlp(4, 2)).gradients(X, Y, loss="mse", at="d*"), mlp(4, 2)
     model = kx.ExtGradModel(net, hooks=kx.Scale(0.5, at=[layers.Dense, "d*"]))

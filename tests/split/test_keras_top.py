@@ -11,8 +11,6 @@ from keras_extgrad.split.client.client import Rows
 from .clients import bottom, client, dense, fit
 from .halves import RATE, ask, assert_same, batch, connect, data, train
 
-pytestmark = pytest.mark.any_backend
-
 X, Y = data(24, 6)
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
@@ -61,7 +59,6 @@ def test_a_keras_middle_shares_its_penalty_among_micro_batches():
     assert_same(lower.get_weights() + top.get_weights(), expected.get_weights(), 1e-5)
 
 
-@pytest.mark.every_backend
 def test_a_mask_reaches_the_servers_layers():
     x = data(8, 30)[0].reshape(8, 3, 10)
     mask = np.arange(3) < np.arange(8)[:, None] % 3 + 1

@@ -13,8 +13,6 @@ from .clients import as_torch, bottom, client, dense, fit, train_unsplit, twin
 from .halves import RATE, assert_same, data, serve, server_process, together, top, weights
 from .proxy import MessageProxy, SocketProxy, one_in_ten
 
-pytestmark = pytest.mark.any_backend
-
 X, Y = data(32, 6)
 
 

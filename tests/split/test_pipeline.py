@@ -14,8 +14,6 @@ from .clients import as_torch, bottom, client, fit, twin
 from .halves import RATE, assert_same, data, serve, top, weights
 from .proxy import MessageProxy
 
-pytestmark = pytest.mark.any_backend
-
 X, Y = data(52, 6)
 
 
@@ -35,7 +33,6 @@ def delayed_sgd(net, depth):
             parameter.data -= RATE * gradient
 
 
-@pytest.mark.every_backend
 def test_it_is_sgd_with_delayed_gradients_and_keeps_several_batches_in_flight():
     ops = []
 

@@ -18,8 +18,6 @@ from keras_extgrad import split
 from .clients import as_torch, bottom, client, dense, fit, train_unsplit, twin
 from .halves import RATE, assert_same, data, serve, top, weights
 
-pytestmark = pytest.mark.any_backend
-
 X, Y = data(29, 6)  # The last batch is short.
 
 
@@ -66,7 +64,6 @@ def test_the_progress_bar_shows_the_servers_figures_and_the_traffic(server, caps
         assert f"- {name}:" in shown
 
 
-@pytest.mark.every_backend
 def test_weights_penalties_other_hooks_and_micro_batches_work_together(server, module):
     w = np.linspace(0, 2, len(X), dtype="float32")
     net = bottom(kernel_regularizer=keras.regularizers.L2(0.05))
@@ -164,7 +161,6 @@ def test_gradients_train_no_server_until_they_are_applied_and_then_once(server, 
     assert_same(both(model, module), weights(expected), 1e-6)
 
 
-@pytest.mark.every_backend
 def test_a_refusal_reaches_the_user_and_changes_neither_half(server, module):
     model = client(split.Remote(server.address))
     before = both(model, module)
@@ -235,7 +231,6 @@ def test_export_says_how_to_get_the_local_part(server, tmp_path):
         client(split.Remote(server.address)).export(tmp_path / "exported")
 
 
-@pytest.mark.every_backend
 def test_an_ordered_dict_at_the_cut_arrives_in_one_order_in_training_and_after():
     class Fork(keras.Model):
         def call(self, x):

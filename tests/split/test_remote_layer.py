@@ -17,8 +17,6 @@ from .clients import as_torch, bottom, client, dense, fit, train_unsplit, twin
 from .halves import RATE, assert_same, data, serve, top, weights
 from .proxy import MessageProxy
 
-pytestmark = pytest.mark.any_backend
-
 X, Y = data(20, 6)
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
@@ -48,7 +46,6 @@ def test_labels_and_loss_never_reach_the_server():
     assert names == {"activation.0", "gradient.0"}
 
 
-@pytest.mark.every_backend
 def test_the_middle_trains_above_frozen_layers_and_in_micro_batches():
     with serve(module := top(), loss=None) as server:
         model, expected = u_shape(server.address, model_options={"micro_batches": 3}), unsplit()

@@ -12,8 +12,6 @@ from keras_extgrad.split.server import checkpoints
 from .clients import Subclassed, as_torch, bottom, client, dense, fit, train_unsplit, twin
 from .halves import RATE, assert_same, data, server_process, together, top, weights
 
-pytestmark = pytest.mark.any_backend
-
 X, Y = data(160, 6)  # 20 steps.
 
 
@@ -28,7 +26,6 @@ def served_weights(folder):
     ("name", "first"),
     [("plain", []), pytest.param("in_place", [nn.ReLU()], marks=pytest.mark.once)],
 )
-@pytest.mark.every_backend
 def test_both_halves_equal_the_unsplit_network(elsewhere, name, first):
     address, folder = elsewhere[name]
     model = Subclassed(hooks=[split.Remote(address)])
@@ -40,7 +37,6 @@ def test_both_halves_equal_the_unsplit_network(elsewhere, name, first):
     assert history["loss"] + history["accuracy"] == pytest.approx([loss, accuracy], abs=1e-5)
 
 
-@pytest.mark.every_backend
 def test_the_u_shape_equals_the_unsplit_network(elsewhere):
     address, folder = elsewhere["middle"]
     lower, head = bottom().layers, dense(10, 10, 3)

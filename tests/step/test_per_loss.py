@@ -123,7 +123,6 @@ class Pushed(layers.Layer):
         return pushed(x)
 
 
-@pytest.mark.any_backend
 @pytest.mark.parametrize("at", ["trunk", None])
 @pytest.mark.parametrize("kind", [lambda _: Pushed(), layers.Lambda, layers.Activation])
 def test_a_derivative_that_adds_a_gradient_adds_it_once_for_all_losses(kind, at):

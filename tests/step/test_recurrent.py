@@ -11,8 +11,6 @@ from tests import native
 from tests.oracles import ScaleGradient, after_steps, array, assert_close, normal, seeded
 from tests.support import supports
 
-pytestmark = pytest.mark.default_modes
-
 X, Y = normal(4, 5, 3), normal(4, 2, seed=1)
 MASKED = X * (np.arange(5) < np.array([[5], [3], [1], [4]]))[..., None]
 

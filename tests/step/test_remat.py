@@ -11,8 +11,6 @@ from tests.fuzz.races import races
 from tests.oracles import ScaleGradient, after_steps, assert_close, normal, seeded
 from tests.support import BACKEND
 
-pytestmark = pytest.mark.default_modes
-
 X, Y = normal(8, 3), normal(8, 2, seed=1)
 
 
