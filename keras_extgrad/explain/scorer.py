@@ -1,7 +1,6 @@
 """A model around the user's, whose loss is the sum of the scores to explain."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -84,8 +83,7 @@ class Scorer(ExtGradModel):
 
     def aim(self, function: Callable[[Nested], Tensor] | None) -> None:
         """Sets the function that gives the score. With `None`, a class in the labels does."""
-        # A new object makes a new trace, and the function may read something that has changed.
-        self.hooks[-1].function = function and functools.partial(function)
+        self.hooks[-1].function = function
 
     def as_batch(self, x: Any) -> Nested:
         floatx = tensors.floatx_for(self.weights)

@@ -1,14 +1,22 @@
 """When a call by hand is compiled, and what its trace depends on."""
 
 from collections.abc import Callable
-from typing import Any
-
-import keras
+from typing import Any, NamedTuple
 
 from keras_extgrad import private
+from keras_extgrad.backend.interface import Pullback
 from keras_extgrad.model.traces import Traces, runs_in_place
-from keras_extgrad.step import interception, loss_scale, update
+from keras_extgrad.step import backward, forward, interception, loss_scale, update
 from keras_extgrad.step.plan import Plan
+from keras_extgrad.watch.walk import parts_of
+
+__all__ = ["call", "in_place", "parts_of"]
+
+
+class _Uncompiled(NamedTuple):
+    """The pullback of a forward pass that was not compiled."""
+
+    pullback: Pullback
 
 
 def in_place(plan: Plan) -> bool:
@@ -17,19 +25,19 @@ def in_place(plan: Plan) -> bool:
 
 
 def call(plan: Plan, traces: Traces, function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, compiled for the model as it is now."""
+    """`function(*args)`, for the model as it is now.
+
+    A backward pass is compiled if and only if its forward pass was.
+    """
     optimizer: Any = getattr(plan.model, "optimizer", None)
     matters = function is update.apply or loss_scale.scales(optimizer)
     optimizers = [optimizer, *private.workers(optimizer)] if matters else []
-    return traces.call([*parts_of(plan), *optimizers], function, *args)
-
-
-def parts_of(plan: Plan) -> list[Any]:
-    """The objects whose attributes decide what a forward pass computes."""
-    model = plan.model
-    layers = [model, *private.sublayers(model, recursive=True), *plan.hooks]
-    weights = [weight for layer in layers for weight in private.own_variables(layer)]
-    given = keras.tree.flatten(getattr(model, "loss", None))
-    losses = [loss for loss in given if isinstance(loss, keras.Loss)]
-    settings = [hook._settings for hook in plan.hooks]
-    return [*layers, *weights, *losses, *settings]
+    entry = traces.find([*parts_of(plan), *optimizers])
+    if isinstance(args[0], _Uncompiled):
+        return traces.eager(entry, function, args[0].pullback, *args[1:])
+    if function is backward.run or traces.compiles(entry):
+        return traces.compiled(entry, function, *args)
+    result = traces.eager(entry, function, *args)
+    if isinstance(result, tuple) and isinstance(result[1], forward.Forward):
+        return _Uncompiled(result[0]), *result[1:]
+    return result

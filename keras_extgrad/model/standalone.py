@@ -64,8 +64,8 @@ class StandaloneHook(GradientHook):
         if runs_in_place(*self._settings.models):
             result, means, faults = self._step(*arguments)
         else:
-            objects = [self, self._settings, *private.sublayers(self, recursive=True)]
-            objects += [*self.weights, *optimizers_of(self)]
+            objects = [self, *private.sublayers(self, recursive=True)]
+            objects += [*self.weights, *optimizers_of(self), getattr(method, "__func__", method)]
             result, means, faults = self._traces.call(objects, self._step, *arguments)
         if backend.compiler.can_raise():
             backend.compiler.asserting(faults)

@@ -1,45 +1,25 @@
 """Keeps a compiled function only for as long as what it was traced from stays the same.
 
-A trace freezes all that Python decided: which weights train, the loss and the optimizer, and
-attributes such as a Dropout's rate. `fit` leaves it to `compile` to notice a change. No one asks
-for `gradients` to be compiled, though, so it has to notice by itself.
+A trace freezes all that Python decided: which weights train, the loss and the optimizer, a
+Dropout's rate, a weight in a dict. `fit` leaves it to `compile` to notice a change. No one asks for
+`gradients` to be compiled, though, so it has to notice by itself, or else run uncompiled.
 """
 
-import collections
-import contextlib
-import functools
-import numbers
-import operator
-import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_extgrad import backend, private
-from keras_extgrad.values import structure
 from keras_extgrad.values.types import Nested
+from keras_extgrad.watch.cache import CAPACITY, Cache, Entry
+from keras_extgrad.watch.snapshots import Snapshot
+from keras_extgrad.watch.walk import snapshot
 
-# Enough for a loop that freezes one network and then the other.
-_CAPACITY = 8
+__all__ = ["Snapshot", "Traces", "runs_in_place", "snapshot"]
 
-_PLAIN = (numbers.Number, str, np.generic)
-_SETTINGS = (
-    *(
-        types.FunctionType,
-        types.MethodType,
-        functools.partial,
-        keras.Variable,
-        keras.Layer,
-        keras.Loss,
-    ),
-    *(keras.Regularizer, keras.constraints.Constraint, keras.DTypePolicy, keras.Optimizer),
-    keras.optimizers.schedules.LearningRateSchedule,
-)
-
-# Each object by its `id`, with those of its attributes that a trace may have frozen.
-Snapshot = dict[int, tuple[Any, dict[str, Any]]]
+# About as many uncompiled calls as one trace costs.
+_PATIENCE = 32
 
 
 def runs_in_place(*models: keras.Model) -> bool:
@@ -50,73 +30,56 @@ def runs_in_place(*models: keras.Model) -> bool:
     return compiler.tracing() or backend.replicas.distributed() or bool(private.stateless_scope())
 
 
-class Traces:
-    """The compiled functions of one model or hook. Keras neither tracks nor saves them."""
+class Traces(Cache):
+    """The compiled functions of one model or hook.
+
+    The first few states are compiled at once. A later one has to last for some calls first, so
+    that a value which changes in every step does not cost a trace in every step.
+    """
 
     def __init__(self) -> None:
-        self._known: collections.deque[tuple[Snapshot, dict[Any, Callable[..., Nested]]]]
-        self._known = collections.deque(maxlen=_CAPACITY)
-        self._volatile: set[tuple[int, str]] = set()
+        super().__init__()
+        self._credit = CAPACITY
+        # How often Python has run in a compiled function, which it does for each new shape too.
+        self._tracings = 0
 
     def clear(self) -> None:
-        self._known.clear()
+        super().clear()
+        self._credit = CAPACITY
 
     def call(self, objects: list[Any], function: Callable[..., Nested], *args: Nested) -> Nested:
-        """`function(*args)`, compiled for the present attributes of `objects`."""
-        now = snapshot(objects)
-        functions = next((found for then, found in self._known if not self.change(then, now)), None)
-        if functions is None:
-            self._known.appendleft((now, functions := {}))
-        if function in functions:
-            return functions[function](*args)
-        functions[function] = backend.compiler.compile(function)
-        with self.running(objects):
-            return functions[function](*args)
+        """`function(*args)`, compiled for the present state of `objects` if that can be done."""
+        entry = self.find(objects)
+        return (self.compiled if self.compiles(entry) else self.eager)(entry, function, *args)
 
-    @contextlib.contextmanager
-    def running(self, objects: list[Any]) -> Iterator[None]:
-        """Learns which attributes the code inside changes itself, as a counter of calls does."""
-        before = snapshot(objects)
-        yield
-        self._volatile.update((id(o), name) for o, name in _changes(before, snapshot(objects)))
+    def compiles(self, entry: Entry) -> bool:
+        is_due = bool(entry.results) or self._credit > 0 or entry.uses > _PATIENCE
+        return is_due and entry.snapshot.is_complete
 
-    def change(self, then: Snapshot, now: Snapshot) -> str | None:
-        """Names something that differs between two snapshots, if anything does."""
-        if then.keys() != now.keys():
-            return "the set of layers, weights, hooks and losses"
-        for owner, name in _changes(then, now):
-            if (id(owner), name) not in self._volatile:
-                return f"`{name.lstrip('_')}` of '{getattr(owner, 'name', owner)}'"
-        return None
+    def eager(self, entry: Entry, function: Callable[..., Nested], *args: Nested) -> Nested:
+        result = function(*args)
+        if entry.snapshot.is_complete:
+            self._settle(entry)
+        return result
 
+    def compiled(self, entry: Entry, function: Callable[..., Nested], *args: Nested) -> Nested:
+        def traced(*args: Nested) -> Nested:
+            self._tracings += 1
+            return function(*args)
 
-def snapshot(objects: Iterable[Any]) -> Snapshot:
-    return {id(owner): (owner, _settings(owner)) for owner in objects if owner is not None}
+        if function not in entry.results or not entry.snapshot.is_complete:
+            self._credit -= not entry.results
+            entry.results[function] = backend.compiler.compile(traced)
+        tracings = self._tracings
+        result = entry.results[function](*args)
+        if self._tracings != tracings:
+            self._settle(entry)
+        return result
 
-
-def _settings(owner: Any) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in vars(owner).items()
-        if (_is_setting.get(type(value)) or _classify(value)) > 0
-        and name not in private.BOOKKEEPING
-    }
-
-
-_is_setting: dict[type, int] = {}
-
-
-def _classify(value: Any) -> int:
-    counts = isinstance(value, (*_PLAIN, *_SETTINGS)) or structure.is_tensor(value)
-    return _is_setting.setdefault(type(value), 1 if counts else -1)
-
-
-def _changes(then: Snapshot, now: Snapshot) -> Iterator[tuple[Any, str]]:
-    for key, (owner, old) in then.items():
-        new = now[key][1]
-        if len(old) == len(new) and all(map(operator.is_, old.values(), new.values())):
-            continue
-        for name in sorted(old.keys() | new.keys()):
-            a, b = old.get(name), new.get(name)
-            if a is not b and not (isinstance(a, _PLAIN) and type(a) is type(b) and a == b):
-                yield owner, name
+    def _settle(self, entry: Entry) -> None:
+        """Takes in what the code has changed while it ran as Python."""
+        now = self.learn(entry.snapshot)
+        if now is entry.snapshot or self._agree(entry.snapshot, now):
+            entry.snapshot = now
+        else:  # It changes what it reads, which it would stop doing once it is compiled.
+            entry.results, entry.uses, self._credit = {}, 0, 0

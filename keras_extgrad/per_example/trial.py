@@ -1,6 +1,6 @@
 """Tries a model on a few made-up rows, to learn whether and how its examples can be told apart.
 
-The trial asks three questions, and runs once for each model, mode and kind of data:
+The trial asks three questions, and runs once for each state of a model, mode and kind of data:
 
 1. Does changing one row change another row's activations or gradients? Then it is refused.
 2. Is a row's loss the same in a batch as alone?
@@ -9,11 +9,9 @@ The trial asks three questions, and runs once for each model, mode and kind of d
 If either of the last two fails, each row gets a pass of its own through the whole model.
 """
 
-import collections
 import concurrent.futures
 import dataclasses
 import warnings
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -34,30 +32,31 @@ from keras_extgrad.step import backward, forward
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.watch.cache import Cache
+from keras_extgrad.watch.walk import parts_of
 
 # The examples of the two batches, which differ in their first row.
 _FIRST, _SECOND = [0, 1, 2], [3, 1, 2]
 
-_known: weakref.WeakKeyDictionary[Plan, collections.deque[tuple[Any, Layout]]]
-_known = weakref.WeakKeyDictionary()
+_LAYOUTS = "_extgrad_layouts"
 
 
 def layout_for(plan: Plan, part: Part, **options: Any) -> Layout:
     """`options` are those of a `Route`. The model has to have been surveyed."""
     leaves, skeleton = structure.flatten((part.x, part.y, part.sample_weight))
-    key = (
-        options,
-        (skeleton, [(len(leaf.shape), leaf.dtype) for leaf in leaves]),
-        [id(weight) for weight in plan.model.trainable_weights],
-        [layer.trainable for layer in plan.layers],
-        [layer.rate > 0 for layer in plan.layers if isinstance(layer, keras.layers.Dropout)],
-        (private.compiled_loss(plan.model), id(plan.network.outline)),
-    )
-    known = _known.setdefault(plan, collections.deque(maxlen=8))
-    for other, found in known:
-        if other == key:
-            return found
-    specs = structure.unflatten(skeleton, map(tensors.spec_of, leaves))
+    data = skeleton, *((len(leaf.shape), leaf.dtype) for leaf in leaves)
+    key = plan, id(plan.network.outline), structure.flatten(options)[1], data
+    cache = vars(plan.model).setdefault(_LAYOUTS, Cache())
+    entry = cache.find([*parts_of(plan), *filter(callable, [options["loss"]])])
+    # Like Keras's own `fit`, ours takes what cannot be watched to stay as it is.
+    if key not in entry.results or (options["by_hand"] and not entry.snapshot.is_complete):
+        specs = structure.unflatten(skeleton, map(tensors.spec_of, leaves))
+        entry.results[key] = _tried(plan, specs, options)
+        cache.learn(entry.snapshot)
+    return entry.results[key]
+
+
+def _tried(plan: Plan, specs: Nested, options: dict[str, Any]) -> Layout:
     _check_suits(plan, specs)
     # A new thread is outside whatever trace, tape, scope or replica this one is in.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
@@ -71,7 +70,6 @@ def layout_for(plan: Plan, part: Part, **options: Any) -> Layout:
             f"slow and holds all those gradients at once. The reason: {found.reason}",
             stacklevel=2,
         )
-    known.appendleft((key, found))
     return found
 
 
@@ -115,8 +113,7 @@ class _Trial:
             return self._run()
 
     def _run(self) -> Layout:
-        first, second, single = map(self._trace, (_FIRST, _SECOND, _FIRST[:1]))
-        tracing.mark_rows(first, single)
+        first, second = self._two_batches()
         self._check_activations(first, second)
         found = layout.propose(self.plan, first.calls, first.readings)
         wrong = self._check_gradients(first, found)
@@ -127,6 +124,11 @@ class _Trial:
     def _trace(self, rows: list[int], **changes: Any) -> Trace:
         part = tracing.made_up(self.specs, rows)
         return self._forward_pass(self.plan, part, self.options | changes)
+
+    def _two_batches(self, **changes: Any) -> tuple[Trace, Trace]:
+        first, second, single = (self._trace(r, **changes) for r in (_FIRST, _SECOND, _FIRST[:1]))
+        tracing.mark_rows(first, single)
+        return first, second
 
     def _pull(
         self, plan: Plan, watched: list[Key], units: dict[int, Unit] | None
@@ -155,18 +157,29 @@ class _Trial:
     # Question 1
 
     def _check_activations(self, first: Trace, second: Trace) -> None:
+        for layer, is_ahead in self._mixing(first, second):
+            fix = "If it only draws random numbers, draw them from a `SeedGenerator`."
+            if self._inference_would_do():
+                fix = "It does so only in training mode, so pass `training=False`."
+            elif isinstance(layer, keras.layers.BatchNormalization) and not is_ahead:
+                fix = "Use GroupNormalization or LayerNormalization, or freeze the layer."
+            self._refuse(f"{'an operation ahead of ' if is_ahead else ''}layer '{layer.name}'", fix)
+
+    def _mixing(self, first: Trace, second: Trace) -> Iterator[tuple[keras.Layer, bool]]:
+        """Each layer whose output has mixed rows, and whether its input had them already."""
+
         def differ(flags: tuple[bool, ...], *leaves: Any) -> bool:
             return any(self._differ(a, b) for f, a, b in zip(flags, *leaves, strict=True) if f)
 
         for call, twin in tracing.pairs(first, second):
             if call.by_rows and differ(call.by_rows[1], call.outputs, twin.outputs):
-                culprit = f"layer '{call.layer.name}'"
-                if differ(call.by_rows[0], call.inputs, twin.inputs):
-                    culprit = f"an operation ahead of {culprit}"
-                fix = "If it only draws random numbers, draw them from a `SeedGenerator`."
-                if isinstance(call.layer, keras.layers.BatchNormalization):
-                    fix = "Use GroupNormalization or LayerNormalization, or freeze the layer."
-                self._refuse(culprit, fix)
+                yield call.layer, differ(call.by_rows[0], call.inputs, twin.inputs)
+
+    def _inference_would_do(self) -> bool:
+        """A model with a hook such as `DPSGD` has to keep its rows apart in training too."""
+        if self.plan.example_hooks or not self.options["training"]:
+            return False
+        return not any(self._mixing(*self._two_batches(training=False)))
 
     def _check_gradients(self, trace: Trace, found: Layout) -> str | None:
         """Also answers question 3, with what is wrong if anything is."""

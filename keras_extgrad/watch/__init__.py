@@ -1,0 +1,1 @@
+"""Tells whether the Python state that a trace or a trial has read is still the same."""
