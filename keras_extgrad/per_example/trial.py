@@ -159,9 +159,11 @@ class _Trial:
     def _check_activations(self, first: Trace, second: Trace) -> None:
         for layer, is_ahead in self._mixing(first, second):
             fix = "If it only draws random numbers, draw them from a `SeedGenerator`."
+            is_norm = isinstance(layer, keras.layers.BatchNormalization) and not is_ahead
             if self._inference_would_do():
                 fix = "It does so only in training mode, so pass `training=False`."
-            elif isinstance(layer, keras.layers.BatchNormalization) and not is_ahead:
+                fix += " GroupNormalization keeps them apart in both modes." if is_norm else ""
+            elif is_norm:
                 fix = "Use GroupNormalization or LayerNormalization, or freeze the layer."
             self._refuse(f"{'an operation ahead of ' if is_ahead else ''}layer '{layer.name}'", fix)
 

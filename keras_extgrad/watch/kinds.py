@@ -102,9 +102,10 @@ def _kind(value: Any) -> Kind:
     ):
         if isinstance(value, classes):
             return kind
-    if structure.is_tensor(value) or type(value) is object:
+    cls: Any = type(value)
+    if structure.is_tensor(value) or cls is object:
         return Kind.FIXED
-    homes = {base.__module__.partition(".")[0] for base in stock_bases(type(value))}
+    homes = {base.__module__.partition(".")[0] for base in stock_bases(cls)}
     if homes & _COMPILABLE:
         return Kind.FRAMEWORK
     if homes:
