@@ -177,9 +177,11 @@ class _Walk:
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if kinds.is_stock(scope.get("__name__")):
             self._check_stock(f"{function.__module__}.{function.__name__}")
-            # A decorator's closure holds the function that it wraps.
+            # A decorator's closure holds the function that it wraps, beside its own tools.
             held = (value for cell in cells.values() for value in contents(cell))
-            self._visit(filter(callable, held), name, False)
+            self._visit(
+                [f for f in held if callable(f) and kinds.of(f) != Kind.OPAQUE], name, False
+            )
             return
         read = names.read_by(code)
         self._name(read.attributes)

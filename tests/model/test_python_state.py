@@ -297,6 +297,11 @@ def test_generators_clocks_and_large_arrays_cannot_be_watched(read):
     assert not snapshot([weighted(read)]).is_complete
 
 
+def test_a_stock_model_can_be_watched():
+    model = linear("mse", layers.Dropout(0.1), hooks=[kx.Monitor(), kx.Clip(1.0)])
+    assert snapshot([model, *model.hooks, model.optimizer]).is_complete
+
+
 @pytest.mark.once
 def test_what_only_other_code_reads_is_no_obstacle():
     class Noisy(keras.Model):
