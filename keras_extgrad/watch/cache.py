@@ -1,6 +1,5 @@
 """Keeps results for as long as the Python state from which they came stays the same."""
 
-import collections
 import contextlib
 import dataclasses
 from collections.abc import Iterator
@@ -27,12 +26,12 @@ class Cache:
     """The states that one model or hook has lately been in. Keras neither tracks nor saves it."""
 
     def __init__(self) -> None:
-        self._entries: collections.deque[Entry] = collections.deque(maxlen=CAPACITY)
+        self._entries: list[Entry] = []  # The latest first.
         # The places that the code changes itself, and what it has last left in each.
         self._own: dict[Place, Any] = {}
 
     def clear(self) -> None:
-        self._entries.clear()
+        self._entries = []
 
     def find(self, objects: list[Any]) -> Entry:
         """The entry for the present state of `objects`, which may be a new one."""
@@ -42,9 +41,7 @@ class Cache:
             now = snapshot(objects)
             found = next((e for e in known if self._agree(e.snapshot, now)), Entry(now))
             found.snapshot = now
-        if found in self._entries:
-            self._entries.remove(found)
-        self._entries.appendleft(found)
+        self._entries = [found, *(e for e in self._entries if e is not found)][:CAPACITY]
         found.uses += 1
         return found
 
