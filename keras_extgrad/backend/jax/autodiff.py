@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import compress
 from typing import Any
 
 import jax
@@ -12,14 +13,16 @@ import jax.extend
 import keras
 import numpy as np
 from jax import custom_derivatives
-from jax._src.interpreters import ad
+from jax._src.interpreters import ad, partial_eval
 from jax.experimental import sparse
-from jax.extend.core import primitives
 
 from keras_extgrad.values.types import Tensor, Tensors
 
 from .. import interface, measures
+from . import scan
 from .identity import identity
+
+scan.mend()
 
 with jax.ensure_compile_time_eval():
     _EAGER = jax.extend.core.get_opaque_trace_state()
@@ -94,38 +97,52 @@ def _attach(
     return node(inputs, outputs, saved)
 
 
-def _filling_in(transpose: Callable[..., None]) -> Callable[..., None]:
-    """Mends JAX's rule for `scan`, which fails if no gradient reaches one of its outputs."""
-
-    def wrapper(gradients: Tensors, *args: Any, **params: Any) -> None:
-        if not all(isinstance(gradient, ad.Zero) for gradient in gradients):
-            transpose(list(map(ad.instantiate_zeros, gradients)), *args, **params)
-
-    return wrapper
-
-
-ad.fancy_transposes[primitives.scan_p] = _filling_in(ad.fancy_transposes[primitives.scan_p])
-
-
+@dataclasses.dataclass(eq=False)
 class _Mailbox:
-    """Passes seeds and gradients around `jax.vjp`, which would turn each `None` into zeros."""
+    """Passes gradients around JAX's transposition, which would turn each `None` into zeros.
 
-    seeds: Tensors | None = None
+    Attributes:
+        types: Those of the primals.
+        gradients: Theirs, during a call of the pullback.
+    """
+
+    types: list[Any]
     gradients: Tensors | None = None
 
+    def collect(self, _: Tensors, gradients: Tensors) -> Tensors:
+        self.gradients = gradients
+        return gradients
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["run"], meta_fields=["mailbox"])
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["linear"], meta_fields=["mailbox"]
+)
 @dataclasses.dataclass
 class Pullback:
-    run: Callable[[Any], Any]
+    """The linear part of a function, which each call transposes for the targets that it seeds."""
+
+    linear: Callable[[Tensors], Tensors]
     mailbox: _Mailbox
 
     def __call__(self, seeds: Tensors, wanted: Sequence[int], keep: bool) -> Tensors:
         mailbox = self.mailbox
-        mailbox.seeds, mailbox.gradients = seeds, None
-        self.run(np.float32(1))
-        gradients, mailbox.seeds, mailbox.gradients = mailbox.gradients, None, None
+        mailbox.gradients = None
+        _transpose(self.linear, mailbox.types, seeds)
+        gradients, mailbox.gradients = mailbox.gradients, None
         return [gradients[index] if gradients else None for index in wanted]
+
+
+def _transpose(linear: Callable[[Tensors], Tensors], types: list[Any], seeds: Tensors) -> None:
+    """Goes back through only what leads to a seeded target, as `jax.grad` of a loss does.
+
+    The pullback of `jax.vjp` goes through the rest too. There a `while_loop` raises, and `scan` and
+    `custom_vjp` make up zeros, which an infinite derivative turns into NaN. `jax.linear_transpose`
+    leaves the rest out, but fails on a Ref.
+    """
+    traced, is_seeded = jax.make_jaxpr(linear)(types), [seed is not None for seed in seeds]
+    needed, _ = partial_eval.dce_jaxpr(traced.jaxpr, is_seeded, instantiate=True)
+    unknowns = [ad.UndefinedPrimal(aval.to_ct_aval()) for aval in traced.in_avals]
+    ad.backward_pass(needed, True, traced.consts, unknowns, list(compress(seeds, is_seeded)))
 
 
 class _ForwardScope(interface.ForwardScope):
@@ -171,19 +188,13 @@ class Autodiff(interface.Autodiff):
     def vjp(
         self, function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
     ) -> tuple[Tensors, Pullback]:
-        mailbox = _Mailbox()
+        mailbox = _Mailbox(list(map(jax.typeof, primals)))
 
-        def collect(_: Tensors, gradients: Tensors) -> Tensors:
-            mailbox.gradients = gradients
-            return gradients
+        def collecting(primals: Tensors) -> tuple[Tensors, Tensors]:
+            return function(_attach(primals, primals, [], mailbox.collect))
 
-        def scalar(primals: Tensors) -> tuple[Tensor, Tensors]:
-            targets, results = function(_attach(primals, primals, [], collect))
-            [root] = _attach(targets, [np.float32(0)], [], lambda *_: mailbox.seeds or [])
-            return root, results
-
-        _, run, results = jax.vjp(scalar, primals, has_aux=True)
-        return results, Pullback(run, mailbox)
+        _, linear, results = jax.linearize(collecting, primals, has_aux=True)
+        return results, Pullback(linear, mailbox)
 
     def grad(
         self, function: Callable[[Tensors], tuple[Tensor, Tensors]], primals: Tensors
