@@ -1,45 +1,75 @@
-"""Gathers each row's gradients over a whole dataset."""
+"""Gathers each row's gradients over a whole dataset.
 
+A row's gradient is what it would get in a batch of its own. There are three ways to that, and each
+is right without a check of its result:
+
+1. One pass for the batch, if all the code is known to keep rows apart.
+2. One pass for each row, which the backend vectorises or compiles into a loop.
+3. One call for each row, if the code cannot be run like that.
+"""
+
+import contextlib
 import itertools
-import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad import private
-from keras_extgrad.model import gradients
+from keras_extgrad import backend
+from keras_extgrad.model import compiled, gradients, rowwise, run
 from keras_extgrad.model.gradients import Gradients
-from keras_extgrad.model.run import Data
+from keras_extgrad.model.run import Data, Request
+from keras_extgrad.model.traces import Traces
 from keras_extgrad.values import structure, tensors
-from keras_extgrad.values.types import Nested
+from keras_extgrad.values.types import Nested, Tensor, Tensors
 
-# Takes a batch, and gives the gradients of the mean of its rows' own losses.
-OfRows = Callable[[Data], Gradients]
+# The `inputs`, `at`, `activations` and `output` of some rows.
+Found = dict[str, Nested]
+
+
+def predict(
+    request_for: Callable[[Data], Request],
+    traces: Traces,
+    adapter: Any,
+    *,
+    steps: int | None,
+    verbose: int | str,
+) -> Gradients:
+    return _gather(_Passes(request_for, traces).over, adapter, steps, verbose)
 
 
 def gather(
-    model: keras.Model, of_rows: OfRows, adapter: Any, *, steps: int | None, verbose: int | str
+    model: keras.Model,
+    of_rows: Callable[[Data], Gradients],
+    adapter: Any,
+    *,
+    steps: int | None,
+    verbose: int | str,
+) -> Gradients:
+    """`predict` for a caller that does not show its request. Only the third way is open then."""
+
+    def over(batch: Data) -> list[Found]:
+        found = (_found(of_rows(_row(batch, i)), 1) for i in range(tensors.rows(batch[0])))
+        return [structure.map_present(_array, one) for one in found]
+
+    return _gather(over, adapter, steps, verbose)
+
+
+def _gather(
+    over: Callable[[Data], list[Found]], adapter: Any, steps: int | None, verbose: int | str
 ) -> Gradients:
     """Runs through the batches of one of Keras's data adapters."""
     count = min(filter(None, (steps, adapter.num_batches)), default=None)
     bar = keras.utils.Progbar(count, verbose=1 if verbose == "auto" else verbose)
-    found, done, are_apart = _Rows(), 0, None
+    found, done = _Rows(), 0
     adapter.on_epoch_begin()
     try:
         for batch in itertools.islice(adapter.get_numpy_iterator(), steps):
-            batch = keras.utils.unpack_x_y_sample_weight(batch)
-            rows = tensors.rows(batch[0])
-            if are_apart is not False and rows:
-                whole = _as_numpy(of_rows, batch)
-                if are_apart is None and rows > 1:
-                    are_apart = _are_apart(model, of_rows, batch, whole)
-                if are_apart is not False:
-                    found.append(whole)
-            for index in range(rows) if are_apart is False else ():
-                found.append(_as_numpy(of_rows, _row(batch, index)))
+            for part in over(keras.utils.unpack_x_y_sample_weight(batch)):
+                found.append(part)
             bar.update(done := done + 1, finalize=False)
     finally:
         adapter.on_epoch_end()
@@ -50,17 +80,76 @@ def gather(
     return gradients.without_step(**found.values)
 
 
-def _as_numpy(of_rows: OfRows, batch: Data) -> dict[str, Nested]:
-    grads, rows = of_rows(batch), tensors.rows(batch[0])
-    found = {"inputs": grads.inputs, "at": dict(grads.at)}
-    found = structure.map_present(lambda g: ops.convert_to_numpy(g) * rows, found)
-    shown = {"activations": dict(grads.activations), "output": grads.output}
-    found |= structure.map_present(_array, shown)
+class _Passes:
+    """Takes each batch of one call in the first of the three ways that is open."""
+
+    def __init__(self, request_for: Callable[[Data], Request], traces: Traces) -> None:
+        self._request_for, self._traces, self._can_map = request_for, traces, True
+        self._is_known: bool | None = None
+        # A loss function may read anything, so its traces serve only this call.
+        self._own_traces = Traces()
+
+    def over(self, batch: Data) -> list[Found]:
+        if not (rows := tensors.rows(batch[0])):
+            return []
+        request = self._request_for(batch)
+        if self._is_known is None:
+            self._is_known = rowwise.is_known(request.plan, request.loss)
+        if self._is_known or rows == 1:
+            return [self._together(request, rows)]
+        if self._can_map:
+            # An error that is the model's own comes again below, with a plainer traceback.
+            with contextlib.suppress(Exception):
+                return [self._mapped(request)]
+            self._can_map = False
+        return [self._together(self._request_for(_row(batch, i)), 1) for i in range(rows)]
+
+    def _together(self, request: Request, rows: int) -> Found:
+        found = structure.map_present(_array, _found(_of_mean(request, self._traces), rows))
+        for name in ("inputs", "at"):
+            found[name] = structure.map_present(lambda gradient: gradient * rows, found[name])
+        return found
+
+    def _mapped(self, request: Request) -> Found:
+        if compiled.in_place(request.plan):
+            found, faults = _of_each_row(request)
+        else:
+            traces = self._own_traces if request.in_place else self._traces
+            found, faults = compiled.call(request.plan, traces, _of_each_row, request)
+        backend.compiler.asserting({message: ops.any(fault) for message, fault in faults.items()})
+        return structure.map_present(_array, found)
+
+
+def _of_mean(request: Request, traces: Traces) -> Gradients:
+    """The gradients of the mean of the rows' own losses."""
+    return run.gradients(replace(request, by_row=True), traces, weights=False)
+
+
+def _of_each_row(request: Request) -> tuple[Found, dict[str, Tensor]]:
+    """Also gives the checks that could not raise where they ran, each with its rows' faults."""
+    batch, skeleton = structure.flatten(request.data)
+    nesting: list[structure.Skeleton] = []
+
+    def of_row(row: Tensors) -> Tensors:
+        alone = structure.unflatten(skeleton, [leaf[None] for leaf in row])
+        grads = _of_mean(replace(request, data=alone), Traces())
+        found = structure.map_tensors(lambda leaf: leaf[0], _found(grads, 1))
+        leaves, nested = structure.flatten((found, grads._pending().ledger.of("fault")))
+        nesting.append(nested)
+        return leaves
+
+    leaves = backend.compiler.map_rows(lambda row, _: of_row(row), batch)
+    return structure.unflatten(nesting[0], leaves)
+
+
+def _found(grads: Gradients, rows: int) -> Found:
+    at, activations = dict(grads.at), dict(grads.activations)
+    found = {"inputs": grads.inputs, "at": at, "activations": activations, "output": grads.output}
     for path, leaf in keras.tree.flatten_with_path(found):
-        if leaf is not None and leaf.shape[:1] != (rows,):
+        if structure.is_tensor(leaf) and tuple(leaf.shape[:1]) != (rows,):
             raise ValueError(
-                f"`predict_gradients` needs one row for each of the batch's {rows}, but "
-                f"{_name(path)} has shape {leaf.shape}. Use `gradients` for such a tensor."
+                f"`predict_gradients` needs one row for each example, but in a batch of {rows}, "
+                f"{_name(path)} has shape {tuple(leaf.shape)}. Use `gradients` for such a tensor."
             )
     return found
 
@@ -75,26 +164,6 @@ def _name(path: tuple[Any, ...]) -> str:
 
 def _row(batch: Nested, index: int) -> Nested:
     return structure.map_present(lambda leaf: leaf[index : index + 1], batch)
-
-
-def _are_apart(model: keras.Model, of_rows: OfRows, batch: Data, whole: dict[str, Nested]) -> bool:
-    """Whether the first and the last row get in their batch what they get alone."""
-    layers = private.sublayers(model, recursive=True)
-    rounding = 0.05 if any("float16" in layer.compute_dtype for layer in layers) else 0.005
-    for index in (0, tensors.rows(batch[0]) - 1):
-        alone = _as_numpy(of_rows, _row(batch, index))
-        both = (structure.present([found["inputs"], found["at"]]) for found in (whole, alone))
-        for of_all, of_one in zip(*both, strict=True):
-            error = np.abs(of_all[index] - of_one[0]).max(initial=0)
-            if error > rounding * np.abs(of_all).max(initial=0):
-                warnings.warn(
-                    "A row's gradient depends on the rest of its batch, through a layer, the loss "
-                    "or a hook, or is random. So `predict_gradients` takes one row at a time, "
-                    "which is slower. Pass `batch_size=1` to do so without this warning.",
-                    stacklevel=4,
-                )
-                return False
-    return True
 
 
 class _Rows:

@@ -179,14 +179,6 @@ def test_masks_and_sample_weights_count_as_in_a_batch_of_one(loss, is_compiled):
     assert_close(found.at["words"], one_by_one(model, *data, weights, **options))
 
 
-def test_rows_that_depend_on_their_batch_are_taken_one_at_a_time():
-    centre = layers.Lambda(lambda x: x - ops.mean(x, axis=0) / 2)
-    model = compiled(keras.Sequential([keras.Input((3,)), layers.Dense(2, name="d1"), centre]))
-    with pytest.warns(UserWarning, match="one row at a time"):
-        found = model.predict_gradients(X, Y, "d1", verbose=0)
-    assert_close(found.at["d1"], one_by_one(model, X, Y, at="d1"))
-
-
 def test_a_loss_scale_that_would_overflow_does_not_reach_the_result():
     expected = compiled(mlp(4, 2)).predict_gradients(X, 100 * Y, verbose=0).inputs
     keras.config.set_dtype_policy("mixed_float16")
@@ -218,7 +210,7 @@ def test_no_more_is_held_than_the_result():
 def test_what_has_no_rows_or_cannot_be_joined_is_refused():
     shift = layers.Lambda(lambda x: x + kx.tap(ops.ones((3,)), "shift"))
     model = compiled(keras.Sequential([keras.Input((None, 3)), shift]))
-    with pytest.raises(ValueError, match=r"batch's 2, but `\w+\['shift'\]` has shape \(3,\)"):
+    with pytest.raises(ValueError, match=r"batch of 1, `\w+\['shift'\]` has shape \(3,\)"):
         model.predict_gradients(normal(2, 4, 3), normal(2, 4, 3), "shift", verbose=0)
     uneven = ((normal(2, length, 3),) * 2 for length in (4, 5))
     with pytest.raises(ValueError, match=r"\(4, 3\) in one batch and \(5, 3\) in another"):
