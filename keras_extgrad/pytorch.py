@@ -3,14 +3,27 @@
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+from keras_extgrad import _naming_versions  # type: ignore[attr-defined]
+
+with _naming_versions():
+    # `torch.backends` has no setter for all of oneDNN: the one by that name sets the root.
+    _get_precision = torch._C._get_fp32_precision_getter
+    _set_precision = torch._C._set_fp32_precision_setter
+
 CPU = torch.device("cpu")
 
-# One entry for each pass that has cuDNN off. The last to end puts back what the first has found.
-_lock, _cudnn_before = threading.Lock(), list[bool]()
+# Settings of float32 precision, by library and operation. One that is "none" inherits its value.
+_PARENTS = [("generic", "all"), ("cuda", "all"), ("mkldnn", "all")]
+_KERNELS = [("cuda", "matmul"), ("mkldnn", "matmul"), ("mkldnn", "conv"), ("mkldnn", "rnn")]
+
+# PyTorch's flags belong to the process, so passes in several threads share them. Each pass adds
+# what it has found to a list, and the last to end puts back what the first has found.
+_lock, _cudnn_before, _precision_before = threading.Lock(), list[bool](), list[Any]()
 
 
 def grad(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -73,15 +86,17 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def differentiable(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+def differentiable(modules: Iterable[torch.nn.Module]) -> AbstractContextManager[None]:
     """The context of a forward pass with `modules` in eval mode, which a backward pass follows.
 
     cuDNN's recurrent layers have none in that mode, so PyTorch's own kernels stand in.
     """
-    if not any(isinstance(module, torch.nn.RNNBase) for module in modules):
-        yield
-        return
+    is_recurrent = any(isinstance(module, torch.nn.RNNBase) for module in modules)
+    return _without_cudnn() if is_recurrent else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
     with _lock:
         _cudnn_before.append(torch.backends.cudnn.enabled)
         torch.backends.cudnn.enabled = False
@@ -94,12 +109,38 @@ def differentiable(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
-    """A context in which no float32 operation rounds its inputs, as TF32 does."""
-    backends: Any = torch.backends
-    kernels = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    kernels += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-    with contextlib.ExitStack() as stack:
-        for kernel in kernels:
-            stack.callback(setattr, kernel, "fp32_precision", kernel.fp32_precision)
-            kernel.fp32_precision = "ieee"
-        yield
+    """A context in which no float32 operation rounds its inputs, as TF32 does.
+
+    cuDNN is switched off rather than made precise. No setter can bring back its default precision,
+    and `torch.backends.cudnn.flags` raises once that has been changed.
+    """
+    with _lock:
+        own = _own_precisions()
+        _set_precisions(dict.fromkeys(_KERNELS, "ieee"))
+        # The older flag has to agree with those settings. It can always be read once they are ieee.
+        _precision_before.append((torch.get_float32_matmul_precision(), own))
+        torch.set_float32_matmul_precision("highest")
+    try:
+        with _without_cudnn():
+            yield
+    finally:
+        with _lock:
+            older, own = _precision_before.pop()
+            torch.set_float32_matmul_precision(older)
+            _set_precisions(own)
+
+
+def _own_precisions() -> dict[tuple[str, str], str]:
+    """What the kernels are set to. A getter shows "none" only while there is nothing to inherit."""
+    parents = {}
+    for parent in _PARENTS:
+        parents[parent] = _get_precision(*parent)
+        _set_precision(*parent, "none")
+    own = {kernel: _get_precision(*kernel) for kernel in _KERNELS}
+    _set_precisions(parents)
+    return own
+
+
+def _set_precisions(values: dict[tuple[str, str], str]) -> None:
+    for setting, value in values.items():
+        _set_precision(*setting, value)

@@ -168,6 +168,10 @@ def test_a_recurrent_module_in_eval_mode_has_a_backward_pass(way):
 # TF32
 
 
+def cudnn_rounds():
+    return torch.backends.cudnn.enabled and torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+
 def rounds_to_tf32():
     if BACKEND == "tensorflow":
         import tensorflow as tf
@@ -177,7 +181,7 @@ def rounds_to_tf32():
         import jax
 
         return jax.config.jax_default_matmul_precision != "highest"
-    return torch.backends.cudnn.conv.fp32_precision == "tf32"
+    return cudnn_rounds()
 
 
 class Coarse(layers.Dense):
@@ -190,14 +194,13 @@ class Coarse(layers.Dense):
 
 class CoarseModule(torch.nn.Linear):
     def forward(self, x):
-        is_coarse = torch.backends.cudnn.conv.fp32_precision == "tf32"
-        return super().forward(x + (x.half().float() - x).detach() * is_coarse)
+        return super().forward(x + (x.half().float() - x).detach() * cudnn_rounds())
 
 
 @pytest.mark.parametrize("make", [lambda: Coarse(4), lambda: kx.TorchModule(CoarseModule(3, 4))])
 def test_gradcheck_switches_tf32_off_and_on_again(make):
     kx.gradcheck(make(), 100 + X, rtol=1e-3).assert_ok()
-    assert rounds_to_tf32() and torch.backends.cudnn.conv.fp32_precision == "tf32"
+    assert rounds_to_tf32() and cudnn_rounds()
 
 
 # NCCL
