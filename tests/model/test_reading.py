@@ -197,8 +197,8 @@ def test_the_progress_bar_counts_the_batches_that_are_taken(normalised, capsys):
     reason="This NumPy reports an array that grows in place to `tracemalloc` as two.",
 )
 def test_no_more_is_held_than_the_result():
-    model, x = compiled(mlp(1, inputs=512)), np.zeros((4096, 512), "float32")
-    batches = lambda: ((x[:64], x[:64, :1]) for _ in range(64))  # noqa: E731
+    model, x = compiled(mlp(1, inputs=2**15)), np.zeros((128, 2**15), "float32")
+    batches = lambda: ((x[:2], x[:2, :1]) for _ in range(64))  # noqa: E731
     model.predict_gradients(batches(), steps=1, verbose=0)
     tracemalloc.start()
     found = model.predict_gradients(batches(), verbose=0)
