@@ -104,8 +104,9 @@ def sublayers(layer: keras.Layer, *, recursive: bool = False) -> list[keras.Laye
 
 
 def is_stock(code: object) -> bool:
-    """Whether it is one of Keras's layers or operations, less those that wrap a foreign model."""
-    homes = tuple(f"keras.src.{package}." for package in ("activations", "layers", "models", "ops"))
+    """Whether it is a layer, loss or operation of Keras, less those that wrap a foreign model."""
+    packages = "activations", "layers", "losses", "models", "ops", "regularizers"
+    homes = tuple(f"keras.src.{package}." for package in packages)
     return str(getattr(code, "__module__", None)).startswith(homes)
 
 
@@ -204,6 +205,15 @@ def own_parameters(layer: keras.Layer) -> list[keras.Variable]:
     return layer._trainable_variables
 
 
+def is_initialized(layer: keras.Layer) -> bool:
+    """Whether `keras.Layer.__init__` has run."""
+    return "_parent_path" in vars(layer)
+
+
+def set_path(variable: keras.Variable, path: str) -> None:
+    variable._path = path
+
+
 def own_metrics(layer: keras.Layer) -> list[keras.Metric]:
     return list(layer._metrics)
 
@@ -296,6 +306,43 @@ def portable(config: Any) -> Any:
 
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return optimizer._trainable_variables
+
+
+def rebuild(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> None:
+    """Builds `optimizer` anew for `weights`. The slots of those that it had keep their values."""
+    values = [variable.value for variable in optimizer.variables]
+    # Keras does not record which weight a slot is of, but the same build makes the same slots.
+    old = dict(zip(_slots(optimizer, optimizer._trainable_variables), values, strict=True))
+    for key, variable in zip(_slots(optimizer, weights), optimizer.variables, strict=True):
+        if key in old:
+            variable.assign(old[key])
+
+
+def _slots(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> list[Any]:
+    """Builds `optimizer` anew, and tells each of its variables by its purpose and its weight."""
+    keys: dict[int, Any] = {}
+
+    def add(
+        part: Any, reference_variable: Any, name: str | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        add_slot = type(part).add_variable_from_reference
+        slot = add_slot(part, reference_variable, name, *args, **kwargs)
+        keys[id(slot)] = id(reference_variable), name
+        return slot
+
+    parts = [optimizer, getattr(optimizer, "inner_optimizer", optimizer), *workers(optimizer)]
+    with contextlib.ExitStack() as stack:
+        for part in {id(part): part for part in parts}.values():
+            for variable in part._variables[:]:
+                if variable is not part._iterations and variable is not part._learning_rate:
+                    part._tracker.untrack(variable)
+            part.built, part._trainable_variables_indices = False, {}
+            stack.enter_context(
+                swapped(part, add_variable_from_reference=functools.partial(add, part))
+            )
+        optimizer.build(list(weights))
+    found = [keys.get(id(variable), variable.path) for variable in optimizer.variables]
+    return [(key, found[:place].count(key)) for place, key in enumerate(found)]
 
 
 def step_counter(optimizer: keras.Optimizer) -> keras.Variable:

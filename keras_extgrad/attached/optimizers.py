@@ -11,9 +11,9 @@ from keras import ops
 
 from keras_extgrad import backend, private
 from keras_extgrad.attached import bypass, steps
-from keras_extgrad.attached.attachment import Attachment, all_live, live
+from keras_extgrad.attached.attachment import Attachment, all_live, among, live
 from keras_extgrad.attached.passes import Left
-from keras_extgrad.protocol.hook import overrides
+from keras_extgrad.protocol.hook import learned_by, overrides
 from keras_extgrad.step import logits, loss_scale, update
 from keras_extgrad.step.pending import Pending
 from keras_extgrad.step.plan import sees_gradients
@@ -119,6 +119,7 @@ def _through(
 ) -> None:
     """Runs one attachment's hooks around `optimize`. `own` has its weights, by their places."""
     attachment.check_sites(calls=True)
+    _check_learners(attachment, weights)
     left, acting = left_for(attachment), _acting(attachment)
     if not acting and not left.ledger.of("fault"):
         return optimize(gradients)
@@ -149,6 +150,17 @@ def _through(
     with private.swapped(plan.network, step=lambda: step):
         target = update.Update(plan, hooks, optimizer, attachment.logs.add, with_the_others)
         update.run(target, pending, lambda: None)
+
+
+def _check_learners(attachment: Attachment, weights: list[Any]) -> None:
+    """Raises if the model's only optimizer leaves out the weights that a hook has made."""
+    for hook in attachment.hooks if len(attachment.optimizers()) < 2 else ():
+        if (learned := learned_by(hook)) and not among(weights, learned):
+            raise ValueError(
+                f"Hook '{hook.name}' has weights of its own to train, which this step leaves out. "
+                f"{steps.WAY_OUT} In a loop of your own, train `hook.trainable_weights` too. To "
+                "keep them as they are, set `hook.trainable = False`."
+            )
 
 
 def left_for(attachment: Attachment) -> Left:

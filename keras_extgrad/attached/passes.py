@@ -85,7 +85,7 @@ class Inbox:
         """What hooks make of their totals where no update is going to follow."""
         ledger = phase.ledger
         scaling = {"loss_scale": phase.loss_scale, "skips_overflow": phase.skips_overflow}
-        owners = {owner for owner, _ in ledger.of("total") | ledger.of("list")}
+        owners = {owner for owner, *_ in ledger.of("total") | ledger.of("list")}
         last = Phase(Part(size=phase.part.size), phase.step, **scaling)
         update.confirm([h for h in self.attachment.hooks if id(h) in owners], last, ledger, None)
         return last.ledger

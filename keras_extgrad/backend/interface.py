@@ -329,6 +329,20 @@ class Autodiff(abc.ABC):
         """Makes contexts in which the backend's generator draws as from now, and is put back."""
         return contextlib.nullcontext
 
+    def withholding(self, model: keras.Model) -> AbstractContextManager[list[Any]]:
+        """A context that undoes changes to the backend's own state, and lists them at its end.
+
+        That is the state of its generators, and of any of its own modules in `model`.
+        """
+        return contextlib.nullcontext([])
+
+    def commit(self, changes: list[Any]) -> None:  # noqa: B027
+        """Makes changes from such lists, as `step/assignments.py` does for Keras's variables."""
+
+    def postponing(self, model: keras.Model) -> AbstractContextManager[state.Updates]:
+        """A context that undoes the assignments which no scope could hold back, and lists them."""
+        return contextlib.nullcontext({})
+
     def generator_position(self) -> Any:
         """A value that is different after each draw from that generator."""
         return None

@@ -13,7 +13,7 @@ from keras_extgrad.explain.question import Question, take
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.values import structure, tensors
-from keras_extgrad.values.counts import check_counts
+from keras_extgrad.values.arguments import check_counts
 from keras_extgrad.values.types import Nested, Tensor
 
 # Of the change in the score. Sundararajan et al. advise more steps beyond this.

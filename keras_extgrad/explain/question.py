@@ -13,7 +13,7 @@ from keras import ops
 from keras_extgrad import private
 from keras_extgrad.explain.scorer import PREDICTED, Scorer
 from keras_extgrad.values import structure, tensors
-from keras_extgrad.values.counts import check_counts
+from keras_extgrad.values.arguments import check_counts
 from keras_extgrad.values.types import Nested
 
 

@@ -61,6 +61,8 @@ class Bridge:
             )
         self._stepped = [name for name, tensor in self.tensors.items() if id(tensor) in stepped]
         self._specs: dict[Any, Any] = {}
+        # What the batches so far add to each parameter's mean gradient, until the optimizer steps.
+        self._means: dict[str, torch.Tensor] = {}
         self._note_versions()
 
     @property
@@ -134,16 +136,27 @@ class Bridge:
         reached = np.array([id(leaf) in by_id for leaf in sources[1].values()], "int32")
         return *keras.tree.map_structure(of, sources), reached
 
-    def step(self, values: Arrays, gradients: Arrays, reached: Any) -> Arrays:
-        """Runs the optimizer from these values, and returns the new ones."""
+    def step(
+        self, values: Arrays, gradients: Arrays, reached: Any, place: Any, batches: int
+    ) -> Arrays:
+        """Takes the gradients of one of some `batches`, and at the last runs the optimizer.
+
+        It starts from `values`, and returns the new ones.
+        """
         with _lock:
             self.write(values)
-            self.optimizer.zero_grad()
+            if int(place) == 0:
+                self._means.clear()
             # As in PyTorch, momentum and weight decay skip a parameter that got no gradient.
             for name, count in zip(self.trained, reached.tolist(), strict=True):
                 if count:
-                    parameter = self.tensors[name]
-                    parameter.grad = _to_torch(gradients[name]).to(parameter, copy=True)
+                    share = _to_torch(gradients[name]).to(self.tensors[name]) / batches
+                    self._means[name] = self._means[name] + share if name in self._means else share
+            if int(place) < batches - 1:
+                return {name: self.tensors[name].detach().clone() for name in gradients}
+            self.optimizer.zero_grad()
+            for name in list(self._means):
+                self.tensors[name].grad = self._means.pop(name)
             try:
                 self.optimizer.step()
             finally:
@@ -203,7 +216,7 @@ class Bridge:
             arrays[key := f"optimizer_{len(arrays)}"] = _to_numpy(torch.as_tensor(tensor))
             return {"array": key}
 
-        text = json.dumps(self.optimizer.state_dict(), default=put_aside)
+        text = json.dumps({**self.optimizer.state_dict(), "means": self._means}, default=put_aside)
         return {**arrays, "optimizer": np.frombuffer(text.encode(), "uint8")}
 
     def load_optimizer(self, store: Any) -> None:
@@ -212,6 +225,7 @@ class Bridge:
 
         saved = json.loads(np.array(store["optimizer"]).tobytes(), object_hook=fetch)
         saved["state"] = {int(index): slots for index, slots in saved["state"].items()}
+        self._means = {name: x.to(self.tensors[name]) for name, x in saved.pop("means", {}).items()}
         self.optimizer.load_state_dict(saved)
 
 

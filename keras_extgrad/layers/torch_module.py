@@ -45,8 +45,8 @@ class TorchModule(Participant, keras.Layer):
 
     Args:
         module: The module.
-        optimizer: A PyTorch optimizer of its parameters, which steps once for each applied step of
-            an `ExtGradModel`. Without one, the parameters stay as they are.
+        optimizer: A PyTorch optimizer of its parameters, which steps whenever that of an
+            `ExtGradModel` does, and accumulates as that does. Without one, they stay as they are.
         **kwargs: Those of `keras.Layer`. The layer stays in float32 under mixed precision.
     """
 
@@ -164,7 +164,7 @@ class TorchModule(Participant, keras.Layer):
         names = [*totals["gradients"], *self._bridge.buffers]
         values = {name: state.current(weights[name]) for name in names}
         like = {name: values[name] for name in totals["gradients"]}
-        arguments = values, totals["gradients"], totals["reached"]
+        arguments = values, totals["gradients"], totals["reached"], *ctx.accumulation
         stepped = host.call(self._bridge.step, arguments, like, borrow=True, native=True)
         for name, value in stepped.items():
             weights[name].assign(value)

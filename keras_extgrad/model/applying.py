@@ -2,16 +2,14 @@
 
 import contextlib
 import dataclasses
-import warnings
 
 from keras_extgrad import backend, private
 from keras_extgrad.attached import bypass, optimizers
 from keras_extgrad.model import compiled
 from keras_extgrad.model.binding import Binding
 from keras_extgrad.model.traces import Traces
-from keras_extgrad.step import update
+from keras_extgrad.step import interception, update
 from keras_extgrad.step.pending import Pending
-from keras_extgrad.step.plan import Plan
 
 
 def apply(binding: Binding, traces: Traces, pending: Pending, *, is_from_pass: bool) -> None:
@@ -26,8 +24,15 @@ def apply(binding: Binding, traces: Traces, pending: Pending, *, is_from_pass: b
             f"The hooks of model '{model.name}' are not built yet, as it has seen no data. "
             "Call `record`, `gradients` or `fit` first."
         )
-    update.build_optimizer(model)
+    binding.build_optimizer()
     plan = binding.plan or binding.plan_without_data
+    if pending.from_outside and not pending.by_loss and not interception.state().paused:
+        for hook in [h for h in plan.combiners if not h.at and id(h) not in pending.idle]:
+            raise ValueError(
+                f"Hook '{hook.name}' combines each loss's weight gradients in the update, but "
+                "`apply_gradients` got a list of your own, which does not tell the losses apart. "
+                "Pass the result of `gradients` itself, or apply the list under `kx.paused()`."
+            )
     resting: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
     in_place = compiled.in_place(plan) or (attachment is not None and binding.plan is None)
     if attachment is not None and binding.plan is not None:
@@ -36,21 +41,9 @@ def apply(binding: Binding, traces: Traces, pending: Pending, *, is_from_pass: b
         ledger = pending.ledger + optimizers.left_for(attachment).ledger
         pending = dataclasses.replace(pending, ledger=ledger)
     with bypass.applying(model, is_from_pass=is_from_pass), resting:
-        _warn_if_uncombined(plan, pending)
         if in_place:
             faults = update.apply(plan, binding.logs, pending)
         else:
             faults = compiled.call(plan, traces, update.apply, plan, binding.logs, pending)
     if faults and not backend.compiler.tracing():
         backend.compiler.asserting(faults, plan.network.step)
-
-
-def _warn_if_uncombined(plan: Plan, pending: Pending) -> None:
-    skipped = [hook.name for hook in plan.combiners if not hook.at]
-    if skipped and pending.from_outside and not pending.by_loss:
-        warnings.warn(
-            f"Hook '{skipped[0]}' combines each loss's weight gradients in the update, but "
-            "`apply_gradients` got a list of your own, which it applies uncombined. To edit the "
-            "combined gradients, use a hook with `on_weight_gradients`.",
-            stacklevel=2,
-        )

@@ -7,12 +7,13 @@ import keras
 
 from keras_extgrad import backend, private
 from keras_extgrad.attached.attachment import Attachment, live
-from keras_extgrad.protocol import sites
+from keras_extgrad.protocol import learning, sites
 from keras_extgrad.protocol.catalog import Catalog
-from keras_extgrad.protocol.hook import GradientHook
+from keras_extgrad.protocol.hook import GradientHook, learned_by, overrides
 from keras_extgrad.protocol.sites import MODEL_OUTPUT
 from keras_extgrad.step import plan as plans
 from keras_extgrad.step import survey as surveys
+from keras_extgrad.step import update
 from keras_extgrad.step.logs import HookLogs
 from keras_extgrad.step.plan import Plan, SteppedNetwork
 from keras_extgrad.values import structure, tensors
@@ -34,6 +35,8 @@ class Binding:
         prepared: The phases whose steps have all that they need.
         phase: What the loop that is starting is going to do: "train" or "test".
         is_fitting: Whether `fit` is running.
+        has_new_weights: Whether the hooks' part of the trainable weights may have changed since
+            the optimizer was built.
     """
 
     phase, is_fitting = "test", False
@@ -48,6 +51,9 @@ class Binding:
         self.attachment: Attachment | None = None
         self.paused: dict[str, bool] = {}
         self.prepared: set[str] = set()
+        self.has_new_weights = True
+        # The `id` of each weight that earlier hooks have learned.
+        self._gone: set[int] = set()
         self._survey: surveys.Survey | None = None
 
     def set_hooks(self, hooks: tuple[GradientHook, ...], declared: Nested) -> None:
@@ -59,6 +65,7 @@ class Binding:
         """
         new = Binding(self.network)
         new.hooks, new.labels = hooks, self.labels
+        new._gone = self._gone | {id(weight) for hook in self.hooks for weight in learned_by(hook)}
         new.inputs = tensors.spec_of(declared) if self.plan is None else self.inputs
         if new.inputs is not None and (not hooks or new._can_survey()):
             new.bind(new.inputs)
@@ -91,7 +98,7 @@ class Binding:
 
     def bind(self, x: Nested, y: Nested = None) -> Plan:
         """The plan for these data. It builds the model, and the hooks that have all they need."""
-        if self.labels is None and y is not None:
+        if has_new_labels := self.labels is None and y is not None:
             self.labels = tensors.spec_of(y)
         if self.plan is not None and not self._has_layers_of(self.plan):
             self.plan = self._survey = None
@@ -102,11 +109,45 @@ class Binding:
             is_needed = self.hooks or not all(layer.built for layer in layers)
             self.plan = Plan(self.network, self.hooks, self.survey(x) if is_needed else None)
             backend.replicas.align(self.model.variables)
-        for hook in self.hooks:
-            if not hook.built and (self.labels is not None or not hook.needs_labels):
+        # The weights of a hook that learns are among those that the others are told of.
+        for hook in sorted(self.hooks, key=lambda hook: not overrides(hook, "on_activation")):
+            is_due = not hook.built and (self.labels is not None or not hook.needs_labels)
+            if is_due or (has_new_labels and hook.built and learning.has_unbuilt_layers(hook)):
                 self.plan.describe(hook, self.survey(), self.inputs, self.labels)
-                self.plan.build(hook)
+                self.plan.build_layers(hook) if hook.built else self.plan.build(hook)
+                self.has_new_weights = True
         return self.plan
+
+    def shared_with_hooks(self) -> set[int]:
+        """The `id` of each trainable weight that a hook has made or refers to."""
+        held = {id(weight) for hook in self.hooks for weight in hook.weights}
+        return held.intersection(map(id, self.model.trainable_weights)) if held else held
+
+    def build_optimizer(self) -> None:
+        """Builds the optimizer, or gives it slots for the hooks' weights as they are now."""
+        optimizer = getattr(self.model, "optimizer", None)
+        if optimizer is not None and optimizer.built and self.has_new_weights:
+            wanted = set(map(id, private.optimized_variables(optimizer))) | self.shared_with_hooks()
+            self.optimize_only(wanted - self._gone.difference(map(id, self.model.weights)))
+        update.build_optimizer(self.model)
+        self.has_new_weights, self._gone = False, set()
+
+    def optimize_only(self, wanted: set[int]) -> None:
+        """Makes the built optimizer that of the model's variables whose `id` is `wanted`."""
+        model = self.model
+        known, own = private.optimized_variables(model.optimizer), model.trainable_variables
+        # Frozen weights keep their slots, and so do those of another model with this optimizer.
+        weights = [v for v in known if id(v) in wanted]
+        weights = weights + [v for v in own if id(v) in wanted.difference(map(id, known))]
+        if list(map(id, weights)) == list(map(id, known)):
+            return
+        places = {id(variable): place for place, variable in enumerate(model.variables)}
+        weights.sort(key=lambda variable: places.get(id(variable), len(places)))
+        with backend.compiler.outside_trace(), private.isolated(), backend.replicas.scope_of(model):
+            private.rebuild(model.optimizer, weights)
+        self.prepared.clear()
+        model._traces.clear()
+        private.retrace(model)
 
     @functools.cached_property
     def plan_without_data(self) -> Plan:

@@ -1,13 +1,17 @@
 """The calls by hand that go by way of each example's own gradient."""
 
+from collections.abc import Callable
+
 from keras_extgrad import backend
 from keras_extgrad.model import run
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.traces import Traces
 from keras_extgrad.per_example.passes import Examples
-from keras_extgrad.step import parts
+from keras_extgrad.step import assignments, parts
 from keras_extgrad.step.backward import Result
 from keras_extgrad.values.types import Nested, Tensor
+
+Finish = Callable[[Examples], Result]
 
 
 def gradients(
@@ -28,40 +32,30 @@ def gradients(
             f"{_subject(request, each)} gives gradients that cannot be differentiated again. Leave "
             "out `create_graph`, and make the call outside any derivative."
         )
-    result, output = _call(request, traces, _each if each else _combined)
-    return run.checked(result, output, request.plan)
+    return _call(request, traces, Examples.each if each else Examples.combined)
 
 
 def norms(request: run.Request, traces: Traces) -> Tensor:
-    result, found = _call(request, traces, _norms)
-    run.checked(result, None, request.plan)
-    return found
+    return _call(request, traces, None).output
 
 
 def _subject(request: run.Request, each: bool) -> str:
     return "`per_example=True`" if each else f"Hook '{request.plan.example_hooks[0].name}'"
 
 
-def _call(request: run.Request, traces: Traces, function: Nested) -> tuple[Result, Nested]:
-    with backend.autodiff.random_state()():
-        return run.sealed(run.call(request, traces, function, request), request)
+def _call(request: run.Request, traces: Traces, finish: Finish | None) -> Gradients:
+    with backend.autodiff.withholding(request.plan.model) as changes:
+        result, output = run.sealed(run.call(request, traces, _passes, request, finish), request)
+    return run.checked(result, output, request.plan, changes)
 
 
-# The functions that are compiled
-
-
-def _examples(request: run.Request) -> Examples:
+def _passes(request: run.Request, finish: Finish | None) -> tuple[Result, Nested]:
+    """The function that is compiled. Without `finish`, the norms take the place of the output."""
     options = {"training": request.training, "loss": request.loss, "watched": request.watched}
-    return Examples(request.plan, parts.of_batch(*request.data), by_hand=True, **options)
-
-
-def _each(request: run.Request) -> tuple[Result, Nested]:
-    return (examples := _examples(request)).each(), examples.passed.output
-
-
-def _combined(request: run.Request) -> tuple[Result, Nested]:
-    return (examples := _examples(request)).combined(), examples.passed.output
-
-
-def _norms(request: run.Request) -> tuple[Result, Tensor]:
-    return (examples := _examples(request)).result, examples.norms()
+    with backend.autodiff.postponing(request.plan.model) as postponed:
+        examples = Examples(request.plan, parts.of_batch(*request.data), by_hand=True, **options)
+        if finish is None:
+            return examples.result, examples.norms()
+        result = finish(examples)
+    waiting = assignments.of(examples.passed.updates | postponed)
+    return result.with_assignments(waiting), examples.passed.output

@@ -10,8 +10,6 @@ from keras_extgrad.step import backward, forward, interception, loss_scale, upda
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.watch.walk import parts_of
 
-__all__ = ["call", "in_place", "parts_of"]
-
 
 class _Uncompiled(NamedTuple):
     """The pullback of a forward pass that was not compiled."""

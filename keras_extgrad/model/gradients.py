@@ -1,9 +1,12 @@
 """The result of a backward pass, as users get it."""
 
 import dataclasses
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_extgrad import backend, private
 from keras_extgrad.protocol import copies, sites
@@ -32,10 +35,12 @@ class Gradients:
     """Gradients of the whole batch's loss, at least float32 and free of any loss scale.
 
     They can be added, and multiplied or divided by a number: `(a + b) / 2`, `sum(many)`. A sum
-    keeps the weight gradients, the loss and what the hooks accumulated.
+    keeps the weight gradients, the loss and what the hooks accumulated. It moves statistics to the
+    mean of its terms', and seeds past all of them.
 
     Attributes:
-        weights: Aligned with `model.trainable_weights`, with `None` where no gradient arrives.
+        weights: Aligned with `model.trainable_weights`, or with the weights that were asked for.
+            It has `None` where no gradient arrives.
         inputs: The gradient of the inputs, in their structure, with `None` for integers.
         loss: The loss, with the penalties and what hooks reported, or `None` if there is none.
         output: The model's output.
@@ -61,6 +66,10 @@ class Gradients:
         self._activations: dict[str, Nested] = {}
         # The rest of the step, and the model that it is of.
         self._rest, self._model = Pending(None, from_outside=True), None
+        # What the pass would have changed in the backend's own state.
+        self._changes: list[Any] = []
+        # Each weight gradient as it was computed, and its version, if a hook is to combine losses.
+        self._computed: list[tuple[Tensor, int]] = []
 
     @property
     def at(self) -> dict[str, Nested]:
@@ -99,14 +108,21 @@ class Gradients:
 
     @backend.compiler.plain
     def replace(self, *, weights: Tensors) -> "Gradients":
-        """A copy with other weight gradients. It keeps what the hooks accumulated."""
-        pending = dataclasses.replace(
-            self._pending(), weights=list(weights), by_loss={}, from_outside=True
-        )
+        """A copy with other weight gradients. It keeps the rest of the step."""
+        if self._rest.by_loss:
+            raise _uncombined()
+        pending = dataclasses.replace(self._pending(), weights=list(weights), from_outside=True)
         result = Result(pending, self.inputs, self._at, self._activations)
-        return wrap(result, self.output, self._model)
+        return wrap(result, self.output, self._model, self._changes)
 
     def _pending(self) -> Pending:
+        if self._rest.by_loss:
+            computed, versions = zip(*self._computed, strict=True)
+            now = list(self.weights or ())
+            is_same = len(now) == len(computed) and all(map(operator.is_, now, computed))
+            is_same &= self._model is None or tuple(map(backend.values.version, now)) == versions
+            if not is_same:
+                raise _uncombined()
         return dataclasses.replace(self._rest, weights=self.weights, loss=self.loss)
 
     def __add__(self, other: Any) -> "Gradients":
@@ -118,7 +134,7 @@ class Gradients:
         if self._model is not None:
             _check_places(other._rest.variables, self._rest.variables, self._model)
         model = other._model if self._model is None else self._model
-        return wrap(Result(total, None, {}), None, model)
+        return wrap(Result(total, None, {}), None, model, self._changes + other._changes)
 
     __radd__ = __add__
 
@@ -127,7 +143,7 @@ class Gradients:
             return NotImplemented
         inputs, at = scaled((self.inputs, self._at), factor)
         result = Result(self._pending() * factor, inputs, at, self._activations)
-        return wrap(result, self.output, self._model)
+        return wrap(result, self.output, self._model, self._changes)
 
     __rmul__ = __mul__
 
@@ -142,15 +158,24 @@ class Gradients:
         return {
             **vars(self),
             "_model": None,
-            "_rest": dataclasses.replace(self._rest, variables=()),
+            "_changes": [],
+            "_rest": dataclasses.replace(self._rest, variables=(), assignments={}, is_chosen=False),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_activations": {}, **state})  # A pickle need not have any.
+        vars(self).update({"_activations": {}, "_changes": [], **state})  # A pickle may lack them.
 
     def __repr__(self) -> str:
         count = "no" if self.weights is None else len(self.weights)
         return f"<Gradients of {count} weights, at={list(self._at)}, loss={self.loss}>"
+
+
+def _uncombined() -> ValueError:
+    return ValueError(
+        "A hook is to combine each loss's weight gradients in the update, but these gradients were "
+        "edited or written by hand, and no longer say which loss they come from. Edit the combined "
+        "ones in a hook with `on_weight_gradients`, or take this step under `kx.paused()`."
+    )
 
 
 def _unstacked(calls: Nested) -> Nested:
@@ -162,12 +187,52 @@ def _unstacked(calls: Nested) -> Nested:
     )
 
 
-def wrap(result: Result, output: Nested, model: Any) -> Gradients:
+def wrap(result: Result, output: Nested, model: Any, changes: Sequence[Any] = ()) -> Gradients:
     pending = result.pending
     gradients = Gradients(pending.weights, result.inputs, result.at, pending.loss, output)
     gradients._rest = dataclasses.replace(pending, weights=None, loss=None)
     gradients._model, gradients._activations = model, result.activations
+    gradients._changes = list(changes)
+    if pending.by_loss:
+        gradients._computed = [(g, backend.values.version(g)) for g in pending.weights]
     return gradients
+
+
+def choice(weights: Any, model: keras.Model) -> tuple[bool, list[keras.Variable] | None]:
+    """Reads a `weights` argument: whether any weight gradient is wanted, and which if not all."""
+    if isinstance(weights, bool | np.bool_):
+        return bool(weights), None
+    chosen = list(weights) if isinstance(weights, list | tuple) else [weights]
+    trained = set(map(id, model.trainable_weights))
+    for weight in chosen:
+        if id(weight) not in trained:
+            is_weight = isinstance(weight, keras.Variable)
+            raise (ValueError if is_weight else TypeError)(
+                f"`weights` must be True, False or a list of trainable weights of model "
+                f"'{model.name}', but has {weight.path if is_weight else weight!r}. Pass some of "
+                "`model.trainable_weights`, such as `[layer.kernel]`."
+            )
+    return True, chosen
+
+
+def only(gradients: Gradients, chosen: list[keras.Variable] | None) -> Gradients:
+    """The gradients of the `chosen` weights, in their order, or with `None`, of all."""
+    if chosen is None:
+        return gradients
+    pending = dataclasses.replace(_rearranged(gradients._pending(), chosen), is_chosen=True)
+    result = Result(pending, gradients.inputs, gradients._at, gradients._activations)
+    return wrap(result, gradients.output, gradients._model, gradients._changes)
+
+
+def _rearranged(pending: Pending, weights: Sequence[keras.Variable]) -> Pending:
+    def arrange(gradients: Tensors) -> Tensors:
+        known = dict(zip(map(id, pending.variables), gradients, strict=True))
+        return [known.get(id(weight)) for weight in weights]
+
+    by_loss = {name: arrange(found) for name, found in pending.by_loss.items()}
+    return dataclasses.replace(
+        pending, weights=arrange(pending.weights), variables=tuple(weights), by_loss=by_loss
+    )
 
 
 def without_step(inputs: Nested, at: Nested, activations: Nested, output: Nested) -> Gradients:
@@ -191,6 +256,8 @@ def unwrap(given: Any, model: keras.Model) -> Pending:
         pending = given._pending()
         pending = dataclasses.replace(pending, ledger=copies.own(pending.ledger))
     weights = tuple(model.trainable_weights)
+    if pending.is_chosen and set(map(id, pending.variables)) <= set(map(id, weights)):
+        pending = _rearranged(pending, weights)
     if not isinstance(pending.weights, list | tuple) or len(pending.weights) != len(weights):
         raise ValueError(
             f"`apply_gradients` got {tensors.describe(pending.weights)}, but needs a list of "

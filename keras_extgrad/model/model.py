@@ -19,6 +19,7 @@ from keras_extgrad.model import (
     predicting,
     run,
     saving,
+    state_trees,
     submodels,
 )
 from keras_extgrad.model.binding import Binding
@@ -27,19 +28,16 @@ from keras_extgrad.model.traces import Traces
 from keras_extgrad.model.wrapper import Wrapper, redefines
 from keras_extgrad.per_example import passes
 from keras_extgrad.protocol import config as configs
-from keras_extgrad.protocol.hook import GradientHook, overrides
-from keras_extgrad.step import interception, parts, recorder, train, update
+from keras_extgrad.protocol.hook import GradientHook, learned_by, overrides
+from keras_extgrad.step import gates, interception, parts, recorder, train, update
 from keras_extgrad.step.backward import Result
 from keras_extgrad.step.logs import with_callbacks
 from keras_extgrad.step.pending import Pending
 from keras_extgrad.step.plan import SteppedNetwork
 from keras_extgrad.step.pull import Route
 from keras_extgrad.values import tensors
-from keras_extgrad.values.counts import check_counts
+from keras_extgrad.values.arguments import check_counts, check_flags
 from keras_extgrad.values.types import Nested, Tensor, Tensors
-
-# Marks a variable as a hook's, also for a model that holds the hook's model as a layer.
-_HOOK_STATE = "_extgrad_hook_state"
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -146,15 +144,17 @@ class ExtGradModel(Wrapper):
         """Trains on one batch and returns the logs. Override it for one step on every backend."""
         plan, part = self._binding.bind(x, y), parts.of_batch(x, y, sample_weight)
         plan = plan.paused if interception.state().paused else plan
-        if plan.example_hooks:
-            self._binding.survey(x)
-            step = functools.partial(passes.step, plan)
-            pending, output = train.in_micro_batches(plan, part, self.micro_batches, step)
-        elif self.micro_batches == 1:
-            pending, output = train.step(plan, part)
-        else:
-            masked = self._binding.has_masks(x)
-            pending, output = train.split_step(plan, part, self.micro_batches, masked=masked)
+        with backend.autodiff.postponing(self) as postponed:
+            if plan.example_hooks:
+                self._binding.survey(x)
+                step = functools.partial(passes.step, plan)
+                pending, output = train.in_micro_batches(plan, part, self.micro_batches, step)
+            elif self.micro_batches == 1:
+                pending, output = train.step(plan, part)
+            else:
+                masked = self._binding.has_masks(x)
+                pending, output = train.split_step(plan, part, self.micro_batches, masked=masked)
+        pending.updates.update(postponed)
         if redefines(self, "apply_gradients", ExtGradModel):
             self.apply_gradients(gradients.wrap(Result(pending, None, {}), output, self))
         else:
@@ -239,6 +239,7 @@ class ExtGradModel(Wrapper):
                 may follow an update on every backend.
             loss: As for `gradients`.
         """
+        check_flags(recompute=recompute, snapshot=snapshot)
         request = self._request("record", (x, y, sample_weight), training, at, loss)
         for hook in request.plan.example_hooks:
             raise ValueError(
@@ -259,10 +260,12 @@ class ExtGradModel(Wrapper):
         per_loss: bool = False,
         loss: Any = None,
         create_graph: bool = False,
-        weights: bool = True,
+        weights: bool | Sequence[keras.Variable] = True,
         per_example: bool = False,
     ) -> Any:
         """Runs both passes through the hooks, and changes no weight, statistic or hook state.
+
+        Statistics and random state move on when the result is given to `apply_gradients`.
 
         Args:
             x: The inputs.
@@ -276,7 +279,8 @@ class ExtGradModel(Wrapper):
                 whose values are averaged, a `keras.Loss` or the name of one. Penalties still count.
                 With any but a name, the call is compiled only inside a step.
             create_graph: Whether the result can be differentiated in its turn.
-            weights: Whether to compute the weight gradients.
+            weights: Whether to compute the weight gradients, or a list of the weights to give
+                them for.
             per_example: Whether `weights` is to hold the gradient of each example's own loss,
                 along a new first axis. The rest of the result is that of the mean of those losses.
                 No weight regulariser counts, and no `on_example_norms` runs.
@@ -284,12 +288,18 @@ class ExtGradModel(Wrapper):
         Returns:
             `Gradients`, or with `per_loss` a dict of them by the name of the output.
         """
+        check_flags(per_loss=per_loss, create_graph=create_graph, per_example=per_example)
         request = self._request("gradients", (x, y, sample_weight), training, at, loss)
+        weights, chosen = gradients.choice(weights, self)
         options = {"per_loss": per_loss, "create_graph": create_graph, "weights": weights}
         if per_example or (request.plan.example_hooks and weights):
             self._binding.survey(request.data[0])
-            return by_example.gradients(request, self._traces, each=per_example, **options)
-        return run.gradients(request, self._traces, **options)
+            found = by_example.gradients(request, self._traces, each=per_example, **options)
+        else:
+            found = run.gradients(request, self._traces, **options)
+        if isinstance(found, dict):
+            return {name: gradients.only(one, chosen) for name, one in found.items()}
+        return gradients.only(found, chosen)
 
     @backend.compiler.plain
     def gradient_norms(
@@ -357,6 +367,7 @@ class ExtGradModel(Wrapper):
         """
         is_from_pass = getattr(grads, "_model", None) is not None
         self._apply(gradients.unwrap(grads, self), is_from_pass=is_from_pass)
+        backend.autodiff.commit(getattr(grads, "_changes", []))
 
     def _apply(self, pending: Pending, *, is_from_pass: bool) -> None:
         if backend.replicas.distributed():
@@ -374,6 +385,7 @@ class ExtGradModel(Wrapper):
                 f"calls `{method}`, which takes its rows whole. Leave out `micro_batches`, and "
                 "split the batch in the step and add up the `Gradients`."
             )
+        check_flags(training=training)
         return run.Request.of(self._binding, data, training, at, loss)
 
     # The forward pass
@@ -435,12 +447,14 @@ class ExtGradModel(Wrapper):
         active = recorder.current()
         if active is None or active.model is not self:
             return super().losses
-        if not active.route.has_weight_penalties:
-            return active.gate(list(private.stateless_scope().losses))
-        if active.phase.part.replicas == 1:
-            return active.gate(super().losses)
-        # Replicas share their layers, and with them each layer's note of which losses are its own.
-        return active.gate([*private.stateless_scope().losses, *private.weight_penalties(self)])
+        route, part, added = active.route, active.phase.part, private.stateless_scope().losses
+        if not route.has_weight_penalties:
+            losses = list(added)
+        elif part.replicas == 1:
+            losses = super().losses
+        else:  # Replicas share their layers, and each layer's note of which losses are its own.
+            losses = [*added, *private.weight_penalties(self)]
+        return gates.of_penalties(route, part, losses, added) if losses else losses
 
     # Keras's loops
 
@@ -503,7 +517,7 @@ class ExtGradModel(Wrapper):
         if self._is_callable:
             binding.bind(x, y)
         if phase == "train" and (self._is_callable or all(layer.built for layer in self.layers)):
-            update.build_optimizer(self)
+            binding.build_optimizer()
         build = build if self._is_callable else lambda _: None
         with backend.replicas.scope_of(self), steps.running(self, phase):
             self._build_steps(batch, build, training=phase == "train")
@@ -557,7 +571,7 @@ class ExtGradModel(Wrapper):
 
     @property
     def weights(self) -> list[keras.Variable]:
-        return super().weights + self._hook_state("weights")
+        return _distinct(super().weights + self._hook_state("weights"))
 
     @property
     def trainable_weights(self) -> list[keras.Variable]:
@@ -572,7 +586,7 @@ class ExtGradModel(Wrapper):
     def variables(self) -> list[keras.Variable]:
         step = [self._binding.network.counter] if "_binding" in vars(self) else []
         found = super().variables + self._hook_state("variables") + step
-        return list({id(v): v for v in found + self._borrowed_variables()}.values())
+        return _distinct(found + self._borrowed_variables())
 
     @property
     def trainable_variables(self) -> list[keras.Variable]:
@@ -590,15 +604,29 @@ class ExtGradModel(Wrapper):
 
     def _hook_state(self, kind: str) -> list[keras.Variable]:
         hooks = self._binding.hooks if "_binding" in vars(self) else ()
-        found = {id(v): v for hook in hooks for v in getattr(hook, kind)}
-        for variable in found.values():
-            vars(variable)[_HOOK_STATE] = True
-        return list(found.values())
+        return [variable for hook in hooks for variable in getattr(hook, kind)]
+
+    def _learned(self) -> list[keras.Variable]:
+        hooks = self._binding.hooks if "_binding" in vars(self) else ()
+        return [weight for hook in hooks for weight in learned_by(hook)]
 
     def _trained(self, variables: list[keras.Variable]) -> list[keras.Variable]:
+        """The trainable ones among Keras's list of the layers' `variables`, and the hooks' own."""
         if not self.trainable:
             return []
-        return [v for v in variables if v.trainable and _HOOK_STATE not in v.__dict__]
+        layers = private.sublayers(self, recursive=True)
+        if inner := [layer for layer in layers if isinstance(layer, ExtGradModel) and layer.hooks]:
+            # Those list the state of their hooks, which is no layer's.
+            own = [v for layer in (self, *layers) for v in private.own_variables(layer)]
+            known = set(map(id, own + [weight for model in inner for weight in model._learned()]))
+            variables = [variable for variable in variables if id(variable) in known]
+        return _distinct(
+            [variable for variable in variables if variable.trainable] + self._learned()
+        )
+
+    @property
+    def _is_transparent(self) -> bool:
+        return super()._is_transparent and not any(w.regularizer for w in self._learned())
 
     def _state_by_owner(self) -> dict[str, list[keras.Variable]]:
         """The variables that steps assign. Settings are only read, and may be anywhere."""
@@ -621,6 +649,17 @@ class ExtGradModel(Wrapper):
     def save_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         with saving.writing(filepath):
             return super().save_weights(filepath, *args, **kwargs)
+
+    def get_state_tree(self, value_format: str = "backend_tensor") -> dict[str, Any]:
+        """As `keras.Model.get_state_tree`, with the state of the hooks."""
+        saving.settle_optimizer(self._binding)
+        return state_trees.get(self, value_format)
+
+    def set_state_tree(self, state_tree: dict[str, Any]) -> None:
+        """As `keras.Model.set_state_tree`, but it raises for an entry that has no variable."""
+        if state_tree.get("optimizer_variables") and self.built:
+            self._binding.build_optimizer()
+        state_trees.load(self, state_tree)
 
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """Exports for inference, as `keras.Model.export`. The result does not need this package."""
@@ -667,7 +706,11 @@ class ExtGradModel(Wrapper):
             return super().compile_from_config(config)
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.built:
-            update.build_optimizer(self)
+            self._binding.build_optimizer()
+
+
+def _distinct(variables: list[keras.Variable]) -> list[keras.Variable]:
+    return list({id(variable): variable for variable in variables}.values())
 
 
 def _logs(logs: dict[str, Tensor], loss: Tensor) -> dict[str, Tensor]:

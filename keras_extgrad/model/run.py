@@ -1,7 +1,7 @@
 """The forward pass and the backward pass, as separate calls."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -13,8 +13,9 @@ from keras_extgrad.model import compiled
 from keras_extgrad.model import gradients as results
 from keras_extgrad.model.binding import Binding
 from keras_extgrad.model.gradients import Gradients
-from keras_extgrad.model.traces import Snapshot, Traces, runs_in_place, snapshot
+from keras_extgrad.model.traces import Traces, runs_in_place
 from keras_extgrad.step import (
+    assignments,
     backward,
     forward,
     interception,
@@ -25,11 +26,17 @@ from keras_extgrad.step import (
 from keras_extgrad.step.backward import Result
 from keras_extgrad.step.plan import Plan, Watched
 from keras_extgrad.step.pull import Route
-from keras_extgrad.step.recompute import Recomputation
+from keras_extgrad.step.recompute import Recomputation, sketch
 from keras_extgrad.values import state, structure, tensors
-from keras_extgrad.values.types import Nested, Tensor
+from keras_extgrad.values.arguments import check_flags
+from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.watch.snapshots import Snapshot
+from keras_extgrad.watch.walk import parts_of
 
 Data = tuple[Nested, Nested, Nested]
+
+# What a run that recomputes keeps of its first pass: the variables, and a sketch of the results.
+Kept = tuple[state.Values, Tensors]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +141,7 @@ class Run:
         output_gradient: Any = None,
         *,
         keep: bool = False,
-        weights: bool = True,
+        weights: bool | Sequence[keras.Variable] = True,
         regularize: bool = True,
         create_graph: bool = False,
         inputs: bool = True,
@@ -148,12 +155,16 @@ class Run:
                 softmax this is the gradient of the probabilities, whereas `Gradients.at` has that
                 of the logits.
             keep: Whether to allow another call.
-            weights: Whether to compute the weight gradients.
-            regularize: Whether the model's own penalties count.
+            weights: Whether to compute the weight gradients, or a list of the weights to give
+                them for.
+            regularize: Whether the weights' regularisers count. What layers add for these rows,
+                such as an activity penalty, always does.
             create_graph: Whether the result can be differentiated in its turn. Record the run
                 under the same tape or transformation.
             inputs: Whether to compute the inputs' gradient, which is work for the first layer.
         """
+        check_flags(keep=keep, regularize=regularize, create_graph=create_graph, inputs=inputs)
+        weights, chosen = results.choice(weights, self._model)
         function, kept = self._check_open()
         if create_graph:
             self._check_differentiable(function)
@@ -178,7 +189,7 @@ class Run:
             self._finish, self._versions, self._snapshot = None, [], None
             self._request = dataclasses.replace(self._request, data=(None, None, None))
             self._output = self.output
-        return gradients
+        return results.only(gradients, chosen)
 
     def _as_gradient(self, given: Any, with_history: bool) -> Nested:
         def convert(gradient: Any, like: Tensor) -> Tensor:
@@ -217,7 +228,7 @@ class Run:
                 "This run was recorded outside the compiled function that calls its `backward`. "
                 "Call `record` and `backward` in the same function, or both outside it."
             )
-        now = self._snapshot and snapshot(compiled.parts_of(self._plan))
+        now = self._snapshot and self._traces.snapshot(parts_of(self._plan))
         if self._snapshot and now and (change := self._traces.change(self._snapshot, now)):
             raise RuntimeError(
                 f"This run's backward pass repeats its forward pass, but {change} has changed "
@@ -233,10 +244,10 @@ def record(request: Request, traces: Traces, *, recompute: bool, copy: bool) -> 
     run._request, run._was_taped = request, backend.autodiff.is_taped()
     if not (recompute or any(segments.is_stage(s) and s.recompute for s in plan.layers)):
         return _keep(run, request)
-    with traces.running(compiled.parts_of(plan)):
+    with traces.running(parts_of(plan)):
         if not (recompute and _start_recomputing(run, request, copy)):
             _keep(run, request)
-    run._snapshot = snapshot(compiled.parts_of(plan))
+    run._snapshot = traces.snapshot(parts_of(plan))
     return run
 
 
@@ -254,11 +265,11 @@ def _keep(run: Run, request: Request) -> Run:
 
 
 def _start_recomputing(run: Run, request: Request, copy: bool) -> bool:
-    twice, (output, activations), rows, held = call(request, run._traces, _first, request, copy)
+    twice, (output, activations), rows, kept = call(request, run._traces, _first, request, copy)
     run.output = run._output = output
     run.batch_size, run.activations = rows, _Activations(activations)
-    run._finish, run._is_compiled = (_replay, (request, twice, held)), False
-    run._versions = _versions(structure.flatten((request.data, held))[0])
+    run._finish, run._is_compiled = (_replay, (request, twice, kept)), False
+    run._versions = _versions(structure.flatten((request.data, kept))[0])
     return twice.is_possible
 
 
@@ -280,13 +291,13 @@ def gradients(
         raise ValueError("`per_loss=True` needs the compiled losses, so leave out `loss`.")
     plan = request.plan
     request = dataclasses.replace(request, create_graph=create_graph or is_differentiated())
-    with backend.autodiff.random_state()():
+    with backend.autodiff.withholding(plan.model) as changes:
         result, output = call(request, traces, _both_passes, request, per_loss, weights)
     if not request.in_place:
         result, output = sealed((result, output), request)
     if per_loss:
-        return {name: checked(found, output, plan) for name, found in result.items()}
-    return checked(result, output, plan)
+        return {name: checked(found, output, plan, changes) for name, found in result.items()}
+    return checked(result, output, plan, changes)
 
 
 def is_differentiated() -> bool:
@@ -319,7 +330,7 @@ def call(request: Request, traces: Traces, function: Callable[..., Any], *args: 
     return compiled.call(request.plan, traces, function, *args)
 
 
-def checked(result: Result, output: Nested, plan: Plan) -> Gradients:
+def checked(result: Result, output: Nested, plan: Plan, changes: Sequence[Any] = ()) -> Gradients:
     """Raises the first fault now if that is possible. Otherwise `apply_gradients` skips."""
     ledger = result.pending.ledger
     if backend.compiler.can_raise():
@@ -327,7 +338,7 @@ def checked(result: Result, output: Nested, plan: Plan) -> Gradients:
     if not backend.compiler.tracing():
         pending = dataclasses.replace(result.pending, ledger=ledger.without("fault"))
         result = dataclasses.replace(result, pending=pending)
-    return results.wrap(result, output, plan.model)
+    return results.wrap(result, output, plan.model, changes)
 
 
 # The functions that are compiled
@@ -341,12 +352,17 @@ def _record(request: Request) -> tuple[Pullback, forward.Forward]:
 
 
 def _both_passes(request: Request, per_loss: bool, weights: bool) -> tuple[Any, Nested]:
-    pullback, passed = forward.differentiate(request.route(), parts.of_batch(*request.data))
-    pull = backward.run_per_loss if per_loss else backward.run
-    return pull(pullback, passed, weights=weights), passed.output
+    with backend.autodiff.postponing(request.plan.model) as postponed:
+        pullback, passed = forward.differentiate(request.route(), parts.of_batch(*request.data))
+        pull: Any = backward.run_per_loss if per_loss else backward.run
+        found = pull(pullback, passed, weights=weights)
+    waiting = assignments.of(passed.updates | postponed if weights else {})
+    if per_loss:
+        return {name: one.with_assignments(waiting) for name, one in found.items()}, passed.output
+    return found.with_assignments(waiting), passed.output
 
 
-def _first(request: Request, copy: bool) -> tuple[Recomputation, Nested, Any, state.Values]:
+def _first(request: Request, copy: bool) -> tuple[Recomputation, Nested, Any, Kept]:
     model, part = request.plan.model, parts.of_batch(*request.data)
     twice = Recomputation(f"Model '{model.name}'", model)
 
@@ -363,19 +379,22 @@ def _first(request: Request, copy: bool) -> tuple[Recomputation, Nested, Any, st
         return (), ()
 
     autodiff.vjp(first, sources)
-    (shown, _), updates, held = found
+    (shown, objective), updates, held = found
     if twice.is_possible:
         state.commit(updates)
-    return twice, shown, part.size, held
+    return twice, shown, part.size, (held, sketch((shown[0], objective.total)))
 
 
 def _replay(
-    request: Request, twice: Recomputation, held: state.Values, gradient: Nested, *options: bool
+    request: Request, twice: Recomputation, kept: Kept, gradient: Nested, *options: bool
 ) -> Result:
-    part = parts.of_batch(*request.data)
+    (held, first), part = kept, parts.of_batch(*request.data)
     if gradient is not None:
         part, held = autodiff.after((part, held), gradient)
     with twice.rewound(held):
         with twice.repeating(), interception.changed(paused=request.paused, repeating=True):
             pullback, passed = forward.differentiate(request.route(), part)
-        return backward.run(pullback, passed, gradient, *options)
+            fault = twice.differs(first, (passed.output, passed.objective.total))
+        result = backward.run(pullback, passed, gradient, *options)
+    result.pending.ledger.add("fault", twice.refusal, fault)
+    return result

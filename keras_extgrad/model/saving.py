@@ -11,15 +11,17 @@ import keras
 import numpy as np
 
 from keras_extgrad import private
+from keras_extgrad.model import references
 from keras_extgrad.model.binding import Binding
 from keras_extgrad.protocol import config as configs
 from keras_extgrad.protocol import sites
 from keras_extgrad.protocol.hook import GradientHook
-from keras_extgrad.step import update
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested
 
-FORMAT = 1
+# In format 1, the optimizer has no slots for a weight that a hook has made or refers to. A file
+# without such a weight is still written as format 1.
+FORMAT = 2
 
 # The file that a model's `save` or `save_weights` is writing, for a hook or a layer that keeps a
 # part of its state somewhere else.
@@ -55,22 +57,27 @@ def get_config(binding: Binding, arguments: configs.Arguments) -> dict[str, Any]
         hooks=list(model.hooks),
         micro_batches=model.micro_batches,
     )
-    with sites.saved_with(binding.catalog().locate):
+    with sites.saved_with(binding.catalog().locate), references.saving(model):
         return configs.serialize(named)
 
 
 def from_config(cls: Any, config: dict[str, Any]) -> Any:
     config = dict(config)
-    args = [keras.saving.deserialize_keras_object(config.pop(k)) for k in {"wrapped"} & set(config)]
+    saved, args = config.pop("hooks", None), []
+    waits = references.has_parts(saved)  # Hooks that were given a part of the model need it built.
+    if "wrapped" in config:
+        with private.building_at_once() if waits else contextlib.nullcontext():
+            args.append(keras.saving.deserialize_keras_object(config.pop("wrapped")))
     later = {
         key: config.pop(key) for key in ("trainable", "dtype", "micro_batches") if key in config
     }
-    hooks = keras.saving.deserialize_keras_object(config.pop("hooks", None))
     # A subclass may pass these to `super().__init__` itself, so it gets only those that it names.
     named = configs.parameters(cls)
     config.update({key: later.pop(key) for key in list(later) if key in named})
+    hooks = None
     if "hooks" in named:
-        config["hooks"] = hooks
+        hooks = None if waits else references.load_hooks(saved or [])
+        config["hooks"] = [] if waits else hooks
     name = config.pop("name", None)
     if name is not None and "name" in named:
         config["name"] = name
@@ -80,8 +87,8 @@ def from_config(cls: Any, config: dict[str, Any]) -> Any:
     model.micro_batches = later.get("micro_batches", model.micro_batches)
     if not later.get("trainable", True):
         model.trainable = False
-    if hooks is not None:
-        _adopt(model, hooks)
+    if saved is not None:
+        _adopt(model, references.load_hooks(saved, model) if hooks is None else hooks)
     return model
 
 
@@ -129,6 +136,12 @@ def build_from_specs(binding: Binding, specs: dict[str, Any]) -> None:
     binding.bind(restore_specs(specs["inputs"]), restore_specs(specs["labels"]))
 
 
+def settle_optimizer(binding: Binding) -> None:
+    """Gives a built optimizer the slots that it will have when the model is loaded."""
+    if getattr(getattr(binding.model, "optimizer", None), "built", False):
+        binding.build_optimizer()
+
+
 class Progress(keras.Layer):
     """Saves what resuming needs and Keras leaves out.
 
@@ -153,8 +166,9 @@ class Progress(keras.Layer):
     def save_own_variables(self, store: Any) -> None:
         model = self.binding.model
         optimizer = getattr(model, "optimizer", None)
+        settle_optimizer(self.binding)
         header = {
-            "format": FORMAT,
+            "format": FORMAT if self.binding.shared_with_hooks() else 1,
             "specs": get_specs(self.binding),
             "optimizer_built": optimizer is not None and optimizer.built,
         }
@@ -176,7 +190,11 @@ class Progress(keras.Layer):
         if header["specs"] is not None:
             build_from_specs(self.binding, header["specs"])
         if header["optimizer_built"] and model.compiled:
-            update.build_optimizer(model)
+            self.binding.build_optimizer()
+            if header["format"] == 1 and (shared := self.binding.shared_with_hooks()):
+                # The optimizer loads as it was saved, and gets the new slots later.
+                self.binding.optimize_only(set(map(id, model.trainable_variables)) - shared)
+                self.binding.has_new_weights = True
         for key, variable in {"step": self.binding.network.counter, **self._seeds()}.items():
             if key in keys:
                 variable.assign(np.asarray(store[key]).astype(variable.dtype))

@@ -13,10 +13,6 @@ import keras
 from keras_extgrad import backend, private
 from keras_extgrad.values.types import Nested
 from keras_extgrad.watch.cache import CAPACITY, Cache, Entry
-from keras_extgrad.watch.snapshots import Snapshot
-from keras_extgrad.watch.walk import snapshot
-
-__all__ = ["Snapshot", "Traces", "runs_in_place", "snapshot"]
 
 # About as many uncompiled calls as one trace costs.
 _PATIENCE = 32

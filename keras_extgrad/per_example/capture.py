@@ -6,14 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+from keras import ops
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.per_example import layout
 from keras_extgrad.per_example.layout import Unit
 from keras_extgrad.per_example.rules import Terms
 from keras_extgrad.per_example.terms import Explicit, Sum, Term
+from keras_extgrad.protocol.ledger import Ledger, Refusal
 from keras_extgrad.protocol.sites import Key
-from keras_extgrad.step import interception, logits
+from keras_extgrad.step import interception, logits, recompute
 from keras_extgrad.step.node import Node
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.step.pull import Route
@@ -38,7 +40,11 @@ class OwnLosses(Route):
 
 
 class Capture(OwnLosses):
-    """Leaves a node behind each call of a unit, unless `units` is `None`."""
+    """Leaves a node behind each call of a unit, unless `units` is `None`.
+
+    Attributes:
+        checks: The faults that `sums` has found.
+    """
 
     needs_anchor = True
 
@@ -47,6 +53,7 @@ class Capture(OwnLosses):
         self._is_idle, self._units, self._called = units is None, units or {}, set[int]()
         self._known = {id(weight) for unit in self._units.values() for weight in unit.weights}
         self._arrivals: list[tuple[Unit, Finish, Tensors, Tensors]] = []
+        self.checks = Ledger()
 
     def around(self, recorder: Recorder, call: Callable[..., Nested]) -> Callable[..., Nested]:
         def captured(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Nested:
@@ -93,8 +100,8 @@ class Capture(OwnLosses):
             with context():
                 return layer(*args, **kwargs)
 
-        finish = functools.partial(_row_by_row, unit, layer, run, by_rows)
-        return self._place(recorder, unit, finish, leaves, output)
+        finish = functools.partial(_row_by_row, unit, layer, run, by_rows, self.checks)
+        return self._place(recorder, unit, finish, leaves + recompute.sketch(output), output)
 
     def _place(
         self, recorder: Recorder, unit: Unit, finish: Finish, inputs: Tensors, output: Nested
@@ -158,29 +165,41 @@ def _row_by_row(
     layer: keras.Layer,
     run: Callable[[Tensors], Nested],
     by_rows: tuple[bool, ...],
+    checks: Ledger,
     saved: Tensors,
     gradients: Tensors,
 ) -> Terms:
     """Runs the layer again on each row alone, and pulls that row's gradient back to its weights."""
+    saved, first = saved[: len(by_rows)], saved[len(by_rows) :]
 
-    def of_row(row: Nested, _: Tensor) -> Tensors:
+    def of_row(row: Nested, _: Tensor) -> tuple[Tensors, Tensors]:
         inputs = [whole if own is None else own for own, whole in zip(row[0], saved, strict=True)]
 
         def forward(values: Tensors) -> tuple[Nested, Nested]:
             with backend.autodiff.scope(zip(unit.weights, values, strict=True)) as scope:
                 outputs = structure.flatten(run(inputs))[0]
             private.forget_losses(layer, scope.losses)
-            return (outputs + logits.split(outputs)[0], scope.losses), ()
+            return (outputs + logits.split(outputs)[0], scope.losses), recompute.sketch(outputs)
 
         sources = list(map(backend.autodiff.source, unit.weights))
-        (_, penalties), _, pullback = autodiff.vjp(forward, sources)
+        (_, penalties), again, pullback = autodiff.vjp(forward, sources)
         found = pullback((row[1], list(map(backend.values.ones_like, penalties))))
-        return list(map(dense_like, found, unit.weights))
+        return list(map(dense_like, found, unit.weights)), again
 
     rows = [leaf if has_rows else None for leaf, has_rows in zip(saved, by_rows, strict=True)]
     if not structure.present([rows, gradients]):
         return
-    for weight, values in zip(unit.weights, map_rows(of_row, (rows, gradients)), strict=True):
+    found, again = map_rows(of_row, (rows, gradients))
+    message = Refusal(
+        f"Layer '{layer.name}' gave another result when it ran again on each row alone, so the "
+        "examples' gradients would be wrong. It may mix the rows, read an attribute that has "
+        "changed since, or draw from NumPy. Pass such a value as an argument."
+    )
+    # A row alone may go through other kernels than a batch, with TF32 in only one of them.
+    rounding = max(recompute.rounding_of(layer), 5e-3)
+    again = [ops.reshape(sketch, (-1, sketch.shape[-1])) for sketch in again]
+    checks.add("fault", message, recompute.differ(first, again, rounding))
+    for weight, values in zip(unit.weights, found, strict=True):
         if values is not None:
             yield weight, Explicit(values)
 
@@ -209,6 +228,6 @@ def map_rows(function: Callable[[Nested, Tensor], Nested], batch: Nested) -> Nes
 def _unlike_trial(name: str) -> ValueError:
     return ValueError(
         f"Layer '{name}' does not run as it did when the model was tried on made-up rows, so the "
-        "examples' gradients cannot be traced to it. If you have changed the model, compile it "
-        "again. If Python code decides by the data whether it runs, use `keras.ops.where`."
+        "examples' gradients cannot be traced to it. If Python code decides by the data "
+        "whether it runs, use `keras.ops.where`."
     )

@@ -16,7 +16,7 @@ from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, read_only
 from keras_extgrad.protocol.settings import NeededSetting, Setting
 from keras_extgrad.values import tensors
-from keras_extgrad.values.counts import check_counts
+from keras_extgrad.values.arguments import check_counts
 from keras_extgrad.values.types import Tensor, Tensors
 
 

@@ -55,6 +55,7 @@ class Examples:
         self.result = backward.run(pullback, self.passed, weights=False)
         if self._layout.units is not None:
             self._sums = route.sums(self.passed.weights)
+            self.result.pending.ledger.entries.update(parts.ledger_of(part, route.checks).entries)
         else:
             found = capture.map_rows(self._of_row, (part.x, part.y, part.sample_weight))
             self._sums = [None if each is None else Sum([Explicit(each)]) for each in found]

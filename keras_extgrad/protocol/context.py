@@ -61,6 +61,8 @@ class Phase:
 
     Attributes:
         missed: What a hook has asked for and not got, to explain an error with.
+        degree: That of collected values, unless a hook gives one.
+        read: What hooks have asked for, of the things that a pass may not have.
     """
 
     output_gradient: Nested = None
@@ -69,6 +71,8 @@ class Phase:
     hooks: tuple[Any, ...] | None = None
     statistics: tuple[str, ...] | None = None
     by_hand: bool | None = None
+    accumulation: tuple[Tensor, int] | None = None
+    degree = 1
 
     def __init__(
         self,
@@ -82,7 +86,7 @@ class Phase:
     ) -> None:
         self.part, self.step, self.training, self.recording = part, step, training, recording
         self.loss_scale, self.skips_overflow = loss_scale, skips_overflow
-        self.ledger = Ledger()
+        self.ledger, self.read = Ledger(), set[str]()
 
     def context(
         self,
@@ -99,6 +103,13 @@ class Phase:
         ctx._owner, ctx._phase, ctx._pull_back = owner, self, pull_back
         ctx._activation, ctx._output = activation, activation if output is None else output
         ctx.name, ctx.call_index, ctx.arrived = name, call_index, False
+        return ctx
+
+    def joined(self, calls: "list[Context]") -> "Context":
+        """One `ctx` for several calls of a site, with a tuple of their activations."""
+        activations, outputs = zip(*((c._activation, c._output) for c in calls), strict=True)
+        ctx = self.context(calls[0]._owner, calls[0].name, activations, 0, output=outputs)
+        ctx.arrived = True
         return ctx
 
     def check_finite(self, value: Nested, what: str) -> None:
@@ -214,6 +225,14 @@ class Context:
         return self._phase.skips_overflow
 
     @property
+    def accumulation(self) -> tuple[Tensor, int]:
+        """This batch's place, from 0, among those of which the optimizer takes the mean gradient.
+
+        The second item is their number, its `gradient_accumulation_steps`. `on_update` only.
+        """
+        return self._phase.accumulation or (ops.zeros((), "int32"), 1)
+
+    @property
     def hooks(self) -> tuple[Any, ...] | None:
         """All the model's hooks, in their order. `on_example_norms` only."""
         return self._phase.hooks
@@ -296,24 +315,37 @@ class Context:
             )
         self._phase.ledger.add("log", (id(self._owner), label, progress), (value * weight, weight))
 
-    def accumulate(self, key: str, value: Nested) -> None:
-        """Adds `value`, which may be nested, to `totals[key]` of this step's `on_update`."""
-        value = structure.map_present(_detached, value)
-        self._phase.ledger.add("total", (id(self._owner), key), value)
+    def accumulate(self, key: str, value: Nested, *, degree: int | Sequence[int] = 1) -> None:
+        """Adds `value`, which may be nested, to `totals[key]` of this step's `on_update`.
 
-    def collect(self, key: str, value: Nested) -> None:
+        Args:
+            key: Its name.
+            value: Nested tensors.
+            degree: If a caller multiplies the step's `Gradients`, as in `sum(many) / 4`, the total
+                is multiplied by this power of the factor. 1 suits a gradient and a mean over the
+                batch, 2 a squared norm, and 0 a count. A sequence has one for each column.
+        """
+        value = structure.map_present(_detached, value)
+        self._phase.ledger.add("total", self._entry(key, degree), value)
+
+    def collect(
+        self, key: str, value: Nested, *, degree: int | Sequence[int] | None = None
+    ) -> None:
         """Like `accumulate`, but joins the values of all calls along their first axis.
 
-        A scalar counts as one row. A micro-batch without rows may contribute zeros.
+        A scalar counts as one row. A micro-batch without rows may contribute zeros. The default
+        `degree` is 0 in `on_activation`, and 1 elsewhere.
         """
 
         def as_rows(leaf: Tensor) -> Tensor:
             leaf = _detached(leaf)
             return leaf if len(leaf.shape) else ops.expand_dims(leaf, 0)
 
-        self._phase.ledger.add(
-            "list", (id(self._owner), key), structure.map_present(as_rows, value)
-        )
+        entry = self._entry(key, self._phase.degree if degree is None else degree)
+        self._phase.ledger.add("list", entry, structure.map_present(as_rows, value))
+
+    def _entry(self, key: str, degree: Any) -> tuple[int, str, Any]:
+        return id(self._owner), key, tuple(degree) if isinstance(degree, Sequence) else degree
 
     def report_loss(self, value: Any) -> None:
         """Adds a loss computed elsewhere, the mean over these rows, to `loss` or `val_loss`."""
@@ -332,6 +364,7 @@ class Context:
         self._phase.check_finite(value, f"{what} {self._where}")
 
     def _given(self, name: str, value: Nested) -> Nested:
+        self._phase.read.add(name)
         if value is None:
             self._phase.missed = name
         return copies.own(value)

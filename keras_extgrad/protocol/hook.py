@@ -1,6 +1,9 @@
 """The protocol that every hook implements."""
 
+import contextlib
 import contextvars
+import functools
+import inspect
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -9,7 +12,7 @@ import keras
 
 from keras_extgrad import private
 from keras_extgrad.protocol import config as configs
-from keras_extgrad.protocol import copies, sites
+from keras_extgrad.protocol import copies, learning, sites
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.settings import Settings
 from keras_extgrad.values.types import Nested, Tensor, Tensors
@@ -92,6 +95,10 @@ class GradientHook(Participant, keras.Layer):
             return grad / 10
     ```
 
+    The layers and the `trainable=True` weights that a hook with `on_activation` makes train with
+    the model's optimizer, unless the hook has an optimizer of its own. A layer of the model that it
+    refers to stays the model's, and a network that it was handed does not train.
+
     Args:
         at: A layer, its name or path, a `tap` name, a glob, a layer class, a predicate on a
             layer, `input_of` or `attention_of`, or a list of these. The default is the model's
@@ -113,8 +120,23 @@ class GradientHook(Participant, keras.Layer):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         hook = super().__new__(cls)
-        vars(hook).update(_arguments=configs.Arguments(cls, args, kwargs), _settings=Settings())
+        arguments = configs.Arguments(cls, args, kwargs)
+        vars(hook).update(_arguments=arguments, _settings=Settings(), _made=set())
         return hook
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if (init := vars(cls).get("__init__")) is None:
+            return
+
+        @functools.wraps(init)
+        def making(self: GradientHook, *args: Any, **kwargs: Any) -> None:
+            is_outermost = type(self).__init__ is making
+            with learning.making(self) if is_outermost else contextlib.nullcontext():
+                init(self, *args, **kwargs)
+
+        vars(making)["__signature__"] = inspect.signature(init)  # Keras looks through no wrapper.
+        cls.__init__ = making  # type: ignore[method-assign]
 
     def __init__(self, *, at: Any = None, name: str | None = None) -> None:
         super().__init__(name=name, dtype=keras.config.floatx(), autocast=False)
@@ -191,7 +213,7 @@ class GradientHook(Participant, keras.Layer):
         return self._settings.tensor(setting, lambda: ctx.step, dtype)
 
     def add_weight(self, *args: Any, trainable: bool = False, **kwargs: Any) -> keras.Variable:
-        """Makes state, which is saved with the model and which its optimizer never touches."""
+        """Makes state, which is saved with the model. Only with `trainable=True` does it train."""
         return super().add_weight(*args, trainable=trainable, **{"autocast": False, **kwargs})
 
     def add_loss(self, loss: Tensor) -> None:
@@ -245,11 +267,34 @@ def overrides(participant: Any, method: str) -> bool:
 
 def on_activation(hook: GradientHook, activation: Nested, ctx: Context) -> tuple[Nested, Tensors]:
     """Returns what the hook makes of `activation`, or `None`, and the penalties that it added."""
-    token = _in_forward_pass.set(True)
+    token, made = _in_forward_pass.set(True), len(hook._made)
     try:
-        return lend(hook.on_activation, activation, ctx), private.take_losses(hook)
+        with (
+            learning.making(hook) if learning.has_unbuilt_layers(hook) else contextlib.nullcontext()
+        ):
+            result = lend(hook.on_activation, activation, ctx)
     finally:
         _in_forward_pass.reset(token)
+    if len(hook._made) > made and ctx.recording and not private.symbolic() and learned_by(hook):
+        raise ValueError(
+            f"Hook '{hook.name}' has built a layer in the middle of a step, too late for it to "
+            "train. Build the layer in the hook's `build`."
+        )
+    return result, private.take_losses(hook)
+
+
+def learned_by(hook: GradientHook) -> list[keras.Variable]:
+    """The weights of `hook` that the optimizer of its model is to train."""
+    if not hook._made or not overrides(hook, "on_activation"):
+        return []
+    parts = [
+        part
+        for part in private.sublayers(hook, recursive=True)
+        if not isinstance(part, keras.Model)
+    ]
+    shared = [getattr(model, "optimizer", None) for model in hook._settings.models]
+    has_optimizer = any(own not in shared for own in optimizers_in([hook, *parts]))
+    return [] if has_optimizer else learning.made_by(hook)
 
 
 def supports_jit(hook: GradientHook) -> bool:

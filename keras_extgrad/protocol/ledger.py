@@ -1,6 +1,7 @@
 """What hooks leave behind in a step, besides gradients."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable
 from typing import Any, Literal
 
@@ -16,6 +17,13 @@ from keras_extgrad.values.types import Nested, Tensor
 # gradient, activation: those of one call of a site that a caller asked for.
 Kind = Literal["log", "total", "list", "loss", "fault", "overflow", "gradient", "activation"]
 WATCHED: tuple[Kind, ...] = "gradient", "activation"
+
+
+class Refusal(str):
+    """The message of a fault in a user's code, and not in one batch.
+
+    A compiled step that cannot raise is skipped, as for any fault. This one is raised afterwards.
+    """
 
 
 @dataclasses.dataclass
@@ -43,16 +51,17 @@ class Ledger:
         return result
 
     def scaled(self, factor: Any) -> "Ledger":
-        """Scales what grows with a gradient: floating-point totals and collected values."""
+        """Scales floating-point totals and collected values, each by the power in its key."""
 
-        def scale(value: Tensor) -> Tensor:
+        def scale(degree: Any, value: Tensor) -> Tensor:
             if not backend.values.is_differentiable(value):
                 return value
-            return value * backend.values.here(tensors.cast(factor, tensors.dtype_of(value)), value)
+            dtype = tensors.dtype_of(value)
+            power = ops.power(tensors.cast(factor, dtype), tensors.cast(degree, dtype))
+            return value * backend.values.here(power, value)
 
-        return Ledger(
-            {
-                key: structure.map_present(scale, value) if key[0] in ("total", "list") else value
-                for key, value in self.entries.items()
-            }
-        )
+        entries: dict[Any, Nested] = dict(self.entries)
+        for (kind, key), value in entries.items():
+            if kind in ("total", "list") and (degree := key[2]) != 0:
+                entries[kind, key] = structure.map_present(functools.partial(scale, degree), value)
+        return Ledger(entries)

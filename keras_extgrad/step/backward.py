@@ -7,17 +7,17 @@ from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.backend.interface import Pullback
-from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Context, conform
 from keras_extgrad.protocol.hook import GradientHook
-from keras_extgrad.protocol.ledger import WATCHED
-from keras_extgrad.step import loss_scale, parts, recorder
+from keras_extgrad.protocol.ledger import WATCHED, Ledger
+from keras_extgrad.step import gates, loss_scale, parts, recorder, singles, upstream
+from keras_extgrad.step.assignments import Assignments
 from keras_extgrad.step.forward import Forward
 from keras_extgrad.step.node import Node
 from keras_extgrad.step.objective import Objective
 from keras_extgrad.step.pending import Pending, with_reported
-from keras_extgrad.step.pull import Pull, replace
-from keras_extgrad.step.singles import Single, Singles, runs_only_keras, total_of
+from keras_extgrad.step.pull import AtGate, Pull
+from keras_extgrad.step.singles import Place, Singles
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -31,6 +31,11 @@ class Result:
     at: dict[str, Nested]
     activations: dict[str, Nested] = dataclasses.field(default_factory=dict)
 
+    def with_assignments(self, waiting: Assignments) -> "Result":
+        return dataclasses.replace(
+            self, pending=dataclasses.replace(self.pending, assignments=waiting)
+        )
+
 
 def run(
     pullback: Pullback,
@@ -42,67 +47,80 @@ def run(
     inputs: bool = True,
 ) -> Result:
     """Goes back through the hooks, from `output_gradient` or else from the loss."""
-    combiners, found = forward.route.plan.combiners, forward.objective
-    from_loss = output_gradient is None
+    route, found, from_loss = forward.route, forward.objective, output_gradient is None
     if from_loss and forward.no_loss is not None:
         raise forward.no_loss
-    singles = Singles()
-    if combiners:
+    checks = _check_upstream(pullback, forward) if from_loss else Ledger()
+    apart, by_loss = None, {}
+    if combiners := route.plan.combiners:
         _check_several_losses(list(found.terms) if from_loss else [], combiners[0])
         on_weights = weights and any(not hook.at for hook in combiners)
-        singles = _run_singles(pullback, forward, weights=on_weights, regularize=regularize)
 
-    if from_loss and found.loss is not None:
-        start = Objective(loss=found.loss)
-    else:
-        start = Objective(penalty=found.penalty if regularize else None)
-    backward = Backward(forward, from_loss=from_loss, regularize=regularize, singles=singles)
+        def sweep(through: Pull, seeds: Objective, at_gate: AtGate) -> Tensors:
+            options = {"keep": True, "weights": on_weights, "inputs": False}
+            return _sweep(pullback, forward, through, (None, seeds), at_gate, **options)[0]
+
+        apart = singles.run(forward, sweep, regularize=regularize)
+        named = [*apart.terms.items(), (None, apart.rest)] if on_weights else []
+        by_loss = {name: gradient.weights for name, gradient in named}
+
+    backward = Backward(forward, from_loss=from_loss, regularize=regularize, apart=apart)
+    has_loss = from_loss and found.loss is not None
+    start = Objective(found.loss) if has_loss else Objective(penalty=found.penalty)
     result = backward.pull(
         pullback, start, output_gradient, keep=keep, weights=weights, inputs=inputs
     )
-
-    loss = found.total
-    if not regularize and found.penalty is not None:
-        loss = None if found.loss is None else found.loss - found.penalty
-    ledger = forward.ledger + result.pending.ledger
+    loss = found.total if regularize else found.unregularized
+    ledger = forward.ledger + checks + result.pending.ledger
     pending = dataclasses.replace(
         result.pending,
-        weights=backward.summed(result.pending.weights),
         loss=with_reported(parts.values_of(forward.part, loss), ledger),
         ledger=ledger.without("loss", "activation"),
-        by_loss={name: one.weights for name, one in singles.terms.items() if one.weights},
+        by_loss=by_loss,
+        combined_by=backward.combined_by,
         losses=parts.values_of(forward.part, backward.losses),
     )
     return dataclasses.replace(result, pending=pending)
-
-
-def _run_singles(
-    pullback: Pullback, forward: Forward, *, weights: bool, regularize: bool
-) -> Singles:
-    def alone(start: Objective) -> Single:
-        backward = Backward(forward, single=True)
-        found = backward.pull(pullback, start, weights=weights, inputs=False).pending.weights
-        return Single(backward.to_combine, found, backward.is_plain)
-
-    penalty = forward.objective.penalty if regularize else None
-    terms = {n: alone(Objective(terms={n: term})) for n, term in forward.objective.terms.items()}
-    addends = list(terms.values())
-    if not (runs_only_keras(forward.route.plan) and all(one.is_plain for one in addends)):
-        return Singles(terms)
-    return Singles(terms, addends + ([] if penalty is None else [alone(Objective(None, penalty))]))
 
 
 def run_per_loss(pullback: Pullback, forward: Forward, *, weights: bool) -> dict[str, Result]:
     """One backward pass through the hooks for each output's loss. Penalties are in none."""
     if not forward.objective.terms:
         raise ValueError("`per_loss=True` needs `y` and a compiled loss, but there is no loss.")
-    results = {}
+    results, checks = {}, _check_upstream(pullback, forward)
     for name, term in forward.objective.terms.items():
         start = Objective(terms={name: term})
         found = Backward(forward, single=True).pull(pullback, start, weights=weights)
-        pending = dataclasses.replace(found.pending, loss=parts.values_of(forward.part, term))
+        loss, ledger = parts.values_of(forward.part, term), checks + found.pending.ledger
+        pending = dataclasses.replace(found.pending, loss=loss, ledger=ledger)
         results[name] = dataclasses.replace(found, pending=pending)
     return results
+
+
+def _check_upstream(pullback: Pullback, forward: Forward) -> Ledger:
+    return parts.ledger_of(forward.part, upstream.check(pullback, forward))
+
+
+def _sweep(
+    pullback: Pullback,
+    forward: Forward,
+    through: Pull,
+    seeds: tuple[Nested, Objective],
+    at_gate: AtGate,
+    *,
+    keep: bool,
+    weights: bool,
+    inputs: bool,
+) -> tuple[Tensors, Nested]:
+    """From seeds at the output and the loss, the weights' gradients and the inputs' raw ones."""
+    assert forward.layout is not None
+    route, seeded = forward.route, (*seeds, recorder.seeds(forward.tokens))
+    x = forward.part.x if route.by_hand and inputs else None
+    wanted = None if weights and inputs else (forward.weights if weights else None, x, True)
+    with route.pulled_by(through, at_gate):
+        of_weights, of_x, _ = forward.layout.pull(pullback, seeded, keep=keep, wanted=wanted)
+    of_weights = loss_scale.of_weights(of_weights, forward.weights, through.loss_scale)
+    return parts.values_of(forward.part, of_weights), of_x
 
 
 class Backward(Pull):
@@ -111,10 +129,15 @@ class Backward(Pull):
     Args:
         forward: That pass.
         from_loss: Whether it starts at the loss, and not at a given output gradient.
-        regularize: Whether the model's penalties count.
+        regularize: Whether the weights' regularisers count.
         single: Whether it is that of one loss among several. Hooks that it misses are left out.
-        singles: The passes of the single losses, if a hook combines them.
+        apart: The parts of the gradient, if a hook is to combine them.
+
+    Attributes:
+        combined_by: The name of a hook that has combined the losses at a site.
     """
+
+    combined_by: str | None = None
 
     def __init__(
         self,
@@ -123,13 +146,13 @@ class Backward(Pull):
         from_loss: bool = True,
         regularize: bool = True,
         single: bool = False,
-        singles: Singles | None = None,
+        apart: Singles | None = None,
     ) -> None:
         super().__init__(forward.route, forward.part, **forward.route.scaling(forward.part))
-        self._forward, self.single, self._singles = forward, single, singles or Singles()
-        self.from_loss, self.regularize = from_loss, regularize
+        self._forward, self.single, self._apart = forward, single, apart
+        self.from_loss, self._regularize = from_loss, regularize
         self.losses = forward.objective.terms if from_loss else None
-        self.to_combine: dict[Hashable, Tensors] = {}
+        self._combined: dict[Hashable, dict[Place, Tensors]] = {}
 
     def pull(
         self,
@@ -142,67 +165,49 @@ class Backward(Pull):
         inputs: bool = True,
     ) -> Result:
         """Seeds what `start` holds with ones, and the output with `output_gradient`."""
-        forward, part, scale = self._forward, self.part, self.loss_scale
-        route = forward.route
-        assert forward.layout is not None
-        seeds = (
-            None if output_gradient is None else self._as_seed(output_gradient),
-            structure.map_tensors(
-                lambda value: loss_scale.rescale(backend.values.ones_like(value), scale, value),
-                start,
-            ),
-            recorder.seeds(forward.tokens),
-        )
-        x = part.x if route.by_hand and inputs else None
-        wanted = None if weights and inputs else (forward.weights if weights else None, x, True)
-        with route.pulled_by(self):
-            of_weights, of_x, _ = forward.layout.pull(pullback, seeds, keep=keep, wanted=wanted)
-
-        of_weights = loss_scale.of_weights(of_weights, forward.weights, scale)
+        forward, part, route = self._forward, self.part, self.route
+        of_output = None if output_gradient is None else self._as_seed(output_gradient)
+        seeds = of_output, structure.map_tensors(self.seed, start)
+        at_gate = gates.closing(*[gates.REGULARIZERS] * (not self._regularize))
+        options = {"keep": keep, "weights": weights, "inputs": inputs}
+        of_weights, of_x = _sweep(pullback, forward, self, seeds, at_gate, **options)
         pending = Pending(
-            parts.values_of(part, of_weights) if weights else None,
+            of_weights if weights else None,
             forward.weights,
             rows=backend.values.scalar(tensors.rows(part.x)),
             ledger=parts.ledger_of(part, self.ledger.without(*WATCHED)),
             idle=route.plan.idle,
         )
-        of_x = None if x is None else structure.map_present(self._of_input, x, of_x)
+        has_inputs = route.by_hand and inputs
+        of_x = structure.map_present(self._of_input, part.x, of_x) if has_inputs else None
         activations = forward.ledger.of("activation") | self.ledger.of("activation")
         at = route.by_name(self.ledger.of("gradient"))
         return Result(pending, of_x, at, route.by_name(activations))
 
-    def summed(self, whole: Tensors | None) -> Tensors | None:
-        """The weight gradients that this pass gave, added up anew if their parts are known."""
-        addends = [one.weights for one in self._singles.addends if one.weights]
-        if not (whole and addends and self.is_plain):
-            return whole
-        found = zip(whole, total_of(addends), self._forward.weights, strict=True)
-        return [g if weight.overwrite_with_gradient else total for g, total, weight in found]
-
     def _through(
         self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
     ) -> Tensors:
-        if hook.at and hook in self.route.plan.combiners:
-            flat = self._combine_losses(hook, node, flat, ctx)
+        if self._apart and hook.at and hook in self.route.plan.combiners:
+            site = id(hook), node.key
+            if site not in self._combined:
+                self._combined[site] = self._combine(self._apart, hook, node, ctx)
+            if new := self._combined[site].get((*site, node.serial)):
+                flat = [old if leaf is None else leaf for leaf, old in zip(new, flat, strict=True)]
         return super()._through(hook, node, flat, reached, ctx)
 
-    def _combine_losses(
-        self, hook: GradientHook, node: Node, flat: Tensors, ctx: Context
-    ) -> Tensors:
-        place = id(hook), node.key, node.serial
-        if self.single:
-            self.to_combine[place] = flat
-            return flat
-        by_loss = {name: one.at[place] for name, one in self._singles.terms.items()}
-        nested = {name: node.nest(gradients) for name, gradients in by_loss.items()}
-        combined = copies.lend(hook.on_loss_gradients, nested, ctx)
-        if combined is None:
-            return flat
-        if self.is_plain and self._singles.addends:
-            flat = total_of([one.at[place] for one in self._singles.addends])
-        total = total_of(list(by_loss.values()))
-        combined = replace(node, total, combined, ctx)
-        return structure.map_present(lambda g, t, c: c + (g - t), flat, total, combined)
+    def _combine(
+        self, apart: Singles, hook: GradientHook, node: Node, ctx: Context
+    ) -> dict[Place, Tensors]:
+        combined = apart.combine(hook, node.key, self, ctx)
+        if not apart.fed.isdisjoint(combined) and (self.combined_by or len(combined) > 1):
+            other = f"'{self.combined_by}' at another site" if self.combined_by else "another call"
+            raise ValueError(
+                f"Hook '{hook.name}' combines the losses at '{ctx.name}', but the gradient there "
+                f"comes by way of {other}, where they are combined already. Combine them at one "
+                "site that is called once on each path to a loss, or leave out `at`."
+            )
+        self.combined_by = hook.name if combined else self.combined_by
+        return combined
 
     def _as_seed(self, gradient: Nested) -> Nested:
         output, what = self._forward.output, "The output gradient"

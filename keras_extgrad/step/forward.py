@@ -11,7 +11,7 @@ from keras_extgrad import autodiff, backend, private
 from keras_extgrad.backend.interface import Pullback
 from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.ledger import Ledger
-from keras_extgrad.step import interception, objective, parts
+from keras_extgrad.step import gates, interception, objective, parts
 from keras_extgrad.step.objective import Objective
 from keras_extgrad.step.pull import Route
 from keras_extgrad.step.recorder import Recorder
@@ -74,7 +74,7 @@ def differentiate(
     """`run`, ready for a backward pass."""
     weights = tuple(route.plan.model.trainable_weights)
     has_nodes = route.nodes or route.plan.participants or route.needs_anchor
-    anchor = backend.values.scalar(0.0) if has_nodes else None
+    anchor = backend.values.scalar(0.0) if has_nodes or route.checks_loss(part) else None
     inputs = structure.map_present(_unless_sparse, part.x) if route.by_hand else None
     primals = list(map(backend.autodiff.source, weights)), inputs, anchor
     function = functools.partial(_run, route, part, divisors, weights)
@@ -112,7 +112,11 @@ def _run(
         output = plan.network.call(rows.x, route.training)
         interception.check_in_place(recorder)
         adds_loss = bool(scope.losses)
-        found, error = _objective(route, rows, output, divisors)
+        is_checked = route.recording and (
+            route.checks_loss(part) or (adds_loss and route.checks_added(part))
+        )
+        for_loss = gates.gate(route, gates.OUTPUT, output, anchor) if is_checked else output
+        found, error = _objective(route, rows, for_loss, divisors)
     if error is None and found.loss is None and not plan.supplied:
         error = _why_no_loss(plan.model, adds_loss=adds_loss)
     ledger, updates = parts.ledger_of(part, recorder.phase.ledger), scope.updates
@@ -126,11 +130,8 @@ def _objective(
     if divisors is None and not part.is_whole and not route.by_row:
         divisors = parts.divisors(part)
     if route.loss is not None:
-        found = objective.given(network, part, output, divisors, route.loss, by_row=route.by_row)
-        return found, None
-    evaluate = functools.partial(
-        objective.evaluate, network, part, output, divisors, route.training, by_row=route.by_row
-    )
+        return objective.given(route, part, output, divisors), None
+    evaluate = functools.partial(objective.evaluate, route, part, output, divisors)
     if not route.by_hand or part.y is not None:
         with_loss = network.has_own_loss or private.compiled_loss(network.model) is not None
         with_penalty = route.by_hand or not with_loss or bool(route.plan.combiners)

@@ -9,17 +9,26 @@ import keras
 from keras import ops
 
 from keras_extgrad import backend, private
+from keras_extgrad.protocol.ledger import Refusal
 from keras_extgrad.values.types import Tensor
 
 SKIPPED = "skipped_steps"
 
 # Starts the label of a check that has failed where nothing could raise. The rest is its message.
 FAILED = "failed: "
+_REFUSED = f"{FAILED}refused: "
+
+
+def failure(message: str) -> str:
+    """The label under which a failed check is counted."""
+    return (_REFUSED if isinstance(message, Refusal) else FAILED) + message
 
 
 def warn_of_skips(totals: Iterable[tuple[str, Any]]) -> None:
     """Takes labels with their sums. Names the first fault, which may be the others' cause."""
     for label, total in totals:
+        if label.startswith(_REFUSED) and total:
+            raise ValueError(label.removeprefix(_REFUSED))
         if label.startswith(FAILED) and total:
             warnings.warn(
                 f"{total:.0f} training steps were skipped, since a step that XLA has compiled "

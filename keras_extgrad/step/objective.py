@@ -13,10 +13,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad import backend, private
+from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol.context import Part
-from keras_extgrad.step import logits
-from keras_extgrad.step.plan import SteppedNetwork
+from keras_extgrad.step import gates, logits
+from keras_extgrad.step.pull import Route
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -35,48 +35,51 @@ class Objective:
         loss: What `compute_loss` gives, or `None` if there is nothing for it to compute.
         penalty: The sum of the model's penalties, or `None`.
         terms: Each output's weighted loss, by name.
+        added: The part of `penalty` that was given to `add_loss`, or `None`.
+        gated: If a hook combines the losses, the value ahead of each one's gate, by the gate's
+            key: the loss's name, and a number in case `compute_loss` asks for it again.
     """
 
     loss: Tensor = None
     penalty: Tensor = None
     terms: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    added: Tensor = None
+    gated: dict[Any, Tensor] = dataclasses.field(default_factory=dict)
 
     @property
     def total(self) -> Tensor:
         return self.penalty if self.loss is None else self.loss
 
+    @property
+    def unregularized(self) -> Tensor:
+        """`total` without the weights' regularisers."""
+        if self.loss is None or self.penalty is None:
+            return self.added if self.loss is None else self.loss
+        regularizers = self.penalty if self.added is None else self.penalty - self.added
+        return self.loss - ops.cast(regularizers, self.loss.dtype)
+
 
 def evaluate(
-    network: SteppedNetwork,
+    route: Route,
     part: Part,
     output: Nested,
     divisors: Divisors | None,
-    training: bool,
     *,
     with_loss: bool,
     with_penalty: bool,
-    by_row: bool,
 ) -> Objective:
     """Computes what was asked for, inside the scope of the forward pass that gave `output`."""
-    loss = None
-    terms: dict[str, Tensor] = {}
+    found = Objective()
     if with_loss:
         with backend.replicas.taking_turns():
-            loss = _compute_loss(network, part, output, training, terms, divisors, by_row)
-        loss = ops.convert_to_tensor(loss)
-    return _share(Objective(loss, _penalty(network.model) if with_penalty else None, terms), part)
+            loss = ops.convert_to_tensor(_compute_loss(route, part, output, divisors, found))
+        found = dataclasses.replace(found, loss=loss)
+    return _share(_with_penalties(found, route.plan.model, whole=with_penalty), part)
 
 
-def given(
-    network: SteppedNetwork,
-    part: Part,
-    output: Nested,
-    divisors: Divisors | None,
-    loss: Any,
-    *,
-    by_row: bool,
-) -> Objective:
-    """`evaluate` with a caller's `loss` in place of the model's. The penalties still count."""
+def given(route: Route, part: Part, output: Nested, divisors: Divisors | None) -> Objective:
+    """`evaluate` with a caller's loss in place of the model's. The penalties still count."""
+    loss, by_row = route.loss, route.by_row
     loss = keras.losses.get(loss) if isinstance(loss, str) else loss
     dtype = tensors.floatx_for(structure.present(output))
     if getattr(keras.losses, getattr(loss, "__name__", ""), None) is loss:
@@ -94,9 +97,9 @@ def given(
         value = _reweigh(value, divisor, kind, whole, part)
     elif not part.is_whole:
         value = _reweigh(value, backend.values.scalar(part.rows), "own", None, part)
-    penalty = _penalty(network.model)
-    value = value if penalty is None else value + ops.cast(penalty, value.dtype)
-    return _share(Objective(value, penalty), part)
+    found = _with_penalties(Objective(), route.plan.model, whole=True)
+    value = value if found.penalty is None else value + ops.cast(found.penalty, value.dtype)
+    return _share(dataclasses.replace(found, loss=value), part)
 
 
 def _reduced(
@@ -167,9 +170,15 @@ def _row_sums(values: Tensor) -> Tensor:
     return ops.sum(ops.reshape(values, (ops.shape(values)[0], -1)), axis=1)
 
 
-def _penalty(model: keras.Model) -> Tensor:
-    values = [private.reduce_penalty(model, value) for value in model.losses]
-    return ops.sum(values) if len(values) > 1 else next(iter(values), None)
+def _with_penalties(found: Objective, model: keras.Model, *, whole: bool) -> Objective:
+    """`found` with what was added, and if `whole`, with the sum of all penalties."""
+
+    def total(losses: Tensors) -> Tensor:
+        values = [private.reduce_penalty(model, value) for value in losses]
+        return ops.sum(values) if len(values) > 1 else next(iter(values), None)
+
+    added = total(private.stateless_scope().losses)
+    return dataclasses.replace(found, penalty=total(model.losses) if whole else None, added=added)
 
 
 def _share(objective: Objective, part: Part) -> Objective:
@@ -181,7 +190,8 @@ def _share(objective: Objective, part: Part) -> Objective:
         weight = part.share(tensors.floatx_for([value])) * part.divisor
         return ops.sum(value) * ops.cast(weight, value.dtype)
 
-    return structure.map_tensors(weighted, objective)
+    shared = structure.map_tensors(weighted, dataclasses.replace(objective, gated={}))
+    return dataclasses.replace(shared, gated=objective.gated)
 
 
 def _divisors_of(compiled: Any, part: Part, output: Nested) -> Tensors:
@@ -232,17 +242,14 @@ def _divisor(loss: Any, y: Nested, output: Nested, sample_weight: Tensor) -> tup
 
 
 def _compute_loss(
-    network: SteppedNetwork,
-    part: Part,
-    output: Nested,
-    training: bool,
-    terms: dict[str, Tensor],
-    divisors: Divisors | None,
-    by_row: bool,
+    route: Route, part: Part, output: Nested, divisors: Divisors | None, found: Objective
 ) -> Tensor:
+    """The model's loss. Its `terms`, and those that are `gated`, go into `found`."""
+    network, by_row = route.plan.network, route.by_row
+
     def compute() -> Tensor:
         arguments = part.x, part.y, output, part.sample_weight
-        return private.compute_loss(network.model, *arguments, training=training)
+        return private.compute_loss(network.model, *arguments, training=route.training)
 
     compiled = private.compiled_loss(network.model)
     if compiled is None:
@@ -279,8 +286,13 @@ def _compute_loss(
                 value = _reweigh(value, *divisor, whole, part)
                 if trackers:
                     trackers[index].update_state(value * part.divisor, tensors.rows(output))
-            terms[name] = value if loss_weight is None else value * loss_weight
-            return value
+            weighted = value if loss_weight is None else value * loss_weight
+            found.terms[name] = autodiff.add(found.terms.get(name), weighted)
+            if not (route.plan.combiners and route.recording):
+                return value
+            key = name, len(found.gated)
+            found.gated[key] = value
+            return gates.gate(route, key, value)
 
         return term
 

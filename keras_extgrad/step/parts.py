@@ -183,7 +183,9 @@ def over_micro_batches(
         batch, carried = whole, _carried(total.updates, layers)
         if not overlap:
             # Nothing else would stop a compiler from running the parts side by side in memory.
-            batch, carried = autodiff.after((whole, carried), (total.weights, total.loss))
+            batch, carried = autodiff.after(
+                (whole, carried), (total.by_loss or total.weights, total.loss)
+            )
         part = _cut(batch, rows, count, index)
         with state.Scope(carried):
             if is_known:

@@ -8,6 +8,7 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend
 from keras_extgrad.protocol.ledger import Ledger
+from keras_extgrad.step import assignments as held
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -23,7 +24,11 @@ class Pending:
         rows: The number of rows that were seen, as a float tensor.
         ledger: What the hooks left.
         updates: Assignments of the forward pass that wait for the step, such as moving means.
-        by_loss: Each loss's weight gradients, if a hook combines them.
+        assignments: Those of a pass by hand, which may be out of date by the time of the step.
+        by_loss: If a hook combines the losses at the weights, each one's gradients by its name, and
+            under `None` the rest.
+        is_chosen: Whether a caller has asked for some of the weights, and the rest are to stay.
+        combined_by: The name of a hook that has combined them at a site.
         from_outside: Whether a user's code wrote the gradients, so that they need checking.
         losses: Each output's weighted loss by name, if a backward pass has started from them.
         idle: The `id` of each hook that has had no part in the step, and gets none in the update.
@@ -35,14 +40,18 @@ class Pending:
     rows: Tensor = None
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
     updates: state.Updates = dataclasses.field(default_factory=dict)
-    by_loss: dict[str, Tensors] = dataclasses.field(default_factory=dict)
+    by_loss: dict[str | None, Tensors] = dataclasses.field(default_factory=dict)
     from_outside: bool = False
     idle: frozenset[int] = frozenset()
     losses: dict[str, Tensor] | None = None
+    combined_by: str | None = None
+    assignments: held.Assignments = dataclasses.field(default_factory=dict)
+    is_chosen: bool = False
 
     def __add__(self, other: "Pending") -> "Pending":
         variables = self.variables or other.variables
         names = {**self.by_loss, **other.by_loss}
+        a, b = (one.by_loss or {None: one.weights} for one in (self, other))
         ours, theirs = self.losses or {}, other.losses or {}
         return Pending(
             _add_lists(self.weights, other.weights, variables),
@@ -51,10 +60,13 @@ class Pending:
             autodiff.add(self.rows, other.rows),
             self.ledger + other.ledger,
             {**self.updates, **other.updates},
-            {n: _add_lists(self.by_loss.get(n), other.by_loss.get(n), variables) for n in names},
+            {n: _add_lists(a.get(n), b.get(n), variables) for n in names},
             self.from_outside or other.from_outside,
             self.idle & other.idle,
             {name: autodiff.add(ours.get(name), theirs.get(name)) for name in ours | theirs},
+            self.combined_by or other.combined_by,
+            held.add(self.assignments, other.assignments),
+            self.is_chosen or other.is_chosen,
         )
 
     def __mul__(self, factor: Any) -> "Pending":

@@ -1,5 +1,6 @@
 """Settles, before any step runs, which hook sits where in a model."""
 
+import contextlib
 import copy
 import functools
 import weakref
@@ -9,18 +10,21 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_extgrad import backend, private
-from keras_extgrad.protocol import sites
+from keras_extgrad.protocol import learning, sites
 from keras_extgrad.protocol.catalog import NoMatch
+from keras_extgrad.protocol.context import Part, Phase
 from keras_extgrad.protocol.hook import (
     GradientHook,
     ModelSpec,
     Participant,
     is_read_only,
+    on_activation,
     overrides,
 )
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
+from keras_extgrad.step import probe
 from keras_extgrad.step.survey import Outline, Survey
-from keras_extgrad.values import structure
+from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 
 # The sites whose gradients a caller asks for, each with the names that it goes by.
@@ -135,6 +139,19 @@ class Plan:
         plan.idle -= set(map(id, self.weight_hooks))
         return plan
 
+    @functools.cached_property
+    def runs_only_keras(self) -> bool:
+        """True if the model has no code of a user's, which might have a derivative of its own."""
+        if self.network.has_own_call or self.network.has_own_loss or self.forward:
+            return False
+        code: list[object] = []
+        for layer in self.layers:
+            graph = private.functional(layer)
+            code += [layer, *(() if graph is None else graph.operations)]
+            functions = ("activation", "function", "activity_regularizer")
+            code += [v for k, v in vars(layer).items() if k.endswith(functions) and v]
+        return all(map(private.is_stock, code))
+
     @property
     def model(self) -> keras.Model:
         return self.network.model
@@ -170,8 +187,26 @@ class Plan:
 
         shapes = {name: keras.tree.map_structure(shape, s) for name, s in hook.spec.sites.items()}
         scope = backend.replicas.scope_of(self.model)
-        with backend.compiler.outside_trace(), private.isolated(), scope:
+        with backend.compiler.outside_trace(), private.isolated(), scope, learning.making(hook):
             hook.build(shapes)
+        self.build_layers(hook)
+
+    def build_layers(self, hook: GradientHook) -> None:
+        """Builds the layers of a built hook that wait for its first `on_activation`."""
+        spec: Any = hook.spec
+
+        def call(given: Nested) -> None:
+            x, y, activations = given
+            phase = Phase(Part(x, y, size=tensors.batch_size(x)), self.network.step)
+            for name, activation in activations.items():
+                on_activation(hook, activation, phase.context(hook, name, activation, 0))
+
+        if overrides(hook, "on_activation") and learning.has_unbuilt_layers(hook):
+            # If this fails, the real call raises the error, or says to build the layers.
+            with backend.replicas.scope_of(self.model), contextlib.suppress(Exception):
+                probe.output_spec(
+                    call, tensors.for_any_batch((spec.inputs, spec.labels, spec.sites))
+                )
         backend.replicas.align(hook.variables)
 
     def having(self, method: str) -> list[GradientHook]:

@@ -4,22 +4,25 @@ import contextlib
 import copy
 import operator
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 
-from keras_extgrad import autodiff, backend
+from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Context, Part, Phase
-from keras_extgrad.protocol.hook import GradientHook, lend
+from keras_extgrad.protocol.hook import GradientHook, lend, overrides
 from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
-from keras_extgrad.step import loss_scale
+from keras_extgrad.step import interception, loss_scale
 from keras_extgrad.step.node import Node, Shown
 from keras_extgrad.step.plan import Plan, Watched
-from keras_extgrad.values.types import Nested, Tensors
+from keras_extgrad.values.types import Nested, Tensor, Tensors
+
+# Takes the key of a gate and the gradients that arrive there, and gives those that go on.
+AtGate = Callable[[Hashable, Tensors], Tensors]
 
 
 class Route:
@@ -65,6 +68,7 @@ class Route:
         self.differentiated: set[Key | None] = set()
         self.out_of_reach: set[Key] = set()
         self._pull: Pull | None = None
+        self._at_gate: AtGate | None = None
         self._is_running = False
 
     @property
@@ -101,6 +105,30 @@ class Route:
             return {"loss_scale": backend.values.scalar(part.size)}
         return loss_scale.of(self.plan.optimizer)
 
+    def checks_loss(self, part: Part) -> bool:
+        """True if the loss has code of a user's, and is scaled or split: see `upstream.py`."""
+        plan, is_weighed = self.plan, self.by_row or not part.is_whole
+        if not (is_weighed or plan.combiners or loss_scale.scales(plan.optimizer)):
+            return False
+        if self.loss is None and plan.network.has_own_loss:
+            return True
+        losses = getattr(plan.model, "loss", None) if self.loss is None else self.loss
+        code = [getattr(loss, "fn", loss) for loss in keras.tree.flatten(losses) if callable(loss)]
+        return not all(map(private.is_stock, code))
+
+    def checks_added(self, part: Part) -> bool:
+        """The same for `add_loss` values, whose check goes on through the layers below.
+
+        A layer with a server, or an attached hook, would take that pass for a step.
+        """
+        layers = self.plan.layers
+        if (part.is_whole and not self.by_row) or self.plan.runs_only_keras:
+            return False
+        return not any(overrides(x, "confirm_update") or interception.guests_of(x) for x in layers)
+
+    def at_gate(self, key: Hashable, gradients: Tensors) -> Tensors:
+        return gradients if self._at_gate is None else self._at_gate(key, gradients)
+
     def kept(self, activation: Nested) -> Nested:
         """A watched site's activation, as the caller is to get it."""
         return copies.own(activation if self.create_graph else autodiff.detach(activation))
@@ -120,14 +148,14 @@ class Route:
             self.differentiated.add(key)
 
     @contextlib.contextmanager
-    def pulled_by(self, pull: "Pull | None") -> Iterator[None]:
-        """The context of a backward pass, or with `None`, of the forward pass or a repeat of it."""
-        outer = self._pull, self._is_running
-        self._pull, self._is_running = pull, pull is None
+    def pulled_by(self, pull: "Pull | None", at_gate: AtGate | None = None) -> Iterator[None]:
+        """The context of a backward pass, or with neither, of the forward pass or its repeat."""
+        outer = self._pull, self._at_gate, self._is_running
+        self._pull, self._at_gate, self._is_running = pull, at_gate, at_gate is None
         try:
             yield
         finally:
-            self._pull, self._is_running = outer
+            self._pull, self._at_gate, self._is_running = outer
 
 
 class Pull(Phase):
@@ -135,22 +163,25 @@ class Pull(Phase):
 
     Attributes:
         from_loss: Whether it starts at the loss, and not at a given output gradient.
-        regularize: Whether the model's penalties count.
         single: Whether it is that of one loss among several. Hooks that it misses are left out.
         in_loop: Whether it is the part of one that runs inside a compiled loop.
-        is_plain: Whether it is sure that no hook has changed a gradient so far.
+        has_changed: Whether a hook may have changed a gradient so far.
     """
 
-    from_loss = regularize = is_plain = True
-    single = in_loop = False
+    from_loss = True
+    single = in_loop = has_changed = False
 
     def __init__(self, route: Route, part: Part, **scaling: Any) -> None:
         super().__init__(part, route.plan.network.step, training=route.training, **scaling)
         self.route = route
 
+    def seed(self, loss: Tensor) -> Tensor:
+        """The backend's gradient of `loss` with respect to itself."""
+        return loss_scale.rescale(backend.values.ones_like(loss), self.loss_scale, loss)
+
     def for_loop(self) -> "Pull":
         """This pass inside a compiled loop, from which its ledger has to be carried out."""
-        self.is_plain = False
+        self.has_changed = True
         inner = copy.copy(self)
         inner.ledger, inner.output_gradient, inner.in_loop = Ledger(), None, True
         inner.losses = None
@@ -178,7 +209,7 @@ class Pull(Phase):
                     ) from error
                 raise
             if flat is not before:
-                self.is_plain = False
+                self.has_changed = True
                 if node.key in route.differentiated:
                     self._warn_of_bypass(hook, name)
         if node.key == MODEL_OUTPUT:

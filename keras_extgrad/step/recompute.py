@@ -5,12 +5,22 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import keras
+import numpy as np
+from keras import ops
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.backend.interface import FirstPass
+from keras_extgrad.protocol.ledger import Refusal
 from keras_extgrad.step import probe
-from keras_extgrad.values import state, structure
-from keras_extgrad.values.types import Nested, Tensor
+from keras_extgrad.values import state, structure, tensors
+from keras_extgrad.values.types import Nested, Tensor, Tensors
+
+# Fixed directions, along which the results of the two passes are compared.
+_DIRECTIONS = np.random.default_rng(0).normal(size=(1021, 4)).astype("float32")
+
+# How far rounding may take a result in each dtype, as a share of its norm: about the root of eps.
+_ROUNDING = {"bfloat16": 5e-2, "float16": 2e-2}
+_FULL_ROUNDING = 2e-4
 
 
 class Recomputation:
@@ -30,6 +40,7 @@ class Recomputation:
         self._same_call = private.same_call_context()
         self._direct: list[keras.Variable] = []
         self.is_possible = True
+        self._rounding = rounding_of(layer)
 
     def first(
         self,
@@ -86,6 +97,52 @@ class Recomputation:
         """The context of the repeat, with the random numbers and the mode of the first pass."""
         with self._pass.repeating(), self._same_call():
             yield
+
+    def differs(self, first: Tensors, results: Nested) -> Tensor:
+        """1 if the repeat's `results` are not those of which `first` is the `sketch`, or else 0."""
+        return differ(first, sketch(results), self._rounding)
+
+    @property
+    def refusal(self) -> Refusal:
+        return Refusal(
+            f"{self._pass.subject} gave another result when it was recomputed, so its gradients "
+            "would be wrong. It may read an attribute that has changed since, or draw from NumPy "
+            "or a `torch.Generator`. Pass such a value as an argument, draw with a "
+            "`keras.random.SeedGenerator`, or leave out `recompute`."
+        )
+
+
+def rounding_of(layer: keras.Layer) -> float:
+    dtypes = {part.compute_dtype for part in (layer, *private.sublayers(layer, recursive=True))}
+    return max(_ROUNDING.get(dtype, _FULL_ROUNDING) for dtype in dtypes)
+
+
+def differ(first: Tensors, again: Tensors, rounding: float) -> Tensor:
+    """1 if two sketches are further apart than `rounding`, or else 0."""
+    if len(first) != len(again) or not all(map(tensors.compatible, first, again)):
+        return backend.values.scalar(1)
+    faults = [
+        ops.sum(ops.square(a - b)) > rounding**2 * ops.sum(ops.square(a))
+        for a, b in zip(first, again, strict=True)
+    ]
+    return backend.values.scalar(ops.any(ops.stack(faults)) if faults else 0)
+
+
+def sketch(results: Nested) -> Tensors:
+    """Four numbers for each vector of each tensor: enough to tell it again, in little memory."""
+    found = []
+    for leaf in filter(backend.values.is_differentiable, structure.flatten(results)[0]):
+        values = backend.autodiff.detach(backend.values.entries(leaf))
+        values = ops.real(values) + ops.imag(values) if tensors.is_complex(values) else values
+        values = tensors.cast(values if len(values.shape) > 1 else values[..., None], "float32")
+        width = ops.shape(values)[-1]
+        if isinstance(width, int):
+            directions = ops.convert_to_tensor(np.resize(_DIRECTIONS, (width, 4)))
+        else:
+            directions = ops.take(_DIRECTIONS, ops.arange(width) % len(_DIRECTIONS), axis=0)
+        product = ops.matmul(backend.values.here(values), directions)
+        found.append(ops.reshape(tensors.cast(product, "float32"), (-1, 4)))
+    return found
 
 
 def weights_in(held: state.Values) -> Sequence[keras.Variable]:

@@ -57,6 +57,7 @@ class Recorder(interception.Observer):
         self.recording = route.recording
         modes = {"training": route.training, "recording": route.recording}
         self.phase = Phase(part, route.plan.network.step, **modes)
+        self.phase.degree = 0
         self.tokens: Tensors = []
 
     @contextlib.contextmanager
@@ -176,16 +177,6 @@ class Recorder(interception.Observer):
             self.phase.ledger += fork.phase.ledger
         else:
             self.route.out_of_reach.update(key for key, _ in fork.phase.ledger.of("activation"))
-
-    def gate(self, penalties: Tensors) -> Tensors:
-        """Lets a backward pass leave out the model's penalties, wherever the loss used them."""
-        route = self.route
-
-        def backward(_: Nested, gradients: Tensors) -> Tensors | None:
-            pull = route.pull()
-            return gradients if pull is None or pull.regularize else None
-
-        return autodiff.attach(penalties, penalties, (), backward) if route.by_hand else penalties
 
 
 def _pulling(route: Route, key: Key | None, derivatives: Any, *saved: Any) -> Any:

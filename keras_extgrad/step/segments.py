@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
+from keras import ops
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol.context import Part
-from keras_extgrad.step import interception, logits, recompute, recorder
+from keras_extgrad.step import interception, logits, pending, recompute, recorder
+from keras_extgrad.step.pull import Pull
 from keras_extgrad.step.recorder import Recorder
 from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
@@ -114,6 +116,17 @@ def _backward_may_follow(training: bool) -> bool:
     return not private.symbolic() and backend.autodiff.may_differentiate(training)
 
 
+def _checked(gradients: Nested, message: str, fault: Tensor, step: Pull | None) -> Nested:
+    """`gradients`, after `fault` has been reported to the step or raised, or else made NaN."""
+    if step is not None:
+        step.ledger.add("fault", message, fault)
+        return gradients
+    if not backend.compiler.can_raise():  # Someone else's step, which XLA has compiled.
+        return pending.scaled(gradients, ops.where(fault > 0, float("nan"), 1.0))
+    with backend.compiler.asserting({message: fault}):
+        return pending.scaled(gradients, 1.0) if backend.compiler.tracing() else gradients
+
+
 class _Started(NamedTuple):
     """A segment after its forward pass. `pull(saved, gradients)` gives those of the `sources`."""
 
@@ -189,9 +202,10 @@ class _Segment:
         weights = recompute.weights_in(held)
         sources = inputs, list(map(backend.autodiff.source, weights))
         trained = set(map(id, weights))
+        steps = [one.route for one in outer if one.owner is None and not one.in_control_flow]
 
         def pull(saved: Nested, gradients: Nested) -> Nested:
-            inputs, held, rows = saved
+            inputs, held, rows, first = saved
             fixed = [pair for pair in held if id(pair[0]) not in trained]
             # Or a compiler would merge the two forward passes, or run this one early.
             inputs, fixed = autodiff.after((inputs, fixed), gradients)
@@ -204,10 +218,14 @@ class _Segment:
                 values = list(map(backend.autodiff.source, weights))
                 with twice.repeating(), interception.changed(**mode):
                     primals = inputs, values, backend.values.scalar(0.0)
-                    (_, tokens), _, pullback = autodiff.vjp(forward, primals)
+                    (again, tokens), _, pullback = autodiff.vjp(forward, primals)
+                    fault = twice.differs(first, again)
+                step = steps[0].pull() if steps else None
+                gradients = _checked(gradients, twice.refusal, fault, step)
                 return pullback((gradients, recorder.seeds(len(tokens))))[:2]
 
-        return _Started(sources, results, updates, (inputs, held, rows), pull)
+        saved = inputs, held, rows, recompute.sketch(results)
+        return _Started(sources, results, updates, saved, pull)
 
     def _forward(
         self, inputs: Tensors, values: Any, inner: list[Recorder]

@@ -1,53 +1,221 @@
-"""The backward passes of single losses, and when they add up to that of the whole loss.
+"""Takes the gradient of the whole loss apart, for hooks that combine the outputs' losses.
 
-What a hook makes of the losses' gradients replaces their share of the whole gradient. A pass from
-the whole loss rounds to the precision of its largest term, which in 16 bits can be more than all of
-a smaller one. So the whole gradient is added up from its parts wherever that is sure to give it.
-A compiler then leaves out the work that only the whole pass did.
+Each loss has a backward pass of its own, and one more pass brings the rest: penalties, whatever
+`compute_loss` adds, and what hooks and layers add by themselves, such as noise. No part is found by
+taking the others from the whole. That would be wrong behind any hook that is not linear, and in 16
+bits would leave the rounding of the largest loss in the smallest.
 """
 
 import dataclasses
 import functools
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
-from keras_extgrad import autodiff, private
-from keras_extgrad.step.plan import Plan
-from keras_extgrad.values.types import Tensors
+from keras import ops
+
+from keras_extgrad import autodiff, backend
+from keras_extgrad.protocol import copies
+from keras_extgrad.protocol.context import Context
+from keras_extgrad.protocol.hook import GradientHook, overrides
+from keras_extgrad.protocol.sites import Key
+from keras_extgrad.step import gates, upstream
+from keras_extgrad.step.forward import Forward
+from keras_extgrad.step.node import Node
+from keras_extgrad.step.objective import Objective
+from keras_extgrad.step.pull import AtGate, Pull
+from keras_extgrad.values import structure
+from keras_extgrad.values.types import Tensor, Tensors
+
+# One call of a combining hook's site: the `id` of the hook, the site, and the call's serial number.
+Place = tuple[int, Key, int]
 
 
-class Single(NamedTuple):
-    """One pass: its gradients where hooks combine losses, and those of the weights."""
+class Gradient(NamedTuple):
+    """What one pass brings to the weights, and to each place at which losses are combined."""
 
-    at: dict[Hashable, Tensors]
-    weights: Tensors | None
-    is_plain: bool
+    weights: Tensors
+    at: dict[Place, Tensors]
+
+
+# Runs a backward pass from some seeds with a rule for the gates, and gives the weights' gradients.
+Sweep = Callable[[Pull, Objective, AtGate], Tensors]
+
+
+class _Pass(Pull):
+    """Notes what arrives at each place, and combines nothing."""
+
+    def __init__(self, forward: Forward, *, skips_unreached: bool = False) -> None:
+        super().__init__(forward.route, forward.part, **forward.route.scaling(forward.part))
+        self.losses, self.single = forward.objective.terms, skips_unreached
+        self.at: dict[Place, Tensors] = {}
+        self.calls: dict[Place, tuple[Node, Context]] = {}
+
+    def _through(
+        self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
+    ) -> Tensors:
+        if hook.at and hook in self.route.plan.combiners:
+            place = id(hook), node.key, node.serial
+            self.at[place], self.calls[place] = flat, (node, ctx)
+        new = super()._through(hook, node, flat, reached, ctx)
+        return new if new is flat or self.single else list(map(_defined_at_zero, new, flat))
+
+
+def _defined_at_zero(result: Tensor, given: Tensor) -> Tensor:
+    """A hook that divides by the gradient's norm makes NaN of zeros, and so has nothing to add."""
+    if result is None or given is None:
+        return result
+    is_given = upstream.has_values(given) > 0
+    return backend.values.map_entries(
+        lambda x: ops.where(ops.logical_or(is_given, ops.isfinite(x)), x, ops.zeros_like(x)), result
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class Singles:
-    """The passes that go before the whole one.
+    """The parts of the whole gradient.
 
     Attributes:
-        terms: Each loss's pass, by name.
-        addends: Passes that add up to the whole one as long as no hook changes a gradient.
+        terms: Each loss's part, by name.
+        rest: The part that belongs to no loss.
+        calls: The node at each place, and what a hook sees there.
+        fed: The places that a gradient reaches from another place.
     """
 
-    terms: dict[str, Single] = dataclasses.field(default_factory=dict)
-    addends: list[Single] = dataclasses.field(default_factory=list)
+    terms: dict[str, Gradient]
+    rest: Gradient
+    calls: dict[Place, tuple[Node, Context]]
+    fed: set[Place]
+
+    def combine(
+        self, hook: GradientHook, key: Key, pull: Pull, ctx: Context
+    ) -> dict[Place, Tensors]:
+        """What leaves each call of a site, where `None` is unchanged. It is empty if all are."""
+        places = sorted(place for place in self.calls if place[:2] == (id(hook), key))
+        nodes = [self.calls[place][0] for place in places]
+
+        def nested(at: dict[Place, Tensors]) -> tuple[object, ...]:
+            calls = tuple(node.nest(at[place]) for node, place in zip(nodes, places, strict=True))
+            return calls if len(calls) > 1 else calls[0]
+
+        if len(places) > 1:
+            ctx = pull.joined([self.calls[place][1] for place in places])
+        by_loss = {name: nested(term.at) for name, term in self.terms.items()}
+        result = copies.lend(hook.on_loss_gradients, by_loss, ctx)
+        if result is None:
+            return {}
+        result = ctx.conform(result, nested(self.rest.at), "The gradient")
+        calls = zip(places, nodes, result if len(places) > 1 else [result], strict=True)
+        return {
+            place: structure.map_present(_plus, node.unnest(new), self.rest.at[place])
+            for place, node, new in calls
+        }
 
 
-def total_of(passes: list[Tensors]) -> Tensors:
-    return [functools.reduce(autodiff.add, column) for column in zip(*passes, strict=True)]
+def _plus(a: Tensor, b: Tensor) -> Tensor:
+    values = backend.values
+    return values.map_entries(lambda entries: entries + values.entries(b), a)
 
 
-def runs_only_keras(plan: Plan) -> bool:
-    """Whether the model has no code of a user's, whose derivative might clip or add a gradient."""
-    if plan.network.has_own_call or plan.network.has_own_loss or plan.forward:
-        return False
-    code: list[object] = []
-    for layer in plan.layers:
-        graph = private.functional(layer)
-        code += [layer, *(() if graph is None else graph.operations)]
-        code += [v for k, v in vars(layer).items() if k.endswith(("activation", "function")) and v]
-    return all(map(private.is_stock, code))
+def run(forward: Forward, sweep: Sweep, *, regularize: bool) -> Singles:
+    """The passes that go before the one from the whole loss."""
+    plan, found = forward.route.plan, forward.objective
+    # Hooks and hand-written derivatives may add to a gradient, but only to one that arrives.
+    has_hooks = any(overrides(hook, "on_gradient") for hook in plan.hooks)
+    with_zeros = has_hooks or not plan.runs_only_keras
+    factors: dict[Any, Tensor] = {}
+    closed = gates.closing(*[gates.REGULARIZERS] * (not regularize))
+
+    def without_terms(key: Hashable, gradients: Tensors) -> Tensors:
+        if key not in found.gated:
+            return closed(key, gradients)
+        [factors[key]] = gradients
+        return [ops.zeros_like(factors[key]) if with_zeros else None]
+
+    def pulled(through: _Pass, seeds: Objective) -> Gradient:
+        return Gradient(sweep(through, seeds, without_terms), through.at)
+
+    def seeds(name: str | None, *, zeros: bool) -> Objective:
+        """Starts from the loss of that name, and with `zeros`, from 0 times the others."""
+        others = {key: ops.zeros_like(factor) for key, factor in factors.items() if zeros}
+        return Objective(gated=others | {k: v for k, v in factors.items() if k[0] == name})
+
+    first = _Pass(forward)
+    rest = pulled(first, Objective(first.seed(found.loss)))
+    terms = {
+        name: pulled(_Pass(forward, skips_unreached=True), seeds(name, zeros=False))
+        for name in found.terms
+    }
+    if first.has_changed or not plan.runs_only_keras:
+        is_all_added = found.penalty is None and not plan.network.has_own_loss
+        added = rest if is_all_added else pulled(_Pass(forward), seeds(None, zeros=True))
+        # A hook that reads the output's gradient may send it to a site that the loss never reaches.
+        may_send = first.has_changed and "output_gradient" in first.read
+        if backend.compiler.tracing() or may_send or _is_anything(added):
+            for name, alone in terms.items():
+                both = pulled(_Pass(forward), seeds(name, zeros=True))
+                terms[name], rest = _less_added(both, added, alone, rest)
+    return Singles(terms, rest, first.calls, _fed(forward, sweep, terms))
+
+
+def _is_anything(gradient: Gradient) -> bool:
+    return any(
+        map(upstream.has_values, structure.present([gradient.weights, *gradient.at.values()]))
+    )
+
+
+def _less_added(
+    both: Gradient, added: Gradient, alone: Gradient, rest: Gradient
+) -> tuple[Gradient, Gradient]:
+    """A loss's part without what is `added` in any pass, and the new `rest`.
+
+    Only the pass from that loss `alone` tells which weights it reaches. What a hook has sent to
+    others, as direct feedback does, goes to the rest.
+    """
+
+    def less(a: Tensor, b: Tensor) -> Tensor:
+        return autodiff.add(a, None if b is None else backend.values.map_entries(ops.negative, b))
+
+    at = {
+        place: structure.map_present(lambda a, b: _plus(a, less(None, b)), flat, added.at[place])
+        for place, flat in both.at.items()
+    }
+    own, others = [], []
+    for a, b, reached, old in zip(
+        both.weights, added.weights, alone.weights, rest.weights, strict=True
+    ):
+        own.append(None if reached is None else less(a, b))
+        others.append(autodiff.add(old, less(a, b)) if reached is None else old)
+    return Gradient(own, at), Gradient(others, rest.at)
+
+
+def _fed(forward: Forward, sweep: Sweep, terms: dict[str, Gradient]) -> set[Place]:
+    """Sends a gradient back from every place, and from nowhere else, to see where one arrives."""
+    sent = [term.at for term in terms.values()]
+    if len(sent[0]) < 2:
+        return set()
+    through = _Sending(forward, sent)
+    sweep(through, Objective(), gates.closing())
+    return through.fed
+
+
+class _Sending(_Pass):
+    """Runs no hook, and sends on the magnitudes of the losses' gradients from each place."""
+
+    def __init__(self, forward: Forward, sent: list[dict[Place, Tensors]]) -> None:
+        super().__init__(forward)
+        self._sent, self.fed = sent, set[Place]()
+
+    def _through(
+        self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
+    ) -> Tensors:
+        if (place := (id(hook), node.key, node.serial)) not in self._sent[0]:
+            return flat
+        # PyTorch hands some derivatives zeros where no gradient arrives.
+        is_real = backend.compiler.tracing() or _is_anything(Gradient(flat, {}))
+        self.fed.update([place] if ctx.arrived and is_real else [])
+        return structure.map_present(_magnitude, *(at[place] for at in self._sent))
+
+
+def _magnitude(*gradients: Tensor) -> Tensor:
+    size = functools.reduce(ops.add, [ops.abs(backend.values.entries(g)) for g in gradients])
+    return backend.values.with_entries(gradients[0], ops.cast(size, gradients[0].dtype))

@@ -14,9 +14,9 @@ from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Part, Phase
 from keras_extgrad.protocol.hook import Participant, is_read_only, lend, optimizers_of, overrides
-from keras_extgrad.protocol.ledger import Ledger
-from keras_extgrad.step import loss_scale, parts
-from keras_extgrad.step.logs import FAILED, SKIPPED, HookLogs
+from keras_extgrad.protocol.ledger import Ledger, Refusal
+from keras_extgrad.step import assignments, loss_scale, parts
+from keras_extgrad.step.logs import SKIPPED, HookLogs, failure
 from keras_extgrad.step.pending import Pending, scaled
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.values import structure
@@ -59,10 +59,11 @@ def apply(plan: Plan, logs: HookLogs, pending: Pending) -> dict[str, Tensor]:
         [part for part in plan.participants if id(part) not in pending.idle],
         plan.optimizer,
         logs.update_state,
-        functools.partial(_optimize, plan),
+        functools.partial(_optimize, plan, plan.supplied or pending.is_chosen),
         functools.partial(backend.training.count, plan.network.counter),
     )
-    faults = backend.replicas.once(functools.partial(run, update, whole), pending.updates)
+    updates = pending.updates | assignments.due(pending.assignments)
+    faults = backend.replicas.once(functools.partial(run, update, whole), updates)
     _track(plan, whole.loss, pending.rows)
     return faults
 
@@ -93,7 +94,8 @@ def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[st
     if pending.from_outside:
         phase.check_finite(pending.weights, "A gradient given to `apply_gradients`")
     elif phase.skips_overflow and (pending.by_loss or plan.weight_hooks):
-        phase.check_finite(pending.weights, "")  # A hook could hide an overflow, as clipping does.
+        # A hook could hide an overflow, as clipping does.
+        phase.check_finite(list(pending.by_loss.values()) or pending.weights, "")
     gradients = _through_weight_hooks(plan, phase, _combine_losses(plan, phase, pending), weights)
     ledger = pending.ledger + phase.ledger
     gradients, finite = _for_optimizer(phase, gradients, weights, ledger)
@@ -109,8 +111,10 @@ def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[st
 
     def change() -> None:
         commit()
+        last = new_phase()
+        last.accumulation = _accumulation(update, gradients)
         update.optimize(gradients, weights, finite)
-        _when(finite, lambda: _update_hooks(update, new_phase(), ledger))
+        _when(finite, lambda: _update_hooks(update, last, ledger))
 
     if not faults:
         _when(agreed, change)
@@ -120,13 +124,25 @@ def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[st
     else:
         failed = ops.any(ops.stack(list(faults.values())) > 0)
         _when(ops.logical_not(failed), lambda: _when(agreed, change))
-        ledger.add("log", (0, SKIPPED, True), (ops.cast(failed, "float32"), ops.ones(())))
+        if not all(isinstance(message, Refusal) for message in faults):
+            ledger.add("log", (0, SKIPPED, True), (ops.cast(failed, "float32"), ops.ones(())))
         for message, fault in faults.items():
             count = ops.cast(fault > 0, "float32")
-            ledger.add("log", (0, FAILED + message, False), (count, ops.ones(())))
+            ledger.add("log", (0, failure(message), False), (count, ops.ones(())))
         spoilt = failed if spoilt is None else ops.logical_or(spoilt, failed)
     update.log(ledger.of("log"), spoilt)
     return faults
+
+
+def _accumulation(update: Update, gradients: Tensors) -> tuple[Tensor, int] | None:
+    """What `ctx.accumulation` gives, if the optimizer accumulates. It has not applied yet."""
+    counts = {w.gradient_accumulation_steps or 1: w for w in private.workers(update.optimizer)}
+    if (count := max(counts)) == 1:
+        return None
+    # An optimizer that gets no gradient counts no batch.
+    is_called = any(gradient is not None for gradient in gradients)
+    done = private.step_counter(counts[count]).value if is_called else update.plan.network.step()
+    return ops.cast(done, "int32") % count, count
 
 
 def _when(condition: Tensor, function: Callable[[], None]) -> None:
@@ -135,10 +151,8 @@ def _when(condition: Tensor, function: Callable[[], None]) -> None:
 
 
 def _combine_losses(plan: Plan, phase: Phase, pending: Pending) -> Tensors:
-    gradients, dense = pending.weights, backend.values.dense
-    for hook in plan.combiners if pending.by_loss else ():
-        if hook.at:
-            continue
+    gradients, dense, earlier = pending.weights, backend.values.dense, pending.combined_by
+    for hook in [hook for hook in plan.combiners if not hook.at and pending.by_loss]:
         ctx = phase.context(hook)
         by_loss = {
             name: [
@@ -147,14 +161,21 @@ def _combine_losses(plan: Plan, phase: Phase, pending: Pending) -> Tensors:
             ]
             for name, found in pending.by_loss.items()
         }
-        totals = [functools.reduce(autodiff.add, g) for g in zip(*by_loss.values(), strict=True)]
-        combined = copies.lend(hook.on_loss_gradients, by_loss, ctx)
-        if combined is not None:
-            combined = ctx.conform(combined, totals, "The list of weight gradients")
-            gradients = [
-                whole if new is None else autodiff.add(dense(whole) - total, new)
-                for whole, total, new in zip(gradients, totals, combined, strict=True)
-            ]
+        rest = by_loss.pop(None)
+        columns = zip(*by_loss.values(), strict=True)
+        like = [next((g for g in column if g is not None), None) for column in columns]
+        if (combined := copies.lend(hook.on_loss_gradients, by_loss, ctx)) is None:
+            continue
+        if earlier is not None:
+            raise ValueError(
+                f"Hook '{hook.name}' combines the losses, but '{earlier}' has combined them "
+                "already, and they cannot be told apart again. Keep one of the two."
+            )
+        combined, earlier = ctx.conform(combined, like, "The list of weight gradients"), hook.name
+        gradients = [
+            whole if new is None else autodiff.add(new, other)
+            for whole, new, other in zip(gradients, combined, rest, strict=True)
+        ]
     return gradients
 
 
@@ -226,14 +247,15 @@ def confirm(
 
 
 def _optimize(
-    plan: Plan, gradients: Tensors, weights: list[keras.Variable], finite: Tensor
+    plan: Plan, gaps: bool, gradients: Tensors, weights: list[keras.Variable], finite: Tensor
 ) -> None:
+    """`gaps` is whether a weight without a gradient is no surprise."""
     optimizer = plan.model.optimizer
-    if any(gradient is not None for gradient in gradients) or (weights and not plan.supplied):
+    if any(gradient is not None for gradient in gradients) or (weights and not gaps):
         training = backend.training
         with training.updating(optimizer, weights), training.knowing(optimizer, finite):
             jit = plan.network.jit_request is True and plan.model.jit_compile
-            training.optimize(optimizer, gradients, weights, gaps=plan.supplied, jit=jit)
+            training.optimize(optimizer, gradients, weights, gaps=gaps, jit=jit)
     elif not any(overrides(part, "on_update") for part in plan.participants):
         warnings.warn(
             f"Model '{plan.model.name}' does not have any trainable weights that a gradient "
@@ -261,5 +283,5 @@ def tell(participant: Participant, ledger: Ledger, phase: Phase) -> None:
 
 def _totals(participant: Participant, ledger: Ledger) -> dict[str, Nested]:
     gathered = {**ledger.of("total"), **ledger.of("list")}
-    own = {key: value for (owner, key), value in gathered.items() if owner == id(participant)}
+    own = {key: value for (owner, key, _), value in gathered.items() if owner == id(participant)}
     return structure.map_tensors(backend.values.here, own)

@@ -1,5 +1,6 @@
 """Holds back assignments to variables, so that a step can apply them once, or not at all."""
 
+import collections
 from collections.abc import Iterable
 
 import keras
@@ -21,6 +22,16 @@ def current(variable: keras.Variable) -> Tensor:
 def _lookup(scope: keras.StatelessScope | None, variable: keras.Variable) -> Tensor:
     value = None if scope is None else scope.get_current_value(variable)
     return private.stored_value(variable) if value is None else value
+
+
+def by_path(variables: Iterable[keras.Variable]) -> dict[str, keras.Variable]:
+    """Each variable under its path, with a number behind one that is taken."""
+    found, seen = {}, collections.Counter[str]()
+    for variable in variables:
+        count = seen[variable.path]
+        found[f"{variable.path}_{count}" if count else variable.path] = variable
+        seen[variable.path] += 1
+    return found
 
 
 def commit(updates: Updates) -> None:

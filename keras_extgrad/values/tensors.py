@@ -206,7 +206,7 @@ def match(value: Any, like: Nested, what: str, *, optional: bool = False) -> Nes
     elif hasattr(value, "shape") or is_nested_scalars(value):
         value = value.value if isinstance(value, keras.Variable) else value
         value = value if ops.is_tensor(value) else to_numpy(value)
-        if _compatible(value, like):
+        if compatible(value, like):
             return value
         raise ValueError(
             f"{what} has shape {tuple(value.shape)}, but needs shape {tuple(like.shape)}. "
@@ -230,7 +230,8 @@ def alike(value: Any, tensor: Tensor) -> bool:
     )
 
 
-def _compatible(value: Any, like: Any) -> bool:
+def compatible(value: Any, like: Any) -> bool:
+    """Whether two shapes agree as far as they are known."""
     if getattr(value.shape, "rank", 0) is None:
         return True
     return len(value.shape) == len(like.shape) and all(
@@ -246,4 +247,6 @@ def as_gradient(value: Any, like: Tensor) -> Tensor:
 
 
 def for_any_batch(specs: Nested) -> Nested:
-    return structure.map_present(lambda spec: reshaped(spec, (None, *spec.shape[1:])), specs)
+    return structure.map_present(
+        lambda s: reshaped(s, (None, *s.shape[1:]) if s.shape else ()), specs
+    )

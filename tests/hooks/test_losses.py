@@ -13,10 +13,10 @@ from tests.step.test_per_loss import PENALTY, X, branched, by_hand, of_trunk, sg
 HOOKS = {"UPGrad": kx.UPGrad, "PCGrad": kx.PCGrad, "MGDA": kx.MGDA, "CAGrad": kx.CAGrad}
 
 
-def combining(hook, count, size, **mode):
+def combining(hook, count, size, middle=lambda x: x, **mode):
     """A function that gives what `hook` makes of the rows of a matrix, as the losses' gradients."""
     x = keras.Input((1,))
-    shared = layers.Dense(size, use_bias=False, name="shared")(x)
+    shared = middle(layers.Dense(size, use_bias=False, name="shared")(x))
     model = kx.ExtGradModel(x, [layers.Identity()(shared) for _ in range(count)], hooks=hook)
     model.compile(keras.optimizers.SGD(1.0), [lambda y, out: ops.sum(y * out, -1)] * count, **mode)
 
@@ -114,6 +114,14 @@ def test_the_rounding_of_a_large_loss_does_not_drown_a_small_one(at):
     # bfloat16 holds each row exactly, but their sum only as the first.
     matrix = np.array([[4096.0, 4096, 4096], [1, 2, 3]])
     combine = combining([kx.MGDA(at=at), kx.Monitor(at="shared")], 2, 3)
+    assert combine(matrix) == pytest.approx(matrix[1], abs=1e-2)
+
+
+def test_nor_does_it_in_a_model_with_code_of_its_own_or_beside_another_hook():
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    matrix = np.array([[4096.0, 4096, 4096], [1, 2, 3]])
+    same = kx.Lambda(lambda grad, ctx: 1 * grad, at="shared")
+    combine = combining([same, kx.MGDA()], 2, 3, layers.Lambda(lambda x: x))
     assert combine(matrix) == pytest.approx(matrix[1], abs=1e-2)
 
 

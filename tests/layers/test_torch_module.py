@@ -234,3 +234,28 @@ def test_without_pytorch_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ImportError, match=r'pip install ".\[torch\]"'):
         kx.TorchModule(None)
+
+
+@pytest.mark.parametrize("alone", [False, True], ids=["between layers", "alone"])
+def test_the_modules_optimizer_accumulates_as_the_models_does(alone, tmp_path):
+    def make(**accumulation):
+        keras.utils.set_random_seed(0)
+        module = nn.Linear(3, 3)
+        net = around(kx.TorchModule(module, sgd(module)), 1)
+        net.layers[1].trainable = net.layers[-1].trainable = not alone
+        model = kx.ExtGradModel(net)
+        model.compile(keras.optimizers.SGD(0.1, **accumulation), "mse")
+        return model
+
+    whole, model = make(), make(gradient_accumulation_steps=2)
+    halves = list(zip(np.split(X, 2), np.split(Y, 2), strict=True))
+    for index in range(4):
+        model.train_on_batch(*halves[index % 2])
+        if index == 2:  # It resumes in the middle of two batches.
+            model.save_weights(tmp_path / "model.weights.h5")
+            (model := make(gradient_accumulation_steps=2)).load_weights(
+                tmp_path / "model.weights.h5"
+            )
+    whole.fit(X, Y, epochs=2, shuffle=False, verbose=0)
+    for found, expected in zip(model.get_weights(), whole.get_weights(), strict=True):
+        assert_allclose(found, expected, atol=1e-6)

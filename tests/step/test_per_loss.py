@@ -138,7 +138,7 @@ def test_a_derivative_that_adds_a_gradient_adds_it_once_for_all_losses(kind, at)
     assert_close(trained(kx.ExtGradModel, hooks=Sum(at=at)), trained(keras.Model))
 
 
-@pytest.mark.parametrize(("combines", "passes"), [(False, 1), (True, 3)])
+@pytest.mark.parametrize(("combines", "passes"), [(False, 1), (True, 4)])
 def test_only_a_hook_that_combines_losses_costs_more_passes_and_they_accumulate_once(
     combines, passes
 ):
@@ -160,3 +160,126 @@ def test_only_a_hook_that_combines_losses_costs_more_passes_and_they_accumulate_
 def test_per_loss_gradients_without_a_loss_get_a_clear_error():
     with pytest.raises(ValueError, match="needs `y` and a compiled loss"):
         kx.ExtGradModel(mlp(2)).gradients(X, per_loss=True)
+
+
+def moved(model, labels):
+    before = model.get_weights()
+    model.train_on_batch(X, labels)
+    return [old - new for old, new in zip(before, model.get_weights(), strict=True)]
+
+
+def equal_tasks(hooks, count=3, kind=kx.ExtGradModel, middle=layers.Identity, **mode):
+    """The step of the lowest layer, for equal tasks. Their mean is what one of them gives."""
+    keras.utils.set_random_seed(0)
+    x = keras.Input((3,))
+    shared = layers.Dense(4, "tanh", name="shared")(middle()(layers.Dense(4, name="low")(x)))
+    outputs = [layers.Dense(1, kernel_initializer="ones")(shared) for _ in range(count)]
+    model = kind(x, outputs, hooks=hooks)
+    model.compile(keras.optimizers.SGD(1.0), ["mse"] * count, **mode)
+    return moved(model, [5 * X[:, :1]] * count)[:2]
+
+
+OTHERS = {
+    "clip": lambda: kx.Clip(norm=0.1, at="shared"),
+    "noise": lambda: kx.Noise(1.0, seed=0, at="shared"),
+    "add": lambda: kx.Supply(lambda h, ctx: h, at="shared", mode="add"),
+    "replace": lambda: kx.Supply(lambda h, ctx: h, at="shared"),
+    "normalise": lambda: kx.Lambda(lambda grad, ctx: grad / ops.norm(grad), at="shared"),
+}
+
+
+@pytest.mark.parametrize("at", [None, "low"])
+@pytest.mark.parametrize("other", OTHERS)
+def test_beside_another_hook_equal_tasks_give_the_step_of_one(other, at):
+    found = equal_tasks([OTHERS[other](), kx.UPGrad(at=at)], run_eagerly=at is None)
+    assert_close(found, equal_tasks([OTHERS[other]()], 1, run_eagerly=True), 1e-3)
+
+
+def test_what_a_derivative_adds_is_added_once_to_the_combined_gradient(mode):
+    found = equal_tasks([kx.UPGrad()], middle=Pushed, **mode)
+    assert_close(found, equal_tasks([], 1, middle=Pushed, run_eagerly=True), 1e-3)
+
+
+def test_direct_feedback_reaches_a_head_from_the_other_loss_too():
+    def step(*hooks):
+        keras.utils.set_random_seed(0)
+        x = keras.Input((3,))
+        trunk = layers.Dense(2)(x)
+        outputs = [layers.Dense(1)(layers.Dense(2, name=name)(trunk)) for name in "ab"]
+        model = kx.ExtGradModel(x, outputs, hooks=[kx.DirectFeedback(0, at=["a", "b"]), *hooks])
+        model.compile("sgd", ["mse", "mse"], run_eagerly=True)
+        return moved(model, [*targets().values()])
+
+    assert_close(step(Sum()), step(), 1e-4)
+
+
+@pytest.mark.parametrize("at", [None, "shared"])
+def test_each_loss_has_the_factor_that_compute_loss_gives_it_and_other_terms_count_once(at):
+    class Averaged(kx.ExtGradModel):
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            own = ops.mean(keras.tree.flatten(y_pred)[0] ** 2)
+            return super().compute_loss(x, y, y_pred, sample_weight, training) / 3 + own
+
+    found = equal_tasks([kx.UPGrad(at=at)], kind=Averaged)
+    assert_close(found, equal_tasks([], 1, Averaged, run_eagerly=True), 1e-3)
+
+
+def siamese(*hooks, in_series=False, **mode):
+    inputs, encoder = [keras.Input((1,)), keras.Input((1,))], unit("enc")
+    codes = [encoder(encoder(x) if in_series else x) for x in inputs]
+    model = kx.ExtGradModel(inputs, [unit(f"h{i}")(c) for i, c in enumerate(codes)], hooks=hooks)
+    model.compile(keras.optimizers.SGD(0.1), ["mse", "mse"], **mode)
+    model.train_on_batch([np.ones((1, 1))] * 2, [np.zeros((1, 1))] * 2)
+    return encoder.kernel
+
+
+def unit(name):
+    return layers.Dense(1, use_bias=False, kernel_initializer="ones", name=name)
+
+
+def test_the_calls_of_a_site_are_combined_as_one_vector(mode):
+    # The losses' gradients are (2, 0) and (0, 2), whose shortest mixture is (1, 1).
+    assert_close(siamese(kx.MGDA(at="enc"), **mode), np.array([[0.8]]), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("train", "message"),
+    [
+        (lambda: siamese(kx.MGDA(at="enc"), in_series=True), "by way of another call"),
+        (lambda: equal_tasks([kx.UPGrad(at=["low", "shared"])]), "at another site"),
+        (lambda: equal_tasks([kx.UPGrad(at="shared"), kx.MGDA()]), "has combined them already"),
+        (lambda: equal_tasks([kx.UPGrad(), kx.MGDA()]), "has combined them already"),
+    ],
+)
+def test_losses_that_are_combined_already_are_refused(train, message):
+    with pytest.raises(ValueError, match=message):
+        train()
+
+
+def test_a_hook_may_read_the_losses_gradients_beside_one_that_combines_them():
+    class Reading(kx.GradientHook):
+        def on_loss_gradients(self, grads, ctx):
+            return None
+
+    found = equal_tasks([Reading(at="shared"), kx.UPGrad(at="low"), Reading()], run_eagerly=True)
+    assert_close(found, equal_tasks([], 1, run_eagerly=True), 1e-3)
+
+
+def assigned(grads):
+    grads.weights[0] = 2 * grads.weights[0]
+    return grads
+
+
+@pytest.mark.parametrize(
+    "edit", [assigned, lambda grads: grads.weights, lambda g: g.replace(weights=g.weights)]
+)
+def test_edited_gradients_are_refused_unless_the_step_is_paused(edit):
+    model = branched(kx.UPGrad(), run_eagerly=True)
+    weights = model.get_weights()
+    with pytest.raises(ValueError, match=r"combine.*`kx.paused\(\)`"):
+        model.apply_gradients(edit(model.gradients(X, targets())))
+    assert_close(model.get_weights(), weights, 0)
+    with kx.paused():
+        model.apply_gradients(model.gradients(X, targets()).weights)
+    total = sum(gradient for _, gradient, _ in by_hand(weights).values())
+    assert_close(model.get_weights(), sgd_step(weights, of_trunk(total)))

@@ -166,6 +166,9 @@ class Autodiff(interface.Autodiff):
     def rewound(self, held: state.Values, direct: Sequence[keras.Variable]) -> state.Scope:
         return scopes.Rewound(held, direct)
 
+    def postponing(self, model: keras.Model) -> AbstractContextManager[state.Updates]:
+        return scopes.postponing(model)
+
     def find_sources(self, function: Callable[[], Nested]) -> tuple[Nested, Tensors]:
         return operations.find_sources(function)
 

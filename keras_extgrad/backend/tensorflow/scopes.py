@@ -1,7 +1,10 @@
 """Scopes for a backend whose variables are objects that graphs and tapes know by identity."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -46,7 +49,40 @@ class ForwardScope(interface.ForwardScope):
                 "also assigns it outside or recomputes it. Assign it outside the control flow, "
                 "with `keras.ops.where` to choose the value."
             )
+        _assigned_apart[id(variable)] = variable
+        _note_before.get()(variable)
         stored.assign(value)
+
+
+# The variables that a pass has assigned at once. A `tf.function` does so again without its Python.
+_assigned_apart = weakref.WeakValueDictionary[int, keras.Variable]()
+
+_note_before = contextvars.ContextVar[Callable[[keras.Variable], None]](
+    "note_before", default=lambda variable: None
+)
+
+
+@contextlib.contextmanager
+def postponing(model: keras.Model) -> Iterator[state.Updates]:
+    """Puts back what a `ForwardScope` had to assign at once, inside `tf.cond` and its like."""
+    outer, before, updates = graph.current(), state.Updates(), state.Updates()
+
+    def note(variable: keras.Variable) -> None:
+        if id(variable) not in before and not private.symbolic():
+            with graph.entering(outer):  # The control flow is added to that graph after this.
+                before[id(variable)] = variable, tf.identity(private.stored_value(variable))
+
+    for variable in model.variables if _assigned_apart else ():
+        if id(variable) in _assigned_apart:
+            note(variable)
+    token = _note_before.set(note)
+    try:
+        yield updates
+    finally:
+        _note_before.reset(token)
+        for key, (variable, value) in before.items():
+            updates[key] = variable, tf.identity(private.stored_value(variable))
+            private.stored_value(variable).assign(value)
 
 
 class Rewound(state.Rewound):

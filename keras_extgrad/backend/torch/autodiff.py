@@ -14,7 +14,7 @@ from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import interface
-from . import nodes, randomness
+from . import nodes, outside, randomness
 
 
 def _leaves(results: Tensors, stop: interface.Backward | None = None) -> Tensors:
@@ -55,6 +55,11 @@ class _FirstPass(interface.FirstPass):
     def __init__(self, subject: str, layer: keras.Layer) -> None:
         super().__init__(subject, layer)
         self._draws = randomness.Draws(subject)
+        self._autocast = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in {"cpu", torch.device(private.torch_device()).type}
+            if torch.amp.is_autocast_available(kind)
+        ]
         # A wrapped module keeps its statistics in buffers, which Keras knows nothing of.
         self._places = [
             (part, name)
@@ -89,6 +94,9 @@ class _FirstPass(interface.FirstPass):
             for place, key in zip(self._places, self._ids, strict=True):
                 stack.callback(setattr, *place, getattr(*place))
                 setattr(*place, earlier[key])
+            for kind, dtype, is_enabled in self._autocast:
+                if is_enabled or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, is_enabled))
             with self._draws.repeating():
                 yield
 
@@ -222,6 +230,12 @@ class Autodiff(interface.Autodiff):
 
     def random_state(self) -> Callable[[], AbstractContextManager[Any]]:
         return randomness.random_state()
+
+    def withholding(self, model: keras.Model) -> AbstractContextManager[list[Any]]:
+        return outside.withheld(_modules_in(model))
+
+    def commit(self, changes: list[Any]) -> None:
+        outside.commit(changes)
 
     def generator_position(self) -> Any:
         return [state.cpu().numpy().tobytes() for state in randomness.states().values()]

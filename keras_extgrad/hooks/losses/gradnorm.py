@@ -47,7 +47,7 @@ class GradNorm(CombineLosses):
 
     def factors(self, gramian: Tensor, ctx: Context) -> Tensor:
         weights = ops.copy(self.loss_weights[: len(ctx.losses)])
-        ctx.accumulate("squares", ops.diagonal(gramian))
+        ctx.accumulate("squares", ops.diagonal(gramian), degree=2)
         ctx.log(list(ctx.losses), weights)
         return weights
 

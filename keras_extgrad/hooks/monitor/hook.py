@@ -15,12 +15,16 @@ from keras_extgrad.hooks.monitor.steps import Steps
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, read_only
 from keras_extgrad.protocol.sites import input_of
-from keras_extgrad.values.counts import check_counts
+from keras_extgrad.values import state
+from keras_extgrad.values.arguments import check_counts
 from keras_extgrad.values.structure import present
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 ALWAYS = ("norm", "zeros", "nonfinite")
 OPTIONAL = ("dead", "activation_rms", "update_ratio")
+
+# Of a gradient's measures, only the norm grows with it.
+_DEGREES = (1, 0, 0, 0)
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -91,28 +95,22 @@ class Monitor(GradientHook):
     def on_gradient(self, grad: Nested, ctx: Context) -> None:
         record, name = self._record, str(ctx.name)
         record.arrivals.setdefault(name, len(record.arrivals))
-        ctx.collect(f"gradient {name}", backend.values.measure(present(grad)))
+        ctx.collect(f"gradient {name}", backend.values.measure(present(grad)), degree=_DEGREES)
         if name in record.layer_of or not (self.stop_on_nonfinite or record.asked):
             return
         pairs = zip(*map(keras.tree.flatten, (grad, ctx.output)), strict=True)
         values = [value for leaf, value in pairs if leaf is not None]
         if self.stop_on_nonfinite or "activation_rms" in record.asked:
-            ctx.collect(f"activation {name}", backend.values.measure(values))
+            ctx.collect(f"activation {name}", backend.values.measure(values), degree=0)
         for index, value in enumerate(values) if "dead" in record.asked else ():
             if (active := statistics.active_units(value)) is not None:
-                ctx.accumulate(f"active {index},{active.shape[0]} {name}", active)
+                ctx.accumulate(f"active {index},{active.shape[0]} {name}", active, degree=0)
 
     @read_only
     def on_weight_gradients(
         self, grads: Tensors, weights: list[keras.Variable], ctx: Context
     ) -> None:
-        seen: collections.Counter[str] = collections.Counter()
-        named = self._record.weights = {}
-        for weight in weights:
-            named[f"{weight.path}_{seen[weight.path]}" if seen[weight.path] else weight.path] = (
-                weight
-            )
-            seen[weight.path] += 1
+        self._record.weights = state.by_path(weights)
         if not weights:
             return
         ctx.accumulate("weight gradients", backend.values.measure(grads))
@@ -134,7 +132,7 @@ class Monitor(GradientHook):
         if not shown.names:
             return
         norm, zeros, nonfinite, size = ops.unstack(shown.rows, axis=1)
-        columns = ops.stack([norm, ops.divide_no_nan(zeros, size), nonfinite], axis=1)
+        columns = ops.stack([ops.abs(norm), ops.divide_no_nan(zeros, size), nonfinite], axis=1)
         logged = [([f"{n}/{s}" for n in shown.names for s in ALWAYS], ops.reshape(columns, (-1,)))]
         if "activation_rms" in record.asked and activations.names:
             rms = ops.divide_no_nan(activations[NORM], ops.sqrt(activations[SIZE]))

@@ -1,0 +1,37 @@
+"""Tells the weights that a hook has made, and which train, from those that it only refers to."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from keras_extgrad import private
+
+# The name scope in which a hook makes its variables. Only a path tells where a variable was made.
+SCOPE = "extgrad_hook"
+
+
+@contextlib.contextmanager
+def making(hook: Any) -> Iterator[None]:
+    """A context that notes which variables `hook` makes, itself or in its layers."""
+    try:
+        with keras.name_scope(SCOPE, override_parent=""):
+            yield
+    finally:
+        for variable in hook.variables if private.is_initialized(hook) else ():
+            if variable.path.startswith(f"{SCOPE}/"):
+                hook._made.add(id(variable))
+                private.set_path(variable, variable.path.removeprefix(f"{SCOPE}/"))
+
+
+def has_unbuilt_layers(hook: keras.Layer) -> bool:
+    return not all(layer.built for layer in private.sublayers(hook, recursive=True))
+
+
+def made_by(hook: Any) -> list[keras.Variable]:
+    """The trainable weights that `hook` has made, less those of any layer that it was handed."""
+    made = [weight for weight in hook.trainable_weights if id(weight) in hook._made]
+    given = keras.tree.flatten([hook._arguments.named, hook._arguments.positional]) if made else []
+    handed = {id(w) for layer in given if isinstance(layer, keras.Layer) for w in layer.weights}
+    return [weight for weight in made if id(weight) not in handed]
