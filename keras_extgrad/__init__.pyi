@@ -1,3 +1,5 @@
+import contextlib
+
 from . import explain as explain
 from . import split as split
 from .check.gradcheck import gradcheck as gradcheck
@@ -41,3 +43,5 @@ from .stages.partition import partition as partition
 from .stages.stage import Stage as Stage
 from .step.interception import paused as paused
 from .step.taps import tap as tap
+
+def _naming_versions() -> contextlib.AbstractContextManager[None]: ...

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from keras_extgrad import _naming_versions  # type: ignore[attr-defined]
+from keras_extgrad import _naming_versions
 
 with _naming_versions():
     # `torch.backends` has no setter for all of oneDNN: the one by that name sets the root.

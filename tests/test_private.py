@@ -102,8 +102,9 @@ fails(lambda: kx.ExtGradModel, *words, "keras.src.saving")
 sys.modules["keras.src.saving"] = saving
 
 adapter = vars(data_adapters).pop("get_data_adapter")
-for use in (lambda: exec("from keras_extgrad import ExtGradModel"), lambda: kx.explain, load):
-    fails(use, *words, "get_data_adapter")
+for line in ("from keras_extgrad import ExtGradModel", "import keras_extgrad.explain", "load()"):
+    fails(lambda: exec(line), *words, "get_data_adapter")
+fails(lambda: kx.split.Remote, *words)
 data_adapters.get_data_adapter = adapter
 
 torch.__version__ = "2.8.0"

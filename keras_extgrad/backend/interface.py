@@ -358,6 +358,9 @@ class Compiler:
     # Whether `compile` does anything.
     compiles = False
 
+    # Whether `vectorize` is fast outside compiled code too.
+    vectorizes = False
+
     # Whether a trace takes a variable for a constant, unless a stateless scope gives its value.
     freezes_variables = False
 
@@ -436,6 +439,10 @@ class Compiler:
         indices = ops.arange(len(batch[0]), dtype="int32")
         results = [function(row, index) for index, *row in zip(indices, *batch, strict=True)]
         return [ops.stack(list(column)) for column in zip(*results, strict=True)]
+
+    def vectorize(self, function: Callable[[Tensors], Tensors], batch: Tensors) -> Tensors:
+        """`map_rows` without the index, in the fastest form. Not all code can run in that."""
+        return self.map_rows(lambda row, _: function(row), batch)
 
     def can_raise(self) -> bool:
         """Whether the code being run or traced can stop with an error."""

@@ -11,13 +11,16 @@ Every method runs in inference mode, changes nothing, and returns NumPy arrays. 
 - `batch_size`: The most rows that go through the model at once.
 """
 
-from keras_extgrad.explain.methods import (
-    grad_cam,
-    guided_backprop,
-    integrated_gradients,
-    saliency,
-    smoothgrad,
-)
-from keras_extgrad.explain.pictures import plot
+from keras_extgrad import _naming_versions
+
+with _naming_versions():
+    from keras_extgrad.explain.methods import (
+        grad_cam,
+        guided_backprop,
+        integrated_gradients,
+        saliency,
+        smoothgrad,
+    )
+    from keras_extgrad.explain.pictures import plot
 
 __all__ = ["grad_cam", "guided_backprop", "integrated_gradients", "plot", "saliency", "smoothgrad"]

@@ -4,7 +4,6 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import keras
@@ -351,12 +350,11 @@ class ExtGradModel(Wrapper):
             `Gradients` whose `inputs`, `at`, `activations` and `output` are NumPy arrays.
         """
 
-        def of_rows(batch: run.Data) -> Gradients:
-            request = self._request("predict_gradients", batch, False, at, loss)
-            return run.gradients(replace(request, by_row=True), self._traces, weights=False)
+        def request_for(batch: run.Data) -> run.Request:
+            return self._request("predict_gradients", batch, False, at, loss)
 
         adapter = private.data_adapter(data, y, sample_weight, batch_size, steps)
-        return predicting.gather(self, of_rows, adapter, steps=steps, verbose=verbose)
+        return predicting.predict(request_for, self._traces, adapter, steps=steps, verbose=verbose)
 
     @backend.compiler.plain
     def apply_gradients(self, grads: Gradients | Sequence[Any]) -> None:

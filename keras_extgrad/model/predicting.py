@@ -38,37 +38,14 @@ def predict(
     steps: int | None,
     verbose: int | str,
 ) -> Gradients:
-    return _gather(_Passes(request_for, traces).over, adapter, steps, verbose)
-
-
-def gather(
-    model: keras.Model,
-    of_rows: Callable[[Data], Gradients],
-    adapter: Any,
-    *,
-    steps: int | None,
-    verbose: int | str,
-) -> Gradients:
-    """`predict` for a caller that does not show its request. Only the third way is open then."""
-
-    def over(batch: Data) -> list[Found]:
-        found = (_found(of_rows(_row(batch, i)), 1) for i in range(tensors.rows(batch[0])))
-        return [structure.map_present(_array, one) for one in found]
-
-    return _gather(over, adapter, steps, verbose)
-
-
-def _gather(
-    over: Callable[[Data], list[Found]], adapter: Any, steps: int | None, verbose: int | str
-) -> Gradients:
     """Runs through the batches of one of Keras's data adapters."""
     count = min(filter(None, (steps, adapter.num_batches)), default=None)
     bar = keras.utils.Progbar(count, verbose=1 if verbose == "auto" else verbose)
-    found, done = _Rows(), 0
+    passes, found, done = _Passes(request_for, traces), _Rows(), 0
     adapter.on_epoch_begin()
     try:
         for batch in itertools.islice(adapter.get_numpy_iterator(), steps):
-            for part in over(keras.utils.unpack_x_y_sample_weight(batch)):
+            for part in passes.over(keras.utils.unpack_x_y_sample_weight(batch)):
                 found.append(part)
             bar.update(done := done + 1, finalize=False)
     finally:
@@ -111,7 +88,7 @@ class _Passes:
         return found
 
     def _mapped(self, request: Request) -> Found:
-        if compiled.in_place(request.plan):
+        if compiled.in_place(request.plan) or (request.in_place and backend.compiler.vectorizes):
             found, faults = _of_each_row(request)
         else:
             traces = self._own_traces if request.in_place else self._traces
@@ -138,7 +115,7 @@ def _of_each_row(request: Request) -> tuple[Found, dict[str, Tensor]]:
         nesting.append(nested)
         return leaves
 
-    leaves = backend.compiler.map_rows(lambda row, _: of_row(row), batch)
+    leaves = backend.compiler.vectorize(of_row, batch)
     return structure.unflatten(nesting[0], leaves)
 
 

@@ -4,6 +4,8 @@ import importlib.util
 
 import lazy_loader
 
+from keras_extgrad import _naming_versions
+
 # The names load on first use, so that a PyTorch server imports neither Keras nor TensorFlow.
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
@@ -20,4 +22,5 @@ def _require_extra() -> None:
 def __getattr__(name: str) -> object:
     if name in __all__:
         _require_extra()
-    return _load(name)
+    with _naming_versions():
+        return _load(name)

@@ -71,6 +71,15 @@ class Own(layers.Dense):
     pass
 
 
+def test_a_layer_of_ones_own_is_not_called_for_each_row():
+    calls = []
+    model = doubling(layers.Lambda(lambda x: calls.append(x.shape) or x))
+    gradients(model, 8)
+    calls.clear()
+    assert_close(gradients(model, 8), 8 * X)
+    assert len(calls) <= 1
+
+
 def test_rows_that_run_apart_keep_their_structure_sites_masks_and_weights():
     def found(dense):
         keras.utils.set_random_seed(0)

@@ -56,7 +56,7 @@ _UNCOMPILED = ("BatchTrace", "EvalTrace", "JaxprTrace", "JVPTrace", "LinearizeTr
 
 
 class Compiler(interface.Compiler):
-    compiles = freezes_variables = True
+    compiles = freezes_variables = vectorizes = True
     tries_cells = False
 
     def compile(self, function: Callable[..., Nested]) -> Callable[..., Nested]:

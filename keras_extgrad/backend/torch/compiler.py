@@ -3,13 +3,15 @@
 Dynamo cannot follow the scope of a forward pass: it has been seen to lose an added loss there.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch._functorch.eager_transforms import enable_inplace_requires_grad
 
 from keras_extgrad import private
-from keras_extgrad.values.types import Tensor
+from keras_extgrad.values.types import Tensor, Tensors
 
 from .. import interface
 from .nodes import transform_level
@@ -24,10 +26,23 @@ class _StepTable(interface.StepTable):
 
 
 class Compiler(interface.Compiler):
+    vectorizes = True
+
     def opaque(self, function: _Function) -> _Function:
         return torch.compiler.disable(function)
 
     plain = opaque
+
+    def vectorize(self, function: Callable[[Tensors], Tensors], batch: Tensors) -> Tensors:
+        # `vmap` alone records no graph for the passes in `function`. `grad` is there to record one.
+        def recording(unused: Tensor, row: Tensors) -> tuple[Tensor, Tensors]:
+            with enable_inplace_requires_grad(True):
+                return unused, function(row)
+
+        mapped = torch.func.vmap(torch.func.grad(recording, has_aux=True), in_dims=(None, 0))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            return mapped(torch.zeros(()), batch)[1]
 
     def step_table(self, rows: int, columns: int) -> interface.StepTable:
         with private.isolated():
