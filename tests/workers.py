@@ -12,7 +12,6 @@ from keras import layers, ops
 import keras_extgrad as kx
 from tests.backend.test_distribute import FIT, WEIGHTS, Tally, X, Y, hooked, squared_error, tally
 from tests.oracles import normal, state_of
-from tests.shortcuts import on_a_roomy_stack
 
 
 class Rows(kx.GradientHook):
@@ -81,5 +80,5 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1]) / str(strategy.cluster_resolver.task_id)
     folder.mkdir()
     with strategy.scope():
-        results = on_a_roomy_stack(lambda: {name: run(name, folder) for name in JOBS})
+        results = {name: run(name, folder) for name in JOBS}
     (folder / "results").write_bytes(pickle.dumps(results))

@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -218,13 +217,12 @@ class GradientHook(Participant, keras.Layer):
 
     def add_loss(self, loss: Tensor) -> None:
         """Adds a penalty to the model's loss. Only `on_activation` is early enough for that."""
-        if _in_forward_pass.get():
-            return super().add_loss(loss)
-        warnings.warn(
-            f"Hook '{self.name}' calls `add_loss` outside `on_activation`, where it is too late "
-            "to count. Add it there, or add its gradient to `grad`.",
-            stacklevel=2,
-        )
+        if not _in_forward_pass.get():
+            raise ValueError(
+                f"Hook '{self.name}' calls `add_loss` outside `on_activation`, where it is too "
+                "late to count. Add it there, or add its gradient to `grad`."
+            )
+        super().add_loss(loss)
 
     @property
     def weights(self) -> list[keras.Variable]:

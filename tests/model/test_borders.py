@@ -76,12 +76,12 @@ def test_a_loss_that_a_hook_adds_counts(at, stages, parts):
     assert_close(*results)
 
 
-def test_a_loss_that_a_hook_adds_too_late_gives_a_warning():
+def test_a_loss_that_a_hook_adds_too_late_is_refused():
     class Late(kx.GradientHook):
         def on_gradient(self, grad, ctx):
             self.add_loss(ops.sum(grad))
 
-    with pytest.warns(UserWarning, match=r"'late' calls `add_loss` outside `on_activation`"):
+    with pytest.raises(ValueError, match=r"'late' calls `add_loss` outside `on_activation`"):
         after_steps(kx.ExtGradModel(mlp(2), hooks=Late(name="late")), X, Y, 1, **EAGER)
 
 
