@@ -1,0 +1,34 @@
+"""The cases that the package must refuse. It may refuse no other."""
+
+from itertools import permutations
+
+from tests.support import supports
+
+
+def expected_refusals(case):
+    """For each rule that the case breaks, a pattern for the error's message."""
+    rules = [*_combiners(case), *_example_norms(case), *_attached(case)]
+    return [pattern for is_broken, pattern in rules if is_broken]
+
+
+def _combiners(case):
+    sites = [hook.at[0] for hook in case.combiners if hook.at]
+    at_weights = len(sites) < len(case.combiners)
+    yield any(site in case.below(site) for site in sites), "feeds"
+    yield any(lower in case.below(upper) for lower, upper in permutations(sites, 2)), "feeds"
+    yield at_weights and len(case.combiners) > 1, "combine"
+    yield at_weights and case.driver in ("edited", "list"), "combine"
+
+
+def _example_norms(case):
+    if case.has("example_norms"):
+        yield "norm" in case.layers, "mix|BatchNormalization"
+        yield case.has("clip_norm", "host_lambda") or case.combiners, "example"
+        yield case.driver in ("record", "recompute", "sum_of_chunks"), "record"
+
+
+def _attached(case):
+    if case.driver.startswith("attached"):
+        yield case.has("example_norms", "supply_labels") or case.combiners, "ExtGradModel"
+        yield case.has("own_head"), "ExtGradModel"
+        yield case.has("centre") and not supports("attached-state"), "on_update"
