@@ -21,7 +21,8 @@ LEARNERS = ["own_head", "teacher", "borrowed_head"]
 HIDDEN_ONLY = ["noise", "feedback", "centre", "penalty", *LEARNERS]
 HOOKS = [*ANYWHERE, *HIDDEN_ONLY, "weight_gradients", "example_norms", *COMBINERS]
 
-BY_HAND = ["gradients", "record", "recompute", "mean_of_chunks", "sum_of_chunks", "edited", "list"]
+RECORDING = ["record", "recompute", "sum_of_chunks"]
+BY_HAND = ["gradients", "mean_of_chunks", "edited", "list", *RECORDING]
 DRIVERS = ["fit", "micro_batches", "attached_fit", "attached_loop", *BY_HAND]
 
 
@@ -115,10 +116,13 @@ class Case:
 
     def _draw_hook(self):
         pick, chance = self._random.choice, self._chance
-        # A combiner changes what every other hook means, so it gets the most draws.
-        is_attached = self.driver.startswith("attached")
-        kind = pick(COMBINERS if chance(0.2) and not (is_attached or self.combiners) else HOOKS)
-        kind = "example_norms" if chance(0.03) else kind
+        kind = pick(HOOKS)
+        # These change what every other hook means, so they get more draws where they can run.
+        if not (self.driver.startswith("attached") or self.has("example_norms", *COMBINERS)):
+            if chance(0.2):
+                kind = pick(COMBINERS)
+            elif chance(0.15) and "norm" not in self.layers and self.driver not in RECORDING:
+                kind = "example_norms"
         hidden = [name for name in self.layers if name not in self.heads]
         if kind in COMBINERS:
             shared = [n for n in hidden if all(n in self.below(head) for head in self.heads)]

@@ -2,6 +2,7 @@
 
 from itertools import permutations
 
+from tests.reference.cases import RECORDING
 from tests.support import supports
 
 
@@ -24,7 +25,7 @@ def _example_norms(case):
     if case.has("example_norms"):
         yield "norm" in case.layers, "mix|BatchNormalization"
         yield case.has("clip_norm", "host_lambda") or case.combiners, "example"
-        yield case.driver in ("record", "recompute", "sum_of_chunks"), "record"
+        yield case.driver in RECORDING, "record"
 
 
 def _attached(case):
