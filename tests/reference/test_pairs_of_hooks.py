@@ -17,9 +17,10 @@ from tests.reference.plain.training import Training
 from tests.reference.refusals import expected_refusals
 from tests.support import BACKEND
 
-QUICK = range(110 if BACKEND == "torch" else 11)
-END = 600 if BACKEND == "torch" else 100
-LONG = range(*map(int, os.environ.get("FUZZ_SEEDS", f"{len(QUICK)}:{END}").split(":")))
+# Where each case has to be compiled, there is time for about one of each driver.
+QUICK = range(110) if BACKEND == "torch" else [8, 11, 18, 20, 22, 23, 24, 27, 36, 39, 43, 59]
+LONG = os.environ.get("FUZZ_SEEDS", "0:600" if BACKEND == "torch" else "0:100")
+LONG = [seed for seed in range(*map(int, LONG.split(":"))) if seed not in QUICK]
 
 
 def values_of(net, hooks):
