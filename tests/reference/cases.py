@@ -147,8 +147,17 @@ class Case:
             return False
         if hook.kind in COMBINERS and hook.at and any(hook.at == c.at for c in self.combiners):
             return False
+        if self._feeds_back_across_losses([*self.hooks, hook]):
+            return False
         sees_one_part = hook.kind in ("clip_norm", "noise") or (hook.kind in COMBINERS and hook.at)
         return not (sees_one_part and self.micro_batches > 1)
+
+    def _feeds_back_across_losses(self, hooks):
+        """True if a combiner must decide whether a loss reaches a weight by feedback alone."""
+        sites = [site.lstrip("<") for hook in hooks if hook.kind == "feedback" for site in hook.at]
+        fed = {layer for site in sites for layer in (site, *self.below(site))}
+        at_weights = any(hook.kind in COMBINERS and not hook.at for hook in hooks)
+        return at_weights and not all(fed <= self.below(head) for head in self.heads)
 
     @property
     def combiners(self):

@@ -15,8 +15,11 @@ def expected_refusals(case):
 def _combiners(case):
     sites = [hook.at[0] for hook in case.combiners if hook.at]
     at_weights = len(sites) < len(case.combiners)
-    yield any(site in case.below(site) for site in sites), "feeds"
-    yield any(lower in case.below(upper) for lower, upper in permutations(sites, 2)), "feeds"
+    yield any(site in case.below(site) for site in sites), "combined already"
+    yield (
+        any(lower in case.below(upper) for lower, upper in permutations(sites, 2)),
+        "combined already",
+    )
     yield at_weights and len(case.combiners) > 1, "combine"
     yield at_weights and case.driver in ("edited", "list"), "combine"
 

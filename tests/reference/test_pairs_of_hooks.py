@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.oracles import array
-from tests.reference.cases import Case
+from tests.reference.cases import RECORDING, Case
 from tests.reference.drivers import train
 from tests.reference.hooks import draws_of, make_hook, state_of
 from tests.reference.network import make_network, variables_of
@@ -41,7 +41,11 @@ def test_hooks_train_as_in_the_reference_or_are_refused(seed):
     if refusals := expected_refusals(case):
         with pytest.raises(ValueError, match="|".join(refusals)):
             train(case, net, hooks)
-        assert [k for k, v in values_of(net, hooks).items() if (v != start[k]).any()] == []
+        changed = [k for k, v in values_of(net, hooks).items() if (v != start[k]).any()]
+        # `record` and a step of the user's move the statistics at once, in their forward pass.
+        if case.driver in RECORDING or case.driver.startswith("attached"):
+            changed = [name for name in changed if "moving" not in name]
+        assert changed == []
         return
 
     train(case, net, hooks)

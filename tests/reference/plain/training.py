@@ -124,10 +124,8 @@ class Training:
         return grads
 
     def count_losses(self, name):
-        """How many losses reach a weight: through the layers, or by way of `DirectFeedback`."""
-        layer = name.split("/")[0]
-        pairs = zip(self.case.heads, self.losses, strict=True)
-        return sum(layer in self.case.below(head) or bool(g[name].any()) for head, g in pairs)
+        """How many losses reach a weight through the layers above it."""
+        return sum(name.split("/")[0] in self.case.below(head) for head in self.case.heads)
 
     def hook_weight_gradients(self, grads):
         for hook in self.case.hooks:
