@@ -20,14 +20,14 @@ def _combiners(case):
         any(lower in case.below(upper) for lower, upper in permutations(sites, 2)),
         "combined already",
     )
-    yield at_weights and len(case.combiners) > 1, "combine"
-    yield at_weights and case.driver in ("edited", "list"), "combine"
+    yield at_weights and len(case.combiners) > 1, "combined them already"
+    yield at_weights and case.driver in ("edited", "list"), "combines each loss"
 
 
 def _example_norms(case):
     if case.has("example_norms"):
-        yield "norm" in case.layers, "mix|BatchNormalization"
-        yield case.has("clip_norm", "host_lambda") or case.combiners, "example"
+        yield "norm" in case.layers, "no gradients of their own"
+        yield case.has("clip_norm", "host_lambda") or case.combiners, "no gradients of their own"
         yield case.driver in RECORDING, "record"
 
 
