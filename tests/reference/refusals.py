@@ -21,13 +21,14 @@ def _combiners(case):
         "combined already",
     )
     yield at_weights and len(case.combiners) > 1, "combined them already"
-    yield at_weights and case.driver in ("edited", "list"), "combines each loss"
+    yield at_weights and case.driver in ("edited", "list"), "each loss's weight gradients"
 
 
 def _example_norms(case):
     if case.has("example_norms"):
         yield "norm" in case.layers, "no gradients of their own"
-        yield case.has("clip_norm", "host_lambda") or case.combiners, "no gradients of their own"
+        yield case.has("clip_norm"), "no gradients of their own"
+        yield case.has("host_lambda") or case.combiners, "cannot be told apart"
         yield case.driver in RECORDING, "record"
 
 
