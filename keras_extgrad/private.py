@@ -262,6 +262,14 @@ def call_in_progress() -> tuple[keras.Layer | None, bool]:
     return getattr(context, "entry_layer", None), getattr(context, "training", None) is True
 
 
+def set_trainable(layer: keras.Layer, variables: list[keras.Variable], value: bool) -> None:
+    """Sets the flag of `layer` alone, and of those of `variables` that were made trainable."""
+    layer._trainable = value
+    for variable in layer._trainable_variables:
+        if any(variable is other for other in variables):
+            variable.trainable = value
+
+
 def take_losses(layer: keras.Layer) -> list[Any]:
     """Takes away what `layer` and its sublayers have given to `add_loss`."""
     losses = [loss for part in layer._flatten_layers() for loss in part._get_own_losses()]

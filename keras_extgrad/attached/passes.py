@@ -234,7 +234,7 @@ class Entry(Recorder):
         with self.observing():
             yield
         for penalty in self._early:
-            self.model.add_loss(penalty)
+            super().add_loss(penalty)
         if is_new:
             ran = {
                 id(hook) for key in self.calls for hook, _ in self.route.plan.forward.get(key, ())
@@ -244,7 +244,7 @@ class Entry(Recorder):
 
     def add_loss(self, penalty: Tensor) -> None:
         # Keras clears a layer's losses when its call begins.
-        self.model.add_loss(penalty) if self._has_begun else self._early.append(penalty)
+        super().add_loss(penalty) if self._has_begun else self._early.append(penalty)
 
     def around(self, call: Callable[..., Nested]) -> Callable[..., Nested]:
         if self._has_begun:

@@ -81,10 +81,17 @@ def _average(gradient: Any, ctx: Context) -> Any:
     elif len(keras.tree.flatten(weights)) == len(keras.tree.flatten(gradient)):
         weights = keras.tree.pack_sequence_as(gradient, keras.tree.flatten(weights))
     else:
-        raise ValueError(
+        message = (
             f"`per_example=True` at '{ctx.name}' needs one `sample_weight`, or one for each tensor "
             f"there, but got {tensors.describe(weights)} for {tensors.describe(gradient)}."
         )
+        # `fit` copies a single array for each of the model's outputs.
+        first, *others = keras.tree.flatten(weights)
+        for other in others:
+            if first is None or other is None or not tensors.compatible(first, other):
+                raise ValueError(message)
+            ctx.check(ops.all(ops.equal(first, other)), message)
+        weights = keras.tree.map_structure(lambda _: first, gradient)
 
     def average(leaf: Any, weight: Any) -> Any:
         if weight is not None:

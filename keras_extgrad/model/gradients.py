@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_extgrad import backend, private
 from keras_extgrad.protocol import copies, sites
+from keras_extgrad.protocol.hook import overrides
 from keras_extgrad.step.backward import Result
 from keras_extgrad.step.loops import Stacked
 from keras_extgrad.step.pending import Pending, scaled
@@ -257,7 +258,10 @@ def unwrap(given: Any, model: keras.Model) -> Pending:
         pending = dataclasses.replace(pending, ledger=copies.own(pending.ledger))
     weights = tuple(model.trainable_weights)
     if pending.is_chosen and set(map(id, pending.variables)) <= set(map(id, weights)):
-        pending = _rearranged(pending, weights)
+        # A layer that trains itself has none of the chosen weights.
+        layers = private.sublayers(model, recursive=True)
+        idle = pending.idle | {id(x) for x in layers if not overrides(x, "confirm_update")}
+        pending = dataclasses.replace(_rearranged(pending, weights), idle=idle)
     if not isinstance(pending.weights, list | tuple) or len(pending.weights) != len(weights):
         raise ValueError(
             f"`apply_gradients` got {tensors.describe(pending.weights)}, but needs a list of "

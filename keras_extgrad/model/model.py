@@ -655,8 +655,6 @@ class ExtGradModel(Wrapper):
 
     def set_state_tree(self, state_tree: dict[str, Any]) -> None:
         """As `keras.Model.set_state_tree`, but it raises for an entry that has no variable."""
-        if state_tree.get("optimizer_variables") and self.built:
-            self._binding.build_optimizer()
         state_trees.load(self, state_tree)
 
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,11 +2,12 @@
 
 Keras's own tree needs paths that are unique, and that are the same when the model is made again. It
 passes over any other in silence. But a Sequential model's paths change on loading, and so do the
-names that Keras makes up. So one more entry has the order of the variables, and with it what hooks
-and layers save besides variables.
+names that Keras makes up. So one more entry has the order of the variables, what it takes to
+build the hooks, and what hooks and layers save besides variables.
 """
 
 import io
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,12 +15,13 @@ import keras
 import numpy as np
 
 from keras_extgrad import private
+from keras_extgrad.model import saving
 from keras_extgrad.protocol.hook import Participant
 from keras_extgrad.values import state, tensors
 
 _TRAINED, _OTHERS = "trainable_variables", "non_trainable_variables"
 _OPTIMIZER, _METRICS = "optimizer_variables", "metrics_variables"
-_NOTES = "extgrad_notes"
+_NOTES, _SPECS = "extgrad_notes", "specs"
 
 
 def get(model: Any, value_format: str) -> dict[str, Any]:
@@ -31,6 +33,7 @@ def get(model: Any, value_format: str) -> dict[str, Any]:
     notes: dict[str, Any] = {
         f"{index}/{key}": v for index, part in _savers(model) for key, v in _extras(part)
     }
+    notes[_SPECS] = np.array(json.dumps(saving.get_specs(model._binding)))
     for group, variables in _groups(model).items():
         tree[group], notes[group] = {}, np.array([*variables], str)
         for key, variable in variables.items():
@@ -46,11 +49,16 @@ def get(model: Any, value_format: str) -> dict[str, Any]:
 
 def load(model: Any, tree: dict[str, Any]) -> None:
     """Assigns all of `tree`, or raises and assigns nothing."""
-    groups, given = _groups(model), {group: dict(_leaves(part)) for group, part in tree.items()}
-    if unknown := given.keys() - groups.keys():
-        raise ValueError(f"The state tree has the keys {sorted(unknown)}. Use {[*groups]}.")
+    given = {group: dict(_leaves(part)) for group, part in tree.items()}
+    if unknown := given.keys() - (known := [_TRAINED, _OTHERS, _OPTIMIZER, _METRICS]):
+        raise ValueError(f"The state tree has the keys {sorted(unknown)}. Use {known}.")
     stored = given.get(_OTHERS, {}).pop(_NOTES, None)
     notes = {} if stored is None else dict(np.load(io.BytesIO(tensors.to_numpy(stored).tobytes())))
+    if specs := json.loads(str(notes.get(_SPECS, "null"))):
+        saving.build_from_specs(model._binding, specs)
+    if given.get(_OPTIMIZER) and model.built:
+        model._binding.build_optimizer()
+    groups = _groups(model)
     pairs = [
         pair
         for group, values in given.items()

@@ -51,7 +51,8 @@ class Capture(OwnLosses):
     def __init__(self, plan: Plan, units: dict[int, Unit] | None, **options: Any) -> None:
         super().__init__(plan, **options)
         self._is_idle, self._units, self._called = units is None, units or {}, set[int]()
-        self._known = {id(weight) for unit in self._units.values() for weight in unit.weights}
+        known = {id(weight) for unit in self._units.values() for weight in unit.weights}
+        self._unknown = set(map(id, plan.model.trainable_weights)) - known
         self._arrivals: list[tuple[Unit, Finish, Tensors, Tensors]] = []
         self.checks = Ledger()
 
@@ -59,7 +60,7 @@ class Capture(OwnLosses):
         def captured(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Nested:
             if (unit := self._units.get(id(layer))) is None:
                 own = private.own_parameters(layer) if layer.trainable else ()
-                if any(weight.trainable and id(weight) not in self._known for weight in own):
+                if not self._unknown.isdisjoint(map(id, own)):
                     raise _unlike_trial(layer.name)
                 return call(layer, *args, **kwargs)
             self._called.add(id(layer))

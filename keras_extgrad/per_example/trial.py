@@ -190,7 +190,7 @@ class _Trial:
         watched: list[Key] = [*names, MODEL_OUTPUT]
         results, totals = zip(*self._pull(self.plan, watched, found.units), strict=True)
         result = results[0]
-        for owner, _ in {**result.pending.ledger.of("total"), **result.pending.ledger.of("list")}:
+        for owner, *_ in {**result.pending.ledger.of("total"), **result.pending.ledger.of("list")}:
             for layer in (layer for layer in self.plan.layers if id(layer) == owner):
                 raise ValueError(
                     f"Layer '{layer.name}' trains itself from the whole batch's gradient, which no "

@@ -147,6 +147,17 @@ class GradientHook(Participant, keras.Layer):
         """The sites that the hook was given. It is empty if `at` was left out."""
         return self._sites
 
+    @property
+    def trainable(self) -> bool:
+        """Whether what the hook has made trains. What it refers to is not the hook's to freeze."""
+        return super().trainable
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        for layer in (self, *learning.layers_of(self)):
+            own = [v for v in private.own_variables(layer) if id(v) in self._made]
+            private.set_trainable(layer, own, bool(value))
+
     def default_sites(self, names: list[str]) -> list[Any] | None:
         """Chooses the sites when `at` is left out. `None` is the model's output.
 

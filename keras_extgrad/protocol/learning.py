@@ -29,9 +29,19 @@ def has_unbuilt_layers(hook: keras.Layer) -> bool:
     return not all(layer.built for layer in private.sublayers(hook, recursive=True))
 
 
+def layers_of(hook: Any) -> list[keras.Layer]:
+    """The layers that `hook` has made, as far as their weights tell."""
+    layers, handed = private.sublayers(hook, recursive=True), _handed(hook)
+    return [x for x in layers if x.weights and set(map(id, x.weights)) <= hook._made - handed]
+
+
+def _handed(hook: Any) -> set[int]:
+    given = keras.tree.flatten([hook._arguments.named, hook._arguments.positional])
+    return {id(w) for layer in given if isinstance(layer, keras.Layer) for w in layer.weights}
+
+
 def made_by(hook: Any) -> list[keras.Variable]:
     """The trainable weights that `hook` has made, less those of any layer that it was handed."""
     made = [weight for weight in hook.trainable_weights if id(weight) in hook._made]
-    given = keras.tree.flatten([hook._arguments.named, hook._arguments.positional]) if made else []
-    handed = {id(w) for layer in given if isinstance(layer, keras.Layer) for w in layer.weights}
+    handed = _handed(hook) if made else set()
     return [weight for weight in made if id(weight) not in handed]

@@ -19,7 +19,7 @@ class Shown:
 
     Attributes:
         gradients: One for each tensor of `activation`: zeros if none arrived, `None` for integers.
-        reached: Whether any gradient arrived.
+        arrived: For each of those, whether it arrived.
         call_index: How often the site was called before.
         output: What the site handed on.
         activation: The same, with logits in the place of probabilities that the loss skips.
@@ -27,11 +27,15 @@ class Shown:
     """
 
     gradients: Tensors
-    reached: bool
+    arrived: list[bool]
     call_index: int | Tensor
     output: Nested
     activation: Nested
     pull_back: Callable[[Nested], Nested]
+
+    @property
+    def reached(self) -> bool:
+        return any(self.arrived)
 
 
 class Listener(Protocol):
@@ -139,7 +143,7 @@ class Node:
         seen = [leaves[place] for place in seen_at]
         shown = Shown(
             [_as_shown(gradients[place], leaves[place], scale) for place in seen_at],
-            any(gradients[place] is not None for place in seen_at),
+            [gradients[place] is not None for place in seen_at],
             call_index,
             output,
             structure.unflatten(self._skeleton, seen) if self._origins else output,

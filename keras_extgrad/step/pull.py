@@ -107,7 +107,8 @@ class Route:
 
     def checks_loss(self, part: Part) -> bool:
         """True if the loss has code of a user's, and is scaled or split: see `upstream.py`."""
-        plan, is_weighed = self.plan, self.by_row or not part.is_whole
+        is_one_row = isinstance(part.size, int) and part.size == 1
+        plan, is_weighed = self.plan, (self.by_row and not is_one_row) or not part.is_whole
         if not (is_weighed or plan.combiners or loss_scale.scales(plan.optimizer)):
             return False
         if self.loss is None and plan.network.has_own_loss:

@@ -1,8 +1,10 @@
 """Runs a function twice: first keeping nothing, and again, alike, for its backward pass."""
 
 import contextlib
+import numbers
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -41,6 +43,10 @@ class Recomputation:
         self._direct: list[keras.Variable] = []
         self.is_possible = True
         self._rounding = rounding_of(layer)
+        layers = layer, *private.sublayers(layer, recursive=True)
+        self._own_layers = [part for part in layers if not private.is_stock(type(part))]
+        # The attributes that the first pass may have read, and has not changed itself.
+        self._settled: dict[tuple[int, str], Any] = {}
 
     def first(
         self,
@@ -59,6 +65,7 @@ class Recomputation:
         Returns:
             Those two, without their history, and the value of each variable that was used.
         """
+        before = self._numbers()
         with _Holding(self._pass) as scope, self._pass.watching():
             # A layer around a module of the backend's own reads these past every scope.
             for weight in filter(_trains, self._weights):
@@ -69,6 +76,7 @@ class Recomputation:
             results, updates = function(structure.unflatten(skeleton, leaves))
             for variable, _ in updates.values():
                 scope.hold(variable)
+        self._settled = dict(before.items() & self._numbers().items())
         held = [
             (variable, backend.values.hold(value, copy=copy or key in updates))
             for key, (variable, value) in scope.held.items()
@@ -100,7 +108,18 @@ class Recomputation:
 
     def differs(self, first: Tensors, results: Nested) -> Tensor:
         """1 if the repeat's `results` are not those of which `first` is the `sketch`, or else 0."""
+        # A changed number may leave the results alone and not their derivative, as in a reversal.
+        if not self._settled.items() <= self._numbers().items():
+            return backend.values.scalar(1)
         return differ(first, sketch(results), self._rounding)
+
+    def _numbers(self) -> dict[tuple[int, str], Any]:
+        return {
+            (id(layer), name): value
+            for layer in self._own_layers
+            for name, value in vars(layer).items()
+            if isinstance(value, numbers.Real) and not isinstance(value, bool)
+        }
 
     @property
     def refusal(self) -> Refusal:

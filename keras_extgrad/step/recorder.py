@@ -133,7 +133,7 @@ class Recorder(interception.Observer):
         return (order[serial], order[serial]) if serial < len(order) else (serial, index)
 
     def add_loss(self, penalty: Tensor) -> None:
-        self.model.add_loss(penalty)
+        keras.Layer.add_loss(self.model, penalty)  # A functional model refuses its own.
 
     def place(self, node: Node, activation: Nested, index: Any) -> Nested:
         """Puts `node` behind `activation`."""

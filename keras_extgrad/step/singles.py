@@ -8,6 +8,7 @@ bits would leave the rounding of the largest loss in the smallest.
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from keras_extgrad.protocol.hook import GradientHook, overrides
 from keras_extgrad.protocol.sites import Key
 from keras_extgrad.step import gates, upstream
 from keras_extgrad.step.forward import Forward
-from keras_extgrad.step.node import Node
+from keras_extgrad.step.node import Node, Shown
 from keras_extgrad.step.objective import Objective
 from keras_extgrad.step.pull import AtGate, Pull
 from keras_extgrad.values import structure
@@ -42,13 +43,29 @@ Sweep = Callable[[Pull, Objective, AtGate], Tensors]
 
 
 class _Pass(Pull):
-    """Notes what arrives at each place, and combines nothing."""
+    """Notes what arrives at each place, and combines nothing.
+
+    Attributes:
+        has_dropped: Whether a hook has given a gradient for a tensor that the loss does not reach.
+    """
+
+    has_dropped = False
 
     def __init__(self, forward: Forward, *, skips_unreached: bool = False) -> None:
         super().__init__(forward.route, forward.part, **forward.route.scaling(forward.part))
         self.losses, self.single = forward.objective.terms, skips_unreached
         self.at: dict[Place, Tensors] = {}
         self.calls: dict[Place, tuple[Node, Context]] = {}
+
+    def through_hooks(self, node: Node, shown: Shown) -> Tensors:
+        flat = super().through_hooks(node, shown)
+        if not self.single:
+            return flat
+        # A hook on several outputs answers for each, which must not lead this loss to every head.
+        found = zip(flat, shown.gradients, shown.arrived, strict=True)
+        kept = [new if arrived else old for new, old, arrived in found]
+        self.has_dropped |= not all(map(operator.is_, kept, flat))
+        return kept
 
     def _through(
         self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
@@ -141,15 +158,14 @@ def run(forward: Forward, sweep: Sweep, *, regularize: bool) -> Singles:
 
     first = _Pass(forward)
     rest = pulled(first, Objective(first.seed(found.loss)))
-    terms = {
-        name: pulled(_Pass(forward, skips_unreached=True), seeds(name, zeros=False))
-        for name in found.terms
-    }
+    passes = {name: _Pass(forward, skips_unreached=True) for name in found.terms}
+    terms = {name: pulled(one, seeds(name, zeros=False)) for name, one in passes.items()}
     if first.has_changed or not plan.runs_only_keras:
         is_all_added = found.penalty is None and not plan.network.has_own_loss
         added = rest if is_all_added else pulled(_Pass(forward), seeds(None, zeros=True))
         # A hook that reads the output's gradient may send it to a site that the loss never reaches.
         may_send = first.has_changed and "output_gradient" in first.read
+        may_send |= any(one.has_dropped for one in passes.values())
         if backend.compiler.tracing() or may_send or _is_anything(added):
             for name, alone in terms.items():
                 both = pulled(_Pass(forward), seeds(name, zeros=True))

@@ -200,7 +200,7 @@ class Mixed(Taped):
 @pytest.mark.needs("train-step")
 @pytest.mark.parametrize("hook", [kx.DPSGD, kx.PCGrad])
 def test_apply_gradients_refuses_a_tape_that_left_out_the_clipping_or_the_combining(hook):
-    with pytest.raises(ValueError, match="past its hooks"):
+    with pytest.raises(ValueError, match=r"past its hooks|a list of your own"):
         fit(Mixed(lambda _: contextlib.nullcontext(), hooks=hook()))
 
 

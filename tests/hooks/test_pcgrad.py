@@ -108,5 +108,5 @@ def test_one_loss_gets_a_clear_error_before_any_update(at):
 @pytest.mark.parametrize("edit", [lambda g: g.replace(weights=g.weights), lambda g: g.weights])
 def test_weight_gradients_of_ones_own_are_not_left_uncombined_in_silence(edit):
     model = branched(kx.PCGrad(name="surgery"))
-    with pytest.warns(UserWarning, match="'surgery' combines.*on_weight_gradients"):
+    with pytest.raises(ValueError, match=r"each loss's weight gradients.*kx.paused"):
         model.apply_gradients(edit(model.gradients(X, targets())))

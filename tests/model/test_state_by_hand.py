@@ -212,3 +212,13 @@ def test_a_list_of_weights_gives_and_applies_their_gradients_alone():
 def test_an_argument_that_would_be_read_as_true_is_refused(options, error):
     with pytest.raises(error, match=f"`{next(iter(options))}` must be True"):
         compiled(mlp(1)).gradients(X, Y, **options)
+
+
+def test_gradients_of_chosen_weights_leave_a_module_with_its_own_optimizer_alone():
+    module, first = torch.nn.Linear(4, 1), layers.Dense(4)
+    layer = kx.TorchModule(module, torch.optim.SGD(module.parameters(), 0.1))
+    model = compiled(keras.Sequential([keras.Input((3,)), first, layer]))
+    before = model.get_weights()
+    model.apply_gradients(model.gradients(X, Y, weights=[first.kernel]))
+    assert_close(model.get_weights()[1:4], before[1:4], 0)
+    assert not np.allclose(array(first.kernel), before[0])

@@ -15,7 +15,7 @@ FIT = {"shuffle": False, "verbose": 0}
 
 
 @keras.saving.register_keras_serializable("tests")
-class Unnamed(keras.Model):
+class AutoNamed(keras.Model):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
         self.d1, self.drop, self.top = layers.Dense(4), layers.Dropout(0.5, seed=1), layers.Dense(1)
@@ -33,7 +33,7 @@ def hooked(net):
 
 
 @pytest.mark.parametrize(
-    ("make", "whole"), [(lambda: mlp(4, 1), True), (Unnamed, True), (Unnamed, False)]
+    ("make", "whole"), [(lambda: mlp(4, 1), True), (AutoNamed, True), (AutoNamed, False)]
 )
 def test_training_resumes_from_an_orbax_checkpoint(make, whole, tmp_path):
     model = hooked(make())
@@ -79,3 +79,22 @@ def test_the_tree_of_another_model_is_refused_and_changes_nothing():
     with pytest.raises(ValueError, match=r"'net/d2/kernel' of shape \(4, 2\).*\(4, 1\)"):
         model.set_state_tree(kx.ExtGradModel(mlp(4, 2, seed=1)).get_state_tree())
     assert_close(model.weights, mlp(4, 1).weights, 0)
+
+
+@keras.saving.register_keras_serializable("tests")
+class OnLabels(kx.GradientHook):
+    def build(self, shapes):
+        self.head = layers.Dense(1)
+
+    def on_activation(self, activation, ctx):
+        if ctx.y is not None:
+            self.add_loss(keras.ops.mean((self.head(activation) - ctx.y) ** 2))
+
+
+def test_a_checkpoint_has_a_head_that_only_labels_build(tmp_path):
+    net = mlp(4, 1)
+    model = kx.ExtGradModel(net.inputs[0], net.outputs[0], hooks=OnLabels(at="d1"))
+    model.compile("adam", "mse")
+    saving = keras.callbacks.OrbaxCheckpoint(str(tmp_path), save_on_background=False)
+    model.fit(X, Y, callbacks=[saving], **FIT)
+    assert_close(state_of(keras.saving.load_model(str(tmp_path))), state_of(model), 0)

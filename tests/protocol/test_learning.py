@@ -190,3 +190,14 @@ def test_a_step_that_would_leave_out_an_attached_hooks_weights_is_refused():
     kx.attach(net := mlp(4, 1), Adapter(at="d1", name="adapter"))
     with pytest.raises(ValueError, match="'adapter' has weights of its own"):
         trained(net)
+
+
+def test_freezing_a_hook_freezes_what_it_made_and_not_what_it_refers_to():
+    model = model_with_both()
+    own = model.wrapped.trainable_weights
+    for hook in model.hooks:
+        hook.trainable = False
+    assert list(map(id, model.trainable_weights)) == list(map(id, own))
+    assert len(own) == 6
+    model.hooks[1].trainable = True
+    assert len(model.trainable_weights) == 8

@@ -110,3 +110,15 @@ def test_the_repeat_runs_under_the_autocast_of_the_first_pass():
 
     (body := Product(3)).build(X.shape)
     assert_close(gradient(kx.Stage(body, recompute=True)), gradient(body), 0)
+
+
+def test_an_attribute_that_only_the_derivative_reads_must_not_change():
+    class Reversal(layers.Dense):
+        def call(self, x):
+            x = super().call(x)
+            return ops.stop_gradient(x + self.gain * x) - self.gain * x
+
+    model = kx.ExtGradModel(Twice(Reversal(3)))
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match="another result when it was recomputed"):
+        model.gradients(X, X)
