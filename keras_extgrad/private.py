@@ -430,7 +430,9 @@ def borrowed_loss(
     model: keras.Model, lender: keras.Model
 ) -> contextlib.AbstractContextManager[None]:
     """Makes `model.compute_loss` see the compiled loss and the penalties of `lender`."""
-    return swapped(model, _compile_loss=lender._compile_loss, _losses_override=lender.losses)
+    # Keras takes an empty list for no override, and would bring the regularisers back.
+    losses = lender.losses or [keras.ops.zeros(()) for _ in weight_penalties(model)[:1]]
+    return swapped(model, _compile_loss=lender._compile_loss, _losses_override=losses)
 
 
 @contextlib.contextmanager

@@ -18,6 +18,16 @@ if BACKEND == "tensorflow":
     tf.config.set_logical_device_configuration(_cpu, [tf.config.LogicalDeviceConfiguration()] * 4)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _compile_once(tmp_path_factory):
+    """Many tests make the same program anew, and compiling it is most of their time."""
+    if BACKEND == "jax":
+        import jax
+
+        jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 def pytest_collection_modifyitems(items):
     gc.freeze()  # Tracing makes many objects, and each collection would walk the frameworks too.
     for item in items:
