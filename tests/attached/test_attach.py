@@ -424,3 +424,15 @@ def test_a_model_with_attached_hooks_is_freed(is_removed):
     after_steps(mlp(2), X, Y)  # Backends remember their last trace.
     gc.collect()
     assert alive() is None
+
+
+def test_a_hook_adds_a_loss_to_a_functional_model():
+    class Penalty(kx.GradientHook):
+        def on_activation(self, activation, ctx):
+            self.add_loss(ops.sum(activation))
+
+    x, dense = keras.Input((1,)), layers.Dense(1, kernel_initializer="zeros")
+    (net := keras.Model(x, dense(x))).compile(keras.optimizers.SGD(1.0), "mse")
+    with kx.attach(net, Penalty(at=dense)):
+        net.train_on_batch(np.ones((4, 1)), np.zeros((4, 1)))
+    assert_close(dense.bias, np.array([-4]))

@@ -223,3 +223,13 @@ def test_lambda_edits_a_gradient_in_numpy_also_in_place():
     total = 2 * sum(grad for _, grad, _ in by_hand(weights).values())[:, ::-1]
     assert_close(model.get_weights(), sgd_step(weights, of_trunk(total)))
     assert_close(history[f"{hooks[0].name}/size"], [np.abs(X @ weights[0]).max()])
+
+
+def test_a_hook_at_the_output_leaves_each_head_its_own_gradient(mode):
+    x = keras.Input((1,))
+    trunk, *heads = [layers.Dense(1, use_bias=False, kernel_initializer="ones") for _ in range(3)]
+    shared = trunk(x)
+    model = kx.ExtGradModel(x, [head(shared) for head in heads], hooks=[kx.UPGrad(), kx.Scale(0.5)])
+    model.compile(keras.optimizers.SGD(0.1), ["mse", "mse"], **mode)
+    model.train_on_batch(np.ones((2, 1)), [np.zeros((2, 1))] * 2)
+    assert_close([array(head.kernel).item() for head in heads], [0.9, 0.9])

@@ -195,3 +195,15 @@ def test_an_inner_site_is_supplied_below_an_output_of_integers():
     net.add(layers.Lambda(lambda scores: ops.argmax(scores, axis=1), output_shape=()))
     model = kx.ExtGradModel(net, hooks=kx.Supply(lambda scores, ctx: ctx.y, at="scores"))
     assert_close(model.gradients(X, Y).weights, [X.T @ Y, Y.sum(axis=0)])
+
+
+def test_one_sample_weight_serves_a_model_with_two_outputs():
+    x, body = keras.Input((3,)), layers.Dense(1, kernel_initializer="zeros")
+    shared = body(x)
+    hook = kx.Supply(lambda h, ctx: ops.ones_like(h), per_example=True, at=body)
+    model = kx.ExtGradModel(x, [layers.Dense(2)(shared) for _ in range(2)], hooks=hook)
+    model.compile(keras.optimizers.SGD(1.0), ["mse", "mse"])
+    model.fit(X, [Y, Y], sample_weight=WEIGHTS / 2, verbose=0)
+    assert_close(body.bias, np.array([-0.5]))
+    with pytest.raises(ValueError, match="needs one `sample_weight`"):
+        model.gradients(X, [Y, Y], [WEIGHTS, WEIGHTS / 2])

@@ -298,3 +298,23 @@ def test_what_trains_or_weighs_by_the_whole_batch_is_refused():
         wrapped(case).gradient_norms(*case.data)
     with pytest.raises(ValueError, match="hook 'odd' weighs the losses"):
         wrapped(stack((3,)), kx.PCGrad(name="odd")).gradient_norms(*case.data)
+
+
+def test_neither_a_teacher_nor_a_regulariser_under_an_own_loss_counts_for_an_example():
+    class Own(keras.Model):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs)
+
+    class Taught(kx.GradientHook):
+        def __init__(self, teacher):
+            super().__init__()
+            self.teacher = teacher
+
+        def on_activation(self, activation, ctx):
+            return activation + 0 * self.teacher(activation)
+
+    teacher, x = keras.Sequential([keras.Input((1,)), layers.Dense(1)]), keras.Input((1,))
+    dense = layers.Dense(1, use_bias=False, kernel_initializer="ones", kernel_regularizer="l2")
+    model = kx.ExtGradModel(Own(x, dense(x)), hooks=Taught(teacher))
+    model.compile("sgd", "mse")
+    assert_close(model.gradient_norms(np.array([[1.0], [2.0]]), np.zeros((2, 1))), np.array([2, 8]))
