@@ -118,6 +118,7 @@ class _Route(Route):
         super().__init__(inbox.attachment.plan, training=training, recording=recording)
         self.inbox, self._layer, self.output_gradient = inbox, weakref.ref(layer), None
         self._step = getattr(recorder.current(), "route", None)
+        self.misses_weights = self._step is None and getattr(steps.current(), "is_weighted", False)
 
     @property
     def model(self) -> keras.Layer:
@@ -185,7 +186,13 @@ class _Pull(Pull):
         self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
     ) -> Tensors:
         self.reached.add(id(hook))
-        return super()._through(hook, node, flat, reached, ctx)
+        flat = super()._through(hook, node, flat, reached, ctx)
+        if self.route.misses_weights and "sample_weight" in self.read:
+            raise ValueError(
+                f"Hook '{hook.name}' reads `ctx.sample_weight`, and this step has weights, but an "
+                f"attached hook does not get them. {steps.WAY_OUT}"
+            )
+        return flat
 
     def _way_out(self, missed: str) -> str | None:
         return super()._way_out(missed) or f"under `attach`. {steps.WAY_OUT}"

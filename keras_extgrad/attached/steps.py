@@ -22,11 +22,13 @@ class Step:
     Attributes:
         phase: "train", "test" or "predict".
         scope: Has the values of the variables, if the step takes those as arguments.
+        is_weighted: Whether it is Keras's own step, and its data have sample weights.
     """
 
     model: keras.Model
     phase: str
     scope: state.Scope | None
+    is_weighted: bool
 
 
 _current = contextvars.ContextVar[Step | None]("step", default=None)
@@ -34,9 +36,13 @@ current = _current.get
 
 
 @contextlib.contextmanager
-def running(model: keras.Model, phase: str, values: state.Values | None = None) -> Iterator[None]:
+def running(
+    model: keras.Model, phase: str, values: state.Values | None = None, data: Any = None
+) -> Iterator[None]:
     scope = state.Rewound(values) if values else None
-    token = _current.set(Step(model, phase, scope))
+    is_weighted = isinstance(data, tuple | list) and len(data) == 3 and data[2] is not None
+    is_weighted &= type(model).train_step is keras.Model.train_step
+    token = _current.set(Step(model, phase, scope, is_weighted))
     try:
         with scope or contextlib.nullcontext():
             yield
@@ -49,7 +55,7 @@ def announced(model: keras.Model, phase: str, step: Callable[..., Any]) -> Calla
 
     @functools.wraps(step, updated=())
     def wrapper(*args: Any) -> Any:
-        with running(model, phase, backend.training.carried(model, phase, args)):
+        with running(model, phase, backend.training.carried(model, phase, args), *args[-1:]):
             return step(*args)
 
     return wrapper

@@ -66,11 +66,14 @@ class Layout:
         units: By the `id` of the layer, or `None` if the whole model has to run for each row.
         reason: Why it has to.
         statistics: The variables that the forward pass assigns, other than seeds and metrics.
+        regularized: The factor that the model's loss gives to the weights' regularisers, or `None`
+            if it depends on the data.
     """
 
     units: dict[int, Unit] | None
     reason: str = ""
     statistics: tuple[str, ...] = ()
+    regularized: float | None = 1.0
 
 
 def ranks(leaves: Tensors) -> tuple[int, ...]:

@@ -128,11 +128,16 @@ class Examples:
         penalised = [w for w in weights if w.regularizer is not None and self._part.index == 0]
         if not penalised:
             return Pending(None, idle=idle)
+        if (factor := self._layout.regularized) is None:
+            raise ValueError(
+                f"The `compute_loss` of model '{self._plan.model.name}' weighs the regularisers by "
+                "the data, so they cannot be kept apart from the examples. Use a fixed weight."
+            )
 
         def penalty(values: Tensors) -> tuple[Tensor, Nested]:
             pairs = zip(penalised, values, strict=True)
             total = sum(backend.values.scalar(ops.sum(w.regularizer(v))) for w, v in pairs)
-            return total * ops.cast(ops.equal(self._part.replica, 0), "float32"), ()
+            return factor * total * ops.cast(ops.equal(self._part.replica, 0), "float32"), ()
 
         total, _, pullback = autodiff.vjp(penalty, list(map(backend.autodiff.source, penalised)))
         found = dict(zip(map(id, penalised), pullback(ops.ones_like(total)), strict=True))

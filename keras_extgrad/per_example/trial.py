@@ -12,7 +12,7 @@ If either of the last two fails, each row gets a pass of its own through the who
 import concurrent.futures
 import dataclasses
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import keras
@@ -28,8 +28,10 @@ from keras_extgrad.per_example.tracing import Trace
 from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.hook import overrides
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
-from keras_extgrad.step import backward, forward
+from keras_extgrad.step import backward, forward, gates
+from keras_extgrad.step.objective import Objective
 from keras_extgrad.step.plan import Plan
+from keras_extgrad.step.pull import Route
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 from keras_extgrad.watch.cache import Cache
@@ -119,7 +121,17 @@ class _Trial:
         wrong = self._check_gradients(first, found)
         if found.units is not None and (reason := self._why_not_alone(first) or wrong):
             found = Layout(None, reason)
-        return dataclasses.replace(found, statistics=tuple(self._statistics(first)))
+        statistics = tuple(self._statistics(first))
+        return dataclasses.replace(found, statistics=statistics, regularized=self._regularized())
+
+    def _regularized(self) -> float | None:
+        """It is taken from made-up rows, since no example's gradient may depend on another."""
+        has_own_loss = self.plan.network.has_own_loss and self.options["loss"] is None
+        if not (has_own_loss and any(w.regularizer for w in self.plan.model.trainable_weights)):
+            return 1.0
+        parts = [tracing.made_up(self.specs, rows) for rows in (_FIRST, _SECOND)]
+        a, b = (_factor_of_regularizers(self.plan, part, self.options) for part in parts)
+        return a if np.isclose(a, b, self.same, 0) else None
 
     def _trace(self, rows: list[int], **changes: Any) -> Trace:
         part = tracing.made_up(self.specs, rows)
@@ -277,6 +289,23 @@ class _Trial:
 
 def _forward_pass(plan: Plan, part: Part, options: dict[str, Any]) -> Trace:
     return tracing.run(plan, part, **options)
+
+
+def _factor_of_regularizers(plan: Plan, part: Part, options: dict[str, Any]) -> float:
+    route, factors = Route(plan, **options), list[Tensor]()
+
+    def at_gate(key: Hashable, gradients: Tensors) -> Tensors:
+        factors.extend(structure.present(gradients)[:1] if key == gates.REGULARIZERS else ())
+        return [None] * len(gradients)
+
+    with backend.autodiff.random_state()():
+        pullback, passed = forward.differentiate(route, part)
+    if passed.objective.loss is None or passed.layout is None:
+        return 1.0
+    with route.pulled_by(None, at_gate):
+        seeds = None, Objective(ops.ones_like(passed.objective.loss)), None
+        passed.layout.pull(pullback, seeds, keep=True)
+    return sum(float(_array(factor).mean()) for factor in factors)
 
 
 def _both_passes(

@@ -177,6 +177,7 @@ class Context:
     @property
     def sample_weight(self) -> Nested:
         """Their sample weights, class weights included, or `None`."""
+        self._phase.read.add("sample_weight")
         return copies.own(self._phase.part.sample_weight)
 
     @property

@@ -77,6 +77,38 @@ class _Pass(Pull):
         return new if new is flat or self.single else list(map(_defined_at_zero, new, flat))
 
 
+class _Offsets(_Pass):
+    """Notes what each hook gives when no loss arrives, and hands on zeros in its place."""
+
+    def __init__(self, forward: Forward) -> None:
+        super().__init__(forward)
+        self.found: dict[Place, Tensors] = {}
+
+    def _through(
+        self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
+    ) -> Tensors:
+        new = super()._through(hook, node, flat, reached, ctx)
+        if new is flat or self.in_loop:  # What a loop adds is taken off at the end of the pass.
+            return new
+        self.found[id(hook), node.key, node.serial] = new
+        return structure.map_present(lambda g: backend.values.map_entries(ops.zeros_like, g), new)
+
+
+class _WithoutOffsets(_Pass):
+    """Takes off what each hook adds by itself, before the next hook sees the gradient."""
+
+    def __init__(self, forward: Forward, offsets: _Offsets) -> None:
+        super().__init__(forward)
+        self._offsets = offsets.found
+
+    def _through(
+        self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
+    ) -> Tensors:
+        new = super()._through(hook, node, flat, reached, ctx)
+        offset = None if self.in_loop else self._offsets.get((id(hook), node.key, node.serial))
+        return new if offset is None else structure.map_present(_minus, new, offset)
+
+
 def _defined_at_zero(result: Tensor, given: Tensor) -> Tensor:
     """A hook that divides by the gradient's norm makes NaN of zeros, and so has nothing to add."""
     if result is None or given is None:
@@ -133,6 +165,10 @@ def _plus(a: Tensor, b: Tensor) -> Tensor:
     return values.map_entries(lambda entries: entries + values.entries(b), a)
 
 
+def _minus(a: Tensor, b: Tensor) -> Tensor:
+    return _plus(a, backend.values.map_entries(ops.negative, b))
+
+
 def run(forward: Forward, sweep: Sweep, *, regularize: bool) -> Singles:
     """The passes that go before the one from the whole loss."""
     plan, found = forward.route.plan, forward.objective
@@ -162,13 +198,19 @@ def run(forward: Forward, sweep: Sweep, *, regularize: bool) -> Singles:
     terms = {name: pulled(one, seeds(name, zeros=False)) for name, one in passes.items()}
     if first.has_changed or not plan.runs_only_keras:
         is_all_added = found.penalty is None and not plan.network.has_own_loss
-        added = rest if is_all_added else pulled(_Pass(forward), seeds(None, zeros=True))
         # A hook that reads the output's gradient may send it to a site that the loss never reaches.
         may_send = first.has_changed and "output_gradient" in first.read
         may_send |= any(one.has_dropped for one in passes.values())
-        if backend.compiler.tracing() or may_send or _is_anything(added):
+        if (
+            backend.compiler.tracing()
+            or may_send
+            or _is_anything(
+                rest if is_all_added else pulled(_Pass(forward), seeds(None, zeros=True))
+            )
+        ):
+            added = pulled(offsets := _Offsets(forward), seeds(None, zeros=True))
             for name, alone in terms.items():
-                both = pulled(_Pass(forward), seeds(name, zeros=True))
+                both = pulled(_WithoutOffsets(forward, offsets), seeds(name, zeros=True))
                 terms[name], rest = _less_added(both, added, alone, rest)
     return Singles(terms, rest, first.calls, _fed(forward, sweep, terms))
 
@@ -192,7 +234,7 @@ def _less_added(
         return autodiff.add(a, None if b is None else backend.values.map_entries(ops.negative, b))
 
     at = {
-        place: structure.map_present(lambda a, b: _plus(a, less(None, b)), flat, added.at[place])
+        place: structure.map_present(_minus, flat, added.at[place])
         for place, flat in both.at.items()
     }
     own, others = [], []

@@ -36,4 +36,6 @@ def _attached(case):
     if case.driver.startswith("attached"):
         yield case.has("example_norms", "supply_labels") or case.combiners, "ExtGradModel"
         yield case.has("own_head"), "ExtGradModel"
+        is_weighted = case.driver == "attached_fit" and case.has_sample_weights
+        yield is_weighted and case.has("supply_rows"), "reads `ctx.sample_weight`"
         yield case.has("centre") and not supports("attached-state"), "on_update"

@@ -18,7 +18,7 @@ from tests.reference.refusals import expected_refusals
 from tests.support import BACKEND
 
 # Where each case has to be compiled, there is time for only a few, chosen for their variety.
-QUICK = range(110) if BACKEND == "torch" else [11, 18, 20, 22, 27, 34, 35]
+QUICK = [*range(110), 209, 227] if BACKEND == "torch" else [11, 18, 20, 22, 27, 34, 35]
 LONG = os.environ.get("FUZZ_SEEDS", "0:600" if BACKEND == "torch" else "0:100")
 LONG = [seed for seed in range(*map(int, LONG.split(":"))) if seed not in QUICK]
 
