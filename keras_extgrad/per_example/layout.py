@@ -88,6 +88,9 @@ def propose(plan: Plan, calls: list[Call], readings: list[Reading]) -> Layout:
     for weight, around in readings:
         by_weight[id(weight)].append(around)
     candidates = {key: unit for key, own in by_layer.items() if (unit := _candidate(plan, own))}
+    if plan.network.has_own_loss:  # It may weigh a penalty, which a layer that runs again cannot.
+        adding = {id(layer) for c in calls if c.adds_loss for layer in (c.layer, *c.outer)}
+        candidates = {k: unit for k, unit in candidates.items() if unit.rule or k not in adding}
     for weight in plan.model.trainable_weights:
         stacks = [
             [layer for layer in around if _serves(plan, by_layer[id(layer)], candidates, weight)]
@@ -97,7 +100,8 @@ def propose(plan: Plan, calls: list[Call], readings: list[Reading]) -> Layout:
             return Layout(
                 None,
                 f"'{weight.path}' is not used inside a layer whose output has the batch's rows, "
-                "which draws no random numbers and has no hook inside. Move that use into one.",
+                "which draws no random numbers, has no hook inside, and adds no loss that your "
+                "`compute_loss` may weigh. Move that use into one.",
             )
         for key in chosen:
             candidates[key].weights.append(weight)

@@ -240,6 +240,7 @@ def test_without_pytorch_the_error_says_what_to_install(monkeypatch):
 def test_the_modules_optimizer_accumulates_as_the_models_does(alone, tmp_path):
     def make(**accumulation):
         keras.utils.set_random_seed(0)
+        torch.manual_seed(0)
         module = nn.Linear(3, 3)
         net = around(kx.TorchModule(module, sgd(module)), 1)
         net.layers[1].trainable = net.layers[-1].trainable = not alone
