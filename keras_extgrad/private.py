@@ -227,6 +227,10 @@ def as_in_graph(operation: Any, training: bool | None) -> Callable[..., Any]:
     return operation if wrap is None else wrap(operation, training=training)
 
 
+def rematerializes(layer: keras.Layer) -> bool:
+    return bool(layer._remat_mode)
+
+
 def takes_training(layer: keras.Layer) -> bool:
     return layer._call_has_training_arg
 
@@ -433,6 +437,11 @@ def borrowed_loss(
     # Keras takes an empty list for no override, and would bring the regularisers back.
     losses = lender.losses or [keras.ops.zeros(()) for _ in weight_penalties(model)[:1]]
     return swapped(model, _compile_loss=lender._compile_loss, _losses_override=losses)
+
+
+def without_compiled_loss(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """Makes Keras's own `compute_loss` give zero, and build nothing."""
+    return swapped(model, _compile_loss=lambda *_: keras.ops.zeros(()))
 
 
 @contextlib.contextmanager

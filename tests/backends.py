@@ -101,18 +101,12 @@ FEATURES = {
         "A hook reads an activation that the model went on to change with `+=`",
         "yes",
         "yes",
-        "no: an error, as the old values are gone. A hook that reads only the gradient works.",
+        "no: an error, as the old values are gone. Set `keeps_activation`, as `Monitor` does.",
     ),
     "attached-step": Feature(
         "An attached hook reads `ctx.step` in a function that you compile",
         "yes",
         "no: an error, as the step would be frozen",
-        "yes",
-    ),
-    "attached-settings": Feature(
-        "A change to an attached hook's setting reaches a function that you have compiled",
-        "yes",
-        "no: it keeps the value that it was traced with",
         "yes",
     ),
     "keras-grad": Feature(

@@ -1,31 +1,36 @@
 """Some hooks on one model: where they sit, and what they have left for the next update."""
 
 import contextlib
-import functools
 import itertools
-import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
-from keras import ops
+import numpy as np
 
-from keras_extgrad import backend, private
-from keras_extgrad.attached import steps
+from keras_extgrad import backend, private, versions
+from keras_extgrad.attached import clock, steps
+from keras_extgrad.attached.inbox import Inbox
 from keras_extgrad.attached.logs import RunningLogs
-from keras_extgrad.attached.passes import Entry, Inbox
+from keras_extgrad.attached.passes import Entry
 from keras_extgrad.protocol.hook import GradientHook, optimizers_in, overrides
 from keras_extgrad.protocol.sites import MODEL_OUTPUT
-from keras_extgrad.step import interception, survey
+from keras_extgrad.step import interception, survey, taps
 from keras_extgrad.step.plan import Network, Plan, sees_gradients
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 
 # Those whose hooks take part in updates. A model's layers keep its attachments alive.
 live: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
+# Those that have been removed, and whose earlier calls may still get a backward pass.
+removed: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
+# What runs whenever either has changed.
+on_change: list[Callable[[], None]] = []
 _serials = itertools.count()
+
+_GIVE_OPTIMIZER = "Pass an optimizer of Keras or of `torch.optim` to `attach` as `optimizer=`."
 
 
 class Attachment:
@@ -42,6 +47,7 @@ class Attachment:
     Attributes:
         given: The optimizers that the user has named.
         serial: Its place among all attachments, whose hooks run in that order.
+        has_updated: Whether an optimizer has been seen to update the model.
         is_resting: Whether the model's own update is running these hooks.
         inbox: What the passes have left for the next update.
         served: For each model that has made steps with these hooks, and each phase, whether the
@@ -53,9 +59,13 @@ class Attachment:
     ) -> None:
         for hook in hooks:
             _check_suits(hook)
-        self.hooks, self.is_own, self.given = hooks, is_own, list[keras.Optimizer]()
+        self.hooks, self.is_own, self.given = hooks, is_own, list[Any]()
         self.network, self.logs = Network(model, self._step), RunningLogs()
-        self.inbox = Inbox(self)
+        self.inbox, self.clock = Inbox(self), clock.Clock()
+        self.network.grow = weakref.WeakMethod(self._grow)
+        self.has_updated = self._has_trained = self._is_updated_unseen = False
+        self._was_called = self._was_called_whole = False
+        self._last_weight: Any = None
         self.served = weakref.WeakKeyDictionary[keras.Model, dict[str, bool]]()
         self.serial, self.is_resting = next(_serials), False
         self._unbuilt = [hook for hook in hooks if not hook.built]
@@ -69,21 +79,35 @@ class Attachment:
 
     def start(self) -> None:
         live.add(self)
+        taps.guests.add(self)
+        versions.start(self)
         for layer in (self.model, *self.plan.layers):
             interception.mark(layer, self)
+        for hook in self.hooks:
+            hook._settings.attachments.add(self)
+        _changed()
 
     def stop(self) -> None:
         """Leaves later forward calls alone. The nodes of earlier ones go on acting."""
         for layer in (self.model, *self.plan.layers):
             interception.unmark(layer, self)
+        taps.guests.discard(self)
+        versions.stop(self, for_good=not self.is_own)
         served = list(self.served)
         self.served.clear()
         if not self.is_own:
             live.discard(self)
+            removed.add(self)
+            _changed()
         for model in served:
             for hook in self.hooks:
                 hook._settings.attached.discard(model)
             private.retrace(model)
+
+    def close(self) -> None:
+        """Ends the attachment of a model's own hooks, which `stop` only interrupts."""
+        self.is_own = False
+        self.stop()
 
     # Sites
 
@@ -97,9 +121,11 @@ class Attachment:
         if type(net).train_step is not keras.Model.train_step or (net is not model and self.is_own):
             return None
         try:
-            return self._survey_of(net, (tensors.spec_of(graph.input),), {"training": True})
+            found = self._survey_of(net, (tensors.spec_of(graph.input),), {"training": True})
         except Exception:
             return None  # Some layers cannot run with open dimensions. A batch will do.
+        has_own_loss = type(net).compute_loss is not keras.Model.compute_loss
+        return None if found.is_partial or has_own_loss else found
 
     def _survey_of(self, layer: keras.Layer, args: Any, kwargs: Any) -> survey.Survey:
         def call(given: Nested) -> None:
@@ -108,7 +134,7 @@ class Attachment:
                 interception.at_output(output)
 
         specs = structure.map_tensors(tensors.spec_of, (args, kwargs))
-        found = survey.run(self.model, call, specs)
+        found = survey.run(self.model, layer, call, specs, (args, kwargs))
         if self.is_whole(layer) or self._inputs is None:
             self._inputs = next(iter([*specs[0], *specs[1].values()]), None)
         return found
@@ -116,10 +142,16 @@ class Attachment:
     def _take(self, found: survey.Survey) -> None:
         self.plan = Plan(self.network, self.hooks, found)
         self.survey, self.network.outline = found, found.outline
+        self._models = [m for m in self.plan.layers if isinstance(m, keras.Model)]
+        self._optimizers: list[Any] | None = None
         for hook in self._unbuilt:
             self.plan.describe(hook, found, self._inputs, None)
         if not found.is_partial:
             self.build(self.hooks)
+
+    def _grow(self, news: survey.Survey) -> Plan:
+        self._take(self.survey | news)
+        return self.plan
 
     def is_whole(self, layer: keras.Layer) -> bool:
         return layer is self.model or layer is getattr(self.model, "wrapped", None)
@@ -130,21 +162,23 @@ class Attachment:
             if not hook.built:
                 self.plan.build(hook)
 
-    def check_sites(self, *, calls: bool) -> None:
-        """Raises for a name that has matched nothing. With `calls`, warns of sites never called."""
-        if self.plan.unmatched:
-            raise ValueError(self.plan.unmatched[0])
-        if not calls or not self._surveyed or "calls" in self.network.warned:
-            return
-        self.network.warned.add("calls")
-        for key, hooks in (self.plan.forward | self.plan.backward).items():
-            if key not in self.survey.activations:
-                hook, name = hooks[0]
-                why = "is no output, as the model itself is never called. Name a layer in `at`."
-                why = why if key == MODEL_OUTPUT else self.survey.never_calls()
-                warnings.warn(
-                    f"Hook '{hook.name}' is at '{name}', which so far {why}", stacklevel=2
-                )
+    def check_sites(self) -> None:
+        """Raises for a hook that all of a step's forward calls have missed."""
+        self.plan.check_matched()
+        hooks = (self.plan.forward | self.plan.backward).get(MODEL_OUTPUT)
+        if hooks and self._was_called and not self._was_called_whole:
+            raise ValueError(
+                f"Hook '{hooks[0][0].name}' is at 'output', but model '{self.model.name}' itself "
+                "is never called, only its layers. Name a layer in `at`."
+            )
+        if self._surveyed:
+            self.plan.warn_of_uncalled(self.survey)
+
+    def check_updated(self) -> None:
+        """Raises if the model has trained, and hooks are still waiting for an optimizer."""
+        if self._has_trained and not self.has_updated and not self.given:
+            for hook in self.hooks:
+                _check_needs_no_optimizer(hook)
 
     # Forward passes
 
@@ -160,39 +194,108 @@ class Attachment:
             self.start()
         placed = [hook for hooks in self.plan.forward.values() for hook, _ in hooks]
         self.build([hook for hook in placed if hook.spec and hook.spec.sites])
-        if training and not self.optimizers():
-            for hook in self.hooks:
-                _check_needs_no_optimizer(hook)
+        self._before_pass(training)
         first = next(iter([*args, *kwargs.values()]), None)
-        return Entry(self.inbox, layer, first, training).running()
+        entry = Entry(self.inbox, layer, first, training)
+        self._was_called |= entry.recording and not interception.state().paused
+        self._was_called_whole |= self.is_whole(layer)
+        return entry.running()
+
+    def enter_tap(self, name: str, owner: keras.Layer | None) -> AbstractContextManager[Any]:
+        """The context of a tap outside any layer's call, in a method of `owner` or of none."""
+        if owner is None:
+            is_ours = any(site.target == name for hook in self.hooks for site in hook.at)
+        else:
+            is_ours = self in interception.guests_of(owner)
+        if not is_ours or (
+            self.is_own and getattr(interception.current(), "model", None) is self.model
+        ):
+            return contextlib.nullcontext()
+        entry = Entry(
+            self.inbox, self.model, None, getattr(steps.current(), "phase", "") == "train"
+        )
+        entry.has_begun = True
+        return entry.running()
+
+    def note_backward_pass(self, training: bool) -> None:
+        self._has_trained |= training
+        if self in removed:
+            _changed()
 
     # The optimizer
 
-    def optimizers(self) -> list[keras.Optimizer]:
+    def optimizers(self) -> list[Any]:
         """Those given, or else those that the model has, or the one whose step is running."""
         if self.given:
             return self.given
-        models = [self.model, *(m for m in self.plan.layers if isinstance(m, keras.Model))]
-        return optimizers_in(models + [step.model for step in [steps.current()] if step])
+        if self._optimizers is None:
+            models = [
+                self.model,
+                *self._models,
+                *(step.model for step in [steps.current()] if step),
+            ]
+            values = (value for model in models for value in vars(model).values())
+            self._optimizers = [
+                *optimizers_in(models),
+                *filter(backend.training.is_own_optimizer, values),
+            ]
+        return self._optimizers
+
+    @property
+    def has_optimizer(self) -> bool:
+        return bool(self.optimizers()) and not self._is_updated_unseen
+
+    @property
+    def expects_updates(self) -> bool:
+        """False while the model merely has an optimizer, which may not be what trains it."""
+        return self.has_optimizer and bool(self.given or self.has_updated or steps.current())
+
+    def _before_pass(self, training: bool) -> None:
+        self._optimizers = None  # They are looked for once in a pass, and not at each site.
+        if not training:
+            return
+        if self.has_optimizer and not self.expects_updates and not backend.compiler.tracing():
+            # An update by hand, or by an unknown optimizer, shows only in the weights.
+            weights = [private.stored_value(w) for w in self.model.trainable_weights[-1:]]
+            before, self._last_weight = (
+                self._last_weight,
+                [tensors.to_numpy(w).copy() for w in weights],
+            )
+            has_moved = before and not np.array_equal(before, self._last_weight, equal_nan=True)
+            self._is_updated_unseen = bool(has_moved and self._has_trained)
+        for hook in () if self.has_optimizer else self.hooks:
+            _check_needs_no_optimizer(hook)
 
     def own_weights(self, weights: list[Any]) -> dict[int, keras.Variable]:
         """Those of `weights` that are the model's, by their places."""
         layers = [self.model, *self.plan.layers]
         return among(weights, [w for layer in layers for w in private.own_variables(layer)])
 
-    def takes(self, optimizer: keras.Optimizer) -> bool:
-        known = self.optimizers()
-        return not known or any(optimizer is other for other in known)
+    def takes(self, optimizer: Any) -> bool:
+        return not self.given or optimizer in self.given
+
+    def note_update(self, optimizer: Any) -> Tensor:
+        """Counts a step of `optimizer`, and returns the number of those before it."""
+        self.has_updated, self._is_updated_unseen, self._optimizers = True, False, None
+        known, is_keras = self.optimizers(), isinstance(optimizer, keras.Optimizer)
+        counts_itself = is_keras and (optimizer in known or not known or not clock.can_count())
+        step = backend.values.hold(self.clock.now(known + [optimizer] * counts_itself), copy=True)
+        if not is_keras or (known and optimizer not in known):
+            self.clock.tick(optimizer)
+        return step
 
     def _step(self) -> Tensor:
-        counters = list(map(private.step_counter, self.optimizers()))
-        if not counters:
+        if not self.has_optimizer:
             raise ValueError(
                 f"A hook on model '{self.model.name}' needs `ctx.step`, as schedules and noise do, "
-                "but no optimizer counts the steps. Pass a Keras `optimizer=` to `attach`."
+                f"but no optimizer counts the steps. {_GIVE_OPTIMIZER}"
             )
-        with steps.reading(counters[0], "`ctx.step`, as schedules and noise do"):
-            return functools.reduce(ops.maximum, [counter.value for counter in counters])
+        return self.clock.read(self.optimizers())
+
+
+def _changed() -> None:
+    for function in on_change:
+        function()
 
 
 def all_live() -> list[Attachment]:
@@ -230,6 +333,6 @@ def _check_needs_no_optimizer(hook: GradientHook) -> None:
     is_for_weights = overrides(hook, "on_weight_gradients") and not sees_gradients(hook)
     if is_for_weights or overrides(hook, "on_update"):
         raise ValueError(
-            f"Hook '{hook.name}' acts when the optimizer applies, but the model has no optimizer. "
-            "Pass a Keras `optimizer=` to `attach`, or compile the model."
+            f"Hook '{hook.name}' acts when the optimizer applies, but the model has no optimizer "
+            f"that is seen to train it. {_GIVE_OPTIMIZER}"
         )

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from keras_extgrad import backend, private
-from keras_extgrad.attached.attachment import among
+from keras_extgrad.attached.attachment import among, on_change
 from keras_extgrad.protocol.hook import GradientHook, overrides
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import interception
@@ -24,6 +24,9 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+# Those at work in any thread.
+guards: set["Guard"] = set()
 
 
 class Guard:
@@ -84,18 +87,17 @@ def guarded(model: keras.Model, plan: Callable[[], Plan | None], step: Any) -> C
 
     @backend.compiler.plain
     def wrapper(*args: Any) -> Any:
-        methods = "on_weight_gradients", "on_update"
-        hooks = [
-            h for h in model.hooks if _needs_a_pass(h) or any(overrides(h, m) for m in methods)
-        ]
+        hooks = list(filter(needs_a_step, model.hooks))
         guard, layers = Guard(model, hooks), _around_sites(model, plan()) if hooks else []
         outer, _thread.guard = _thread.guard, guard if hooks else None
         try:
             for layer in layers:
                 interception.mark(layer, guard)
+            _count(guard, bool(hooks))
             result = step(*args)
         finally:
             _thread.guard = outer
+            _count(guard, False)
             for layer in layers:
                 interception.unmark(layer, guard)
         if guard.is_bypassed and not guard.has_applied:
@@ -103,6 +105,38 @@ def guarded(model: keras.Model, plan: Callable[[], Plan | None], step: Any) -> C
         return result
 
     return wrapper
+
+
+def _count(guard: Guard, is_running: bool) -> None:
+    guards.add(guard) if is_running else guards.discard(guard)
+    for function in on_change:
+        function()
+
+
+def refusing(model: keras.Model, output: Nested) -> Nested:
+    """The output of a hooked model inside another one, whose backward pass raises."""
+    names = [hook.name for hook in model.hooks if needs_a_step(hook)]
+    now, name = interception.state(), model.name
+    if not names or now.paused or private.symbolic() or is_guarding():
+        return output
+    derivatives = now.derivatives
+
+    def pulled(_: Nested, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
+        if not any(derivative.is_pulling for derivative in derivatives):
+            raise ValueError(
+                f"Model '{name}' is a layer of another model, whose gradient would go past its "
+                f"hooks {names}. Call `kx.attach(model)` on it to run them, or take the gradient "
+                "under `kx.paused()`."
+            )
+        return gradients, []
+
+    return Node(MODEL_OUTPUT, 0).attach(output, None, [], (), pulled, lambda: None)[0]
+
+
+def needs_a_step(hook: GradientHook) -> bool:
+    """Whether a forward pass alone is too little for `hook`."""
+    methods = "on_weight_gradients", "on_update"
+    return _needs_a_pass(hook) or any(overrides(hook, method) for method in methods)
 
 
 def _needs_a_pass(hook: GradientHook) -> bool:

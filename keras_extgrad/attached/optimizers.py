@@ -1,7 +1,8 @@
-"""Runs attached hooks when a Keras optimizer applies, and tells them its loss scale."""
+"""Runs attached hooks when an optimizer applies, and tells them its loss scale."""
 
 import contextvars
 import functools
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +12,8 @@ from keras import ops
 
 from keras_extgrad import backend, private
 from keras_extgrad.attached import bypass, steps
-from keras_extgrad.attached.attachment import Attachment, all_live, among, live
-from keras_extgrad.attached.passes import Left
+from keras_extgrad.attached.attachment import Attachment, all_live, among, live, on_change, removed
+from keras_extgrad.attached.inbox import Inbox, Left
 from keras_extgrad.protocol.hook import learned_by, overrides
 from keras_extgrad.step import logits, loss_scale, update
 from keras_extgrad.step.pending import Pending
@@ -24,6 +25,7 @@ from keras_extgrad.values.types import Tensor, Tensors
 _is_applying = contextvars.ContextVar("is_applying", default=False)
 
 Optimize = Callable[[Tensors], None]
+Afterwards = Callable[[Callable[[], None]], None]
 
 
 def _is_watched() -> bool:
@@ -75,16 +77,26 @@ def _applying_stateless(apply: Callable[..., Any]) -> Callable[..., Any]:
 
 @backend.compiler.opaque
 def _apply(
-    optimizer: keras.Optimizer, gradients: Tensors, weights: list[Any], optimize: Optimize
+    optimizer: Any,
+    gradients: Tensors,
+    weights: list[Any],
+    optimize: Optimize,
+    afterwards: Afterwards = operator.call,
 ) -> None:
     bypass.check(weights)
     for attachment in reversed(all_live()):
         own = attachment.own_weights(weights)
         if own and not attachment.is_resting and _is_due(attachment, optimizer):
-            optimize = functools.partial(_through, attachment, optimizer, weights, own, optimize)
+            optimize = functools.partial(
+                _through, attachment, optimizer, weights, own, optimize, afterwards
+            )
+    _inside_apply(functools.partial(optimize, gradients))
+
+
+def _inside_apply(function: Callable[[], None]) -> None:
     token = _is_applying.set(True)
     try:
-        optimize(gradients)
+        function()
     finally:
         _is_applying.reset(token)
 
@@ -95,32 +107,38 @@ def _acting(attachment: Attachment) -> list[Any]:
     return [hook for hook in attachment.hooks if any(overrides(hook, m) for m in methods)]
 
 
-def _is_due(attachment: Attachment, optimizer: keras.Optimizer) -> bool:
+def _is_due(attachment: Attachment, optimizer: Any) -> bool:
     is_due = attachment.takes(optimizer)
     if not is_due and _acting(attachment) and "optimizer" not in attachment.network.warned:
         attachment.network.warned.add("optimizer")
         warnings.warn(
-            f"Optimizer '{optimizer.name}' updates model '{attachment.model.name}', but the hooks "
-            f"{[hook.name for hook in _acting(attachment)]} wait for "
-            f"{[known.name for known in attachment.optimizers()]}. Pass it to `attach` as "
-            "`optimizer=`.",
+            f"Optimizer '{_name(optimizer)}' updates model '{attachment.model.name}', but "
+            f"the hooks {[hook.name for hook in _acting(attachment)]} wait for "
+            f"{list(map(_name, attachment.given))}. Add it to `optimizer=`.",
             stacklevel=2,
         )
     return is_due
 
 
+def _name(optimizer: Any) -> str:
+    return getattr(optimizer, "name", type(optimizer).__name__)
+
+
 def _through(
     attachment: Attachment,
-    optimizer: keras.Optimizer,
+    optimizer: Any,
     weights: list[Any],
     own: dict[int, keras.Variable],
     optimize: Optimize,
+    afterwards: Afterwards,
     gradients: Tensors,
 ) -> None:
     """Runs one attachment's hooks around `optimize`. `own` has its weights, by their places."""
-    attachment.check_sites(calls=True)
+    attachment.check_sites()
+    _check_scale(attachment, optimizer)
     _check_learners(attachment, weights)
     left, acting = left_for(attachment), _acting(attachment)
+    step = attachment.note_update(optimizer)
     if not acting and not left.ledger.of("fault"):
         return optimize(gradients)
     if backend.replicas.count() > 1:
@@ -129,7 +147,7 @@ def _through(
             f"cannot do over replicas. {steps.WAY_OUT}"
         )
     attachment.build(acting)
-    if not optimizer.built:
+    if not getattr(optimizer, "built", True):
         with backend.compiler.outside_trace(), private.isolated():
             optimizer.build(weights)
 
@@ -143,13 +161,29 @@ def _through(
     waiting = [h for h in acting if sees_gradients(h) and not overrides(h, "on_weight_gradients")]
     idle = {id(hook) for hook in waiting} - left.reached
     plan, hooks = attachment.plan, [hook for hook in acting if id(hook) not in idle]
-    counters = map(private.step_counter, [optimizer, *attachment.optimizers()])
-    latest = functools.reduce(ops.maximum, [counter.value for counter in counters])
-    step = backend.values.hold(latest, copy=True)
     pending = Pending(true, (*own.values(),), rows=left.rows, ledger=left.ledger)
-    with private.swapped(plan.network, step=lambda: step):
-        target = update.Update(plan, hooks, optimizer, attachment.logs.add, with_the_others)
-        update.run(target, pending, lambda: None)
+    at_this_step = functools.partial(private.swapped, plan.network, step=lambda: step)
+
+    def later(function: Callable[[], None]) -> None:
+        def run() -> None:
+            with at_this_step():
+                function()
+
+        afterwards(run)
+
+    with at_this_step():
+        arguments = plan, hooks, optimizer, attachment.logs.add, with_the_others
+        update.run(update.Update(*arguments, afterwards=later), pending, lambda: None)
+
+
+def _check_scale(attachment: Attachment, optimizer: Any) -> None:
+    inbox = attachment.inbox
+    if inbox.is_unscaled and not inbox.is_scaled and loss_scale.scales(optimizer):
+        raise ValueError(
+            f"Optimizer '{optimizer.name}' scales the loss, but the hooks "
+            f"{[hook.name for hook in attachment.hooks]} were not told. Scale it with "
+            "`optimizer.scale_loss`, or pass the optimizer to `attach` as `optimizer=`."
+        )
 
 
 def _check_learners(attachment: Attachment, weights: list[Any]) -> None:
@@ -184,21 +218,64 @@ def _announcing(scale_loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(scale_loss)
     def wrapper(optimizer: keras.Optimizer, loss: Tensor) -> Tensor:
         scaled = scale_loss(optimizer, loss)
-        scales = bool(live) and loss_scale.scales(optimizer)
-        inboxes = [one.inbox for one in all_live() if one.takes(optimizer)] if scales else []
-        if not inboxes or private.symbolic() or not backend.values.is_differentiable(scaled):
+        inboxes = _inboxes(optimizer) if loss_scale.scales(optimizer) else []
+        if not inboxes or private.symbolic():
             return scaled
         is_dynamic = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-        scale = [scale_loss(optimizer, ops.ones((), "float32"))]
-
-        def announce(scale: Tensors, gradients: Tensors) -> Tensors:
-            for inbox in inboxes:
-                inbox.scaling = {"loss_scale": scale[0], "skips_overflow": is_dynamic}
-            return gradients
-
-        return backend.autodiff.identity([scaled], [], scale, announce, lambda: None)[0]
+        return _announce(
+            inboxes, scaled, scale_loss(optimizer, ops.ones((), "float32")), is_dynamic
+        )
 
     return wrapper
+
+
+def _inboxes(optimizer: Any = None) -> list[Inbox]:
+    """Those that a backward pass may come to."""
+    attachments = *all_live(), *(one for one in removed if one.inbox.open)
+    return [one.inbox for one in attachments if optimizer is None or one.takes(optimizer)]
+
+
+def _announce(inboxes: list[Inbox], loss: Tensor, scale: Tensor, is_dynamic: bool) -> Tensor:
+    def announce(saved: Tensors, gradients: Tensors) -> Tensors:
+        for inbox in inboxes:
+            inbox.scaling = {"loss_scale": saved[0], "skips_overflow": is_dynamic}
+            inbox.is_scaled = True
+        return gradients
+
+    if not backend.values.is_differentiable(loss):
+        return loss
+    return backend.autodiff.identity([loss], [], [scale], announce, lambda: None)[0]
+
+
+class _Listener:
+    """Follows the backend's own optimizers and loss scaling, while there is a hook to tell."""
+
+    def step(
+        self, optimizer: Any, gradients: Tensors, weights: Tensors, write: Optimize
+    ) -> Callable[[], None]:
+        waiting: list[Callable[[], None]] = []
+        agreed: list[Tensors] = []
+        if _is_watched():
+            _apply(optimizer, gradients, weights, agreed.append, waiting.append)
+            write(agreed[0] if agreed else [None] * len(gradients))
+
+        def finish() -> None:
+            for function in waiting:
+                _inside_apply(function)
+
+        return finish
+
+    def scaled(self, loss: Tensor, scale: Tensor) -> Tensor:
+        return _announce(_inboxes(), loss, scale, True)
+
+    def end_of_scaled_step(self) -> None:
+        for inbox in (inbox for inbox in _inboxes() if inbox.is_scaled):
+            inbox.take()  # No update has taken this, so an overflow has skipped the step.
+
+
+on_change.append(
+    lambda: backend.training.listen(_Listener() if _inboxes() or bypass.guards else None)
+)
 
 
 def _noting_logits(call: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -13,104 +13,24 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad import backend
+from keras_extgrad import backend, versions
 from keras_extgrad.attached import steps
+from keras_extgrad.attached.inbox import Inbox
 from keras_extgrad.protocol.context import Context, Part, Phase
 from keras_extgrad.protocol.hook import GradientHook
-from keras_extgrad.protocol.ledger import Ledger
-from keras_extgrad.protocol.sites import MODEL_OUTPUT
-from keras_extgrad.step import interception, loss_scale, parts, pending, recorder, update
+from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
+from keras_extgrad.step import interception, loss_scale, parts, pending, probe, recorder
 from keras_extgrad.step.node import Node, Shown
-from keras_extgrad.step.pull import Pull, Route
+from keras_extgrad.step.pull import Pull, Route, warn_of_bypass
 from keras_extgrad.step.recorder import Recorder
-from keras_extgrad.values import structure
+from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
-
-
-@dataclasses.dataclass
-class Left:
-    """What the passes in one compiled function, or outside any, have left for an update.
-
-    Attributes:
-        graphs: That function, and those that it is traced inside.
-        reached: The `id` of each hook that has run.
-        rows: The batch size of the last pass.
-    """
-
-    graphs: list[Any]
-    ledger: Ledger = dataclasses.field(default_factory=Ledger)
-    reached: set[int] = dataclasses.field(default_factory=set)
-    rows: Any = None
-
-
-class Inbox:
-    """Takes what the passes of one attachment leave.
-
-    Attributes:
-        scaling: That of the backward pass in progress, if it has come through `scale_loss`.
-        passes: The number of forward passes since the last update.
-    """
-
-    def __init__(self, attachment: Any) -> None:
-        self.attachment, self.passes = attachment, 0
-        self.scaling: dict[str, Any] | None = None
-        self._left: list[Left] = []
-
-    def deliver(self, phase: Phase, reached: set[int], *, waits: bool = True) -> None:
-        """`waits` is whether the tensors of `phase` are still valid when the update comes."""
-        attachment, ledger = self.attachment, phase.ledger
-        if ledger.entries and backend.replicas.count() > 1:
-            raise ValueError(
-                f"A hook that is attached to model '{attachment.model.name}' logs, accumulates or "
-                f"checks, which cannot be summed over replicas here. {steps.WAY_OUT}"
-            )
-        if (loss := ledger.of("loss").get(None)) is not None:
-            ledger.add("log", (0, "reported_loss", True), (loss, ops.ones(())))
-        is_alone = bool(ledger.entries) and not (waits and attachment.optimizers())
-        if is_alone:
-            ledger += self._confirmed(phase)
-        attachment.logs.add(ledger.of("log"), True if phase.skips_overflow else None)
-        if (is_alone or not backend.compiler.tracing()) and backend.compiler.can_raise():
-            backend.compiler.asserting(ledger.of("fault"))
-        if not is_alone and (reached or ledger.entries):
-            graphs = backend.compiler.graphs()
-            if not self._left or self._left[-1].graphs != graphs:
-                self._left = [left for left in self._left if _encloses(left.graphs, graphs)]
-                self._left.append(Left(graphs))
-            left = self._left[-1]
-            left.ledger += ledger.without("log", "loss")
-            left.reached, left.rows = left.reached | reached, phase.part.size
-
-    def _confirmed(self, phase: Phase) -> Ledger:
-        """What hooks make of their totals where no update is going to follow."""
-        ledger = phase.ledger
-        scaling = {"loss_scale": phase.loss_scale, "skips_overflow": phase.skips_overflow}
-        owners = {owner for owner, *_ in ledger.of("total") | ledger.of("list")}
-        last = Phase(Part(size=phase.part.size), phase.step, **scaling)
-        update.confirm([h for h in self.attachment.hooks if id(h) in owners], last, ledger, None)
-        return last.ledger
-
-    def take(self) -> tuple[Left, bool]:
-        """All that an update can use now, and whether something was left where it cannot reach."""
-        graphs, found = backend.compiler.graphs(), Left([])
-        usable = [left for left in self._left if _encloses(left.graphs, graphs)]
-        is_lost = not usable and any(left.ledger.entries for left in self._left)
-        for left in usable:
-            ledger, reached = found.ledger + left.ledger, found.reached | left.reached
-            found = Left(graphs, ledger, reached, left.rows)
-        self._left, self.scaling, self.passes = [], None, 0
-        return found, is_lost
-
-
-def _encloses(outer: list[Any], inner: list[Any]) -> bool:
-    """Whether tensors made in the first graphs are good in the second, as more than constants."""
-    return inner[-len(outer) :] == outer if outer else not inner
 
 
 class _Route(Route):
     """Leads every backward pass to the hooks, whoever starts it."""
 
-    saves_part, is_idle = True, False
+    saves_part, whole = True, None
 
     def __init__(
         self, inbox: Inbox, layer: keras.Layer, *, training: bool, recording: bool
@@ -124,34 +44,71 @@ class _Route(Route):
     def model(self) -> keras.Layer:
         return self._layer()
 
+    @property
+    def is_idle(self) -> bool:
+        return self._step is not None and self._step.is_checking
+
+    def following(self) -> contextlib.AbstractContextManager[Any]:
+        # The attachment follows its layers for as long as it lasts.
+        return contextlib.nullcontext()
+
     def passed_over(self, key: Any) -> None:
-        """What goes past these hooks does so because the user asked for a true derivative."""
+        """A true derivative alone leads no loss around a hook: see `leads_around`."""
+
+    def onward(self, key: Key, gradients: Tensors) -> Tensors:
+        def pulled(_: Nested, leaves: Tensors, arriving: Tensors) -> tuple[Tensors, Tensors]:
+            self.leads_around(key)
+            return arriving, []
+
+        if self.is_idle or key not in self.plan.backward:
+            return gradients
+        return Node(key, 0).attach(gradients, None, [], (), pulled, lambda: None)[0]
+
+    def leads_around(self, key: Key) -> None:
+        """A derivative that has gone past the hooks at `key` is differentiated in its turn."""
+        attachment = self.inbox.attachment
+        for hook, name in self.plan.backward.get(key, ()):
+            if name not in self.plan.network.warned and _may_change(attachment, hook, key, name):
+                warn_of_bypass(self.plan, hook, name)
 
     @contextlib.contextmanager
     def pulling(self, part: Part | None, scaling: dict[str, Any] | None = None) -> Iterator[Pull]:
-        is_inner = self._step is not None and self._step.is_idle
+        step = self._step and self._step.pull()
+        is_inner = self._step is not None and step is None
         scaling = scaling or (loss_scale.of(None) if is_inner else self._scaling())
         pull = self._new_pull(part or Part(), scaling)
         pull.output_gradient = self.output_gradient
         yield pull
         self.output_gradient = pull.output_gradient
-        self.inbox.deliver(pull, pull.reached)
+        if step is not None:
+            step.has_changed |= pull.has_changed
+            step.read |= pull.read
+        if step is None or step.counts:
+            self.inbox.deliver(pull, pull.reached)
+        if self in self.inbox.open:
+            self.inbox.open.discard(self)
+            self.inbox.attachment.note_backward_pass(self.training)
 
     def rehearsal(self, part: Part) -> Pull:
-        return self._new_pull(part, self._scaling())
+        return self._new_pull(part, self._scaling(guesses=True))
 
     def _new_pull(self, part: Part, scaling: dict[str, Any]) -> "_Pull":
         attachment = self.inbox.attachment
-        attachment.check_sites(calls=False)
+        attachment.plan.check_matched()
         attachment.build(attachment.hooks)
         return _Pull(self, part, **scaling)
 
-    def _scaling(self) -> dict[str, Any]:
+    def _scaling(self, *, guesses: bool = False) -> dict[str, Any]:
+        """With `guesses`, a backward pass is still to come, which checks the result."""
         if self._step is not None:
             return loss_scale.of(self._step.plan.optimizer)
         if self.inbox.scaling is not None:
             return self.inbox.scaling
-        optimizers = self.inbox.attachment.optimizers()
+        attachment = self.inbox.attachment
+        if not (guesses or attachment.given or steps.current()):
+            self.inbox.is_unscaled = True  # The compiled optimizer need not be the one in use.
+            return loss_scale.of(None)
+        optimizers = attachment.optimizers()
         if len(optimizers) != 1 or not loss_scale.scales(optimizers[0]):
             return loss_scale.of(None)
         if not isinstance(optimizers[0], keras.optimizers.LossScaleOptimizer):
@@ -159,6 +116,24 @@ class _Route(Route):
         what = "the loss scale, in a recurrent cell or for a loss that skips `optimizer.scale_loss`"
         with steps.reading(optimizers[0].variables[0], what):
             return loss_scale.of(optimizers[0])
+
+
+def _may_change(attachment: Any, hook: GradientHook, key: Key, name: str) -> bool:
+    """False if the hook returns nothing, which a trial on the shape of the site settles."""
+    results: list[Nested] = []
+
+    def trial(activation: Nested) -> None:
+        ctx = Phase(parts.alone(activation), lambda: ops.zeros((), "int32")).context(
+            hook, name, activation, 0
+        )
+        gradient = structure.map_present(tensors.widen, tensors.floats_of(activation))
+        results.append(hook.on_gradient(gradient, ctx))
+        results[-1] = None if results[-1] is gradient else results[-1]
+
+    with contextlib.suppress(Exception):
+        attachment.build([hook])
+        probe.output_spec(trial, attachment.survey.activations[key])
+    return not results or results[-1] is not None
 
 
 class _Pull(Pull):
@@ -176,7 +151,7 @@ class _Pull(Pull):
         # made finite. An optimizer that scales the loss then skips the step.
         failures = list(self.ledger.of("overflow").values())
         self.ledger = self.ledger.without("overflow")
-        if not backend.compiler.can_raise() and not self.route.inbox.attachment.optimizers():
+        if not backend.compiler.can_raise() and not self.route.inbox.is_sure:
             failures += self.ledger.of("fault").values()
         if not failures or flat is shown.gradients:
             return flat
@@ -214,6 +189,9 @@ class Entry(Recorder):
         layer: That layer.
         x: Its first argument.
         training: Its mode.
+
+    Attributes:
+        has_begun: Whether that call has.
     """
 
     def __init__(self, inbox: Inbox, layer: keras.Layer, x: Nested, training: bool) -> None:
@@ -230,11 +208,14 @@ class Entry(Recorder):
         route = _Route(inbox, layer, training=training, recording=recording)
         super().__init__(route, part, owner=inbox.attachment)
         self._inbox, self._early = inbox, list[Tensor]()
-        self._has_begun = False
+        self.has_begun = False
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         is_new = not interception.state().repeating
+        versions.note(self.owner)
+        if self.recording:
+            self._inbox.open.add(self.route)
         if is_new:
             self._inbox.scaling = None
             self._inbox.passes += self.recording
@@ -249,18 +230,41 @@ class Entry(Recorder):
             waits = self.recording and not backend.autodiff.seals
             self._inbox.deliver(self.phase, ran if waits else set(), waits=waits)
 
+    def on_tangent(self, key: Key) -> Callable[[], None]:
+        route: Any = self.route
+        return lambda: route.leads_around(key) if route.recording else None
+
     def add_loss(self, penalty: Tensor) -> None:
         # Keras clears a layer's losses when its call begins.
-        super().add_loss(penalty) if self._has_begun else self._early.append(penalty)
+        super().add_loss(penalty) if self.has_begun else self._early.append(penalty)
 
     def around(self, call: Callable[..., Nested]) -> Callable[..., Nested]:
-        if self._has_begun:
+        if self.has_begun:
             return call
 
         def outermost(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Nested:
-            self._has_begun = True
+            self.has_begun = True
             output = call(layer, *args, **kwargs)
-            is_whole = self.owner.is_whole(layer)
-            return interception.visit(MODEL_OUTPUT, output, [self]) if is_whole else output
+            if self.owner.is_whole(layer):
+                output = interception.visit(MODEL_OUTPUT, output, [self])
+            return (
+                self._checking(output) if self.recording and self.route.plan.unmatched else output
+            )
 
         return outermost
+
+    def _checking(self, output: Nested) -> Nested:
+        """`output`, whose backward pass raises if a hook's name has still matched nothing."""
+        attachment, derivatives = self.owner, interception.state().derivatives
+
+        def pulled(_: Nested, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
+            if not any(derivative.is_pulling for derivative in derivatives):
+                attachment.plan.check_matched()
+            return gradients, []
+
+        is_due = not interception.state().paused
+        return (
+            Node(MODEL_OUTPUT, 0).attach(output, None, [], (), pulled, lambda: None)[0]
+            if is_due
+            else output
+        )

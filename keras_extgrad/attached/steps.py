@@ -23,12 +23,14 @@ class Step:
         phase: "train", "test" or "predict".
         scope: Has the values of the variables, if the step takes those as arguments.
         is_weighted: Whether it is Keras's own step, and its data have sample weights.
+        depth: The number of compiled functions that it is traced inside.
     """
 
     model: keras.Model
     phase: str
     scope: state.Scope | None
     is_weighted: bool
+    depth: int
 
 
 _current = contextvars.ContextVar[Step | None]("step", default=None)
@@ -42,7 +44,7 @@ def running(
     scope = state.Rewound(values) if values else None
     is_weighted = isinstance(data, tuple | list) and len(data) == 3 and data[2] is not None
     is_weighted &= type(model).train_step is keras.Model.train_step
-    token = _current.set(Step(model, phase, scope, is_weighted))
+    token = _current.set(Step(model, phase, scope, is_weighted, len(backend.compiler.graphs())))
     try:
         with scope or contextlib.nullcontext():
             yield

@@ -11,6 +11,10 @@ from typing import Any
 _recent: collections.deque[tuple[str, Exception]] = collections.deque(maxlen=16)
 
 
+class Overwritten(ValueError):
+    """A tensor of the forward pass was read after it had been changed in place."""
+
+
 def at_step(message: str, step: Any) -> str:
     return f"{message} This was step {step}, counting from 0."
 

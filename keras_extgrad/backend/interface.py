@@ -5,7 +5,7 @@ A method with a body does what suits a backend with one device that never compil
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Protocol, TypeVar
 
@@ -278,6 +278,14 @@ class Autodiff(abc.ABC):
     def may_differentiate(self, training: bool) -> bool:
         """Whether code outside this package may go on to differentiate a call in this mode."""
 
+    def join_instances(self, value: Tensor, *, rows: bool) -> Tensor:
+        """The sum, or with `rows` all the rows, of what a transformation runs side by side."""
+        return value
+
+    def untransformed(self) -> AbstractContextManager[Any]:
+        """A context for work that outlives a transformation, on what `join_instances` gave."""
+        return contextlib.nullcontext()
+
     def is_taped(self) -> bool:
         """Whether a tape is recording, from which compiled code would hide its derivative."""
         return False
@@ -408,6 +416,22 @@ class Compiler:
     def traces_loops(self) -> bool:
         """Whether the body of a loop that starts now is traced once, instead of run each time."""
         return self.tracing()
+
+    def set_version(self, version: Hashable) -> None:
+        """Makes every compiled function keep a trace for each version. The first is `None`."""
+
+    def in_variant(self, variant: Hashable) -> AbstractContextManager[Any]:
+        """A context in which compiled functions have other traces of the present version."""
+        return contextlib.nullcontext()
+
+    def gather_from_loop(
+        self, values: Tensors, joins: list[bool]
+    ) -> list[Callable[[], Tensor]] | None:
+        """Adds up values over the turns of a compiled loop, or where `joins` says so, their rows.
+
+        Returns a function for each that takes what has come so far, or `None` if it cannot.
+        """
+        return None
 
     def rehearsing(self) -> AbstractContextManager[Any]:
         """The context of a trace that is thrown away, and that no later one may reuse."""
@@ -594,8 +618,34 @@ class Replicas:
         """Raises if the replicas of `model` cannot use these variables, listed by their owner."""
 
 
+class Listener(Protocol):
+    """Someone who follows the backend's own optimizers and loss scaling."""
+
+    def step(
+        self, optimizer: Any, gradients: Tensors, weights: Tensors, write: Callable[[Tensors], None]
+    ) -> Callable[[], None]:
+        """Runs ahead of a step, and may `write` other gradients. Returns what to run after it."""
+
+    def scaled(self, loss: Tensor, scale: Tensor) -> Tensor:
+        """Takes a scaled loss, and gives the one to go on with."""
+
+    def end_of_scaled_step(self) -> None:
+        """The step that goes with such a loss has been taken or skipped."""
+
+
 class Training:
-    """Keras's optimizers and metrics."""
+    """Optimizers and metrics."""
+
+    def is_own_optimizer(self, value: Any) -> bool:
+        """Whether `value` is one of the backend's own optimizers, which a `Listener` follows."""
+        return False
+
+    def steps_taken(self, optimizer: Any) -> int:
+        """The steps of such an optimizer, as far as it keeps count."""
+        raise NotImplementedError
+
+    def listen(self, listener: Listener | None) -> None:
+        """Shows `listener` the steps of all such optimizers from now on. `None` ends that."""
 
     def optimize(
         self,

@@ -45,7 +45,8 @@ class Attached:
     ) -> None:
         self.remove()
         if error is None and not self._attachment.is_own:
-            self._attachment.check_sites(calls=True)
+            self._attachment.check_sites()
+            self._attachment.check_updated()
 
 
 @backend.compiler.plain
@@ -53,7 +54,7 @@ def attach(
     model: keras.Model,
     hooks: GradientHook | Sequence[GradientHook] | None = None,
     *,
-    optimizer: keras.Optimizer | Sequence[keras.Optimizer] | None = None,
+    optimizer: Any = None,
 ) -> Attached:
     """Puts hooks on a model in place. They act in every backward pass that comes through.
 
@@ -63,16 +64,16 @@ def attach(
     attached.remove()
     ```
 
-    `fit` notices by itself. A function that you compile has the hooks that were attached when it
-    was traced. Attached hooks are not saved with the model.
+    `fit` notices by itself, and so does a function that you have compiled. Attached hooks are not
+    saved with the model.
 
     Args:
         model: Any Keras model.
         hooks: A `GradientHook` or a list of them. Leave it out for an `ExtGradModel`'s own, as in
             `with kx.attach(self):` around the forward calls of a `train_step`.
-        optimizer: The optimizer, or several, at whose `apply` the hooks see the weight gradients
-            and update. It also tells the loss scale and `ctx.step`. The default is the compiled
-            one, and any that the model holds as attributes.
+        optimizer: An optimizer of Keras or of `torch.optim`, or several, at whose step the hooks
+            see the weight gradients and update. It also counts `ctx.step`. If the model is compiled
+            or holds an optimizer, the default is any that updates its weights.
     """
     foreign.refuse(model, "attach")
     if not isinstance(model, keras.Model):
@@ -91,19 +92,25 @@ def attach(
             "its own. Pass them: `kx.attach(model, [kx.Monitor()])`."
         )
     attachment.given = optimizers
+    others = [one for one in optimizers if not isinstance(one, keras.Optimizer)]
+    if others and not attachment.has_updated:
+        attachment.clock.start_at(max(map(backend.training.steps_taken, others)))
     attachment.start()
     handle = Attached()
     handle._attachment, handle._model = attachment, model
     return handle
 
 
-def _as_optimizers(value: Any) -> list[keras.Optimizer]:
+def _as_optimizers(value: Any) -> list[Any]:
     found = list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
     for optimizer in found:
-        if not isinstance(optimizer, keras.Optimizer):
+        if not (
+            isinstance(optimizer, keras.Optimizer) or backend.training.is_own_optimizer(optimizer)
+        ):
             raise TypeError(
-                f"`optimizer` must be a Keras optimizer, but is a {type(optimizer).__name__}. With "
-                "any other, leave it out: hooks at sites work all the same."
+                "`optimizer` must be a Keras optimizer, or on PyTorch one of `torch.optim`, but "
+                f"is a {type(optimizer).__name__}. With any other, leave it out: hooks at sites "
+                "still work."
             )
     return found
 

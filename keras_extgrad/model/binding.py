@@ -1,12 +1,14 @@
 """What a model knows of its data and its hooks, from which its plan is made."""
 
+import contextlib
 import functools
+import weakref
 from typing import Any
 
 import keras
 
-from keras_extgrad import backend, private
-from keras_extgrad.attached.attachment import Attachment, live
+from keras_extgrad import backend, private, versions
+from keras_extgrad.attached.attachment import Attachment
 from keras_extgrad.protocol import learning, sites
 from keras_extgrad.protocol.catalog import Catalog
 from keras_extgrad.protocol.hook import GradientHook, learned_by, overrides
@@ -35,11 +37,12 @@ class Binding:
         prepared: The phases whose steps have all that they need.
         phase: What the loop that is starting is going to do: "train" or "test".
         is_fitting: Whether `fit` is running.
+        is_in_step: Whether one of Keras's functions for a step is running.
         has_new_weights: Whether the hooks' part of the trainable weights may have changed since
             the optimizer was built.
     """
 
-    phase, is_fitting = "test", False
+    phase, is_fitting, is_in_step = "test", False, False
 
     def __init__(self, network: SteppedNetwork) -> None:
         self.network, self.model = network, network.model
@@ -69,9 +72,10 @@ class Binding:
         new.inputs = tensors.spec_of(declared) if self.plan is None else self.inputs
         if new.inputs is not None and (not hooks or new._can_survey()):
             new.bind(new.inputs)
+        self.network.grow = weakref.WeakMethod(self._grow)
+        versions.renew(self.model)
         if self.attachment is not None:
-            self.attachment.stop()
-            live.discard(self.attachment)
+            self.attachment.close()
         vars(self).update(vars(new))
 
     def attach(self) -> Attachment:
@@ -100,14 +104,16 @@ class Binding:
         """The plan for these data. It builds the model, and the hooks that have all they need."""
         if has_new_labels := self.labels is None and y is not None:
             self.labels = tensors.spec_of(y)
-        if self.plan is not None and not self._has_layers_of(self.plan):
+        # Only with labels can the loss be run, which may reach more sites.
+        may_reach_more = has_new_labels and self.network.has_own_loss and self._is_partial
+        if may_reach_more or (self.plan is not None and not self._has_layers_of(self.plan)):
             self.plan = self._survey = None
         if self.plan is None:
-            if self._survey is None:
-                self.inputs = tensors.spec_of(x)
+            if self._survey is None or (self._is_partial and not tensors.is_symbolic(x)):
+                self.inputs, self._survey = tensors.spec_of(x), None
             layers = [self.model, *private.sublayers(self.model, recursive=True)]
             is_needed = self.hooks or not all(layer.built for layer in layers)
-            self.plan = Plan(self.network, self.hooks, self.survey(x) if is_needed else None)
+            self.plan = Plan(self.network, self.hooks, self.survey(x, y) if is_needed else None)
             backend.replicas.align(self.model.variables)
         # The weights of a hook that learns are among those that the others are told of.
         for hook in sorted(self.hooks, key=lambda hook: not overrides(hook, "on_activation")):
@@ -154,20 +160,55 @@ class Binding:
         """All that `apply_gradients` needs if there are no hooks, or they are attached."""
         return Plan(self.network, (), None)
 
-    def survey(self, x: Nested = None) -> surveys.Survey:
+    def survey(self, x: Nested = None, y: Nested = None) -> surveys.Survey:
         """The model's sites. If its inputs leave too much open, they are found for `x`."""
         if self._survey is None:
-            call = functools.partial(self.network.call, training=True)
             with backend.replicas.scope_of(self.model):
                 try:
-                    self._survey = surveys.run(self.model, call, self.inputs)
+                    self._survey = self._surveyed(x, y)
                 except Exception:
                     if x is None or _shapes(x) == _shapes(self.inputs):
                         raise
                     self.inputs = tensors.spec_of(x)
-                    self._survey = surveys.run(self.model, call, self.inputs)
+                    self._survey = self._surveyed(x, y)
             self.network.outline = self._survey.outline
         return self._survey
+
+    def _surveyed(self, x: Nested, y: Nested) -> surveys.Survey:
+        model, with_loss = self.model, self.network.has_own_loss and bool(self.hooks)
+        # No hook runs in a survey, so the loss would not get the output that it expects.
+        with_loss &= not any(overrides(h, "on_activation") and not h.at for h in self.hooks)
+
+        def call(given: Nested) -> bool:
+            output = self.network.call(given[0], True)
+            with contextlib.suppress(Exception), private.without_compiled_loss(model):
+                if with_loss:
+                    private.compute_loss(model, *given, output, None, training=True)
+                return True
+            return False
+
+        def with_rows(spec: keras.KerasTensor) -> keras.KerasTensor:
+            rows = structure.present(self.inputs)[0].shape[:1]
+            return tensors.reshaped(spec, (*rows, *spec.shape[1:]) if spec.shape else ())
+
+        labels = structure.map_present(with_rows, self.labels) if with_loss else None
+        return surveys.run(model, model, call, (self.inputs, labels), (x, y if with_loss else None))
+
+    def _grow(self, news: surveys.Survey) -> Plan:
+        grown = self.survey() | news
+        self.plan = Plan(self.network, self.hooks, grown)
+        self._survey, self.network.outline = grown, grown.outline
+        for hook in (hook for hook in self.hooks if hook.built):
+            self.plan.describe(hook, grown, self.inputs, self.labels)
+        return self.plan
+
+    def warn_of_uncalled(self) -> None:
+        if self.plan is not None and self._is_partial:
+            self.plan.warn_of_uncalled(self.survey())
+
+    @property
+    def _is_partial(self) -> bool:
+        return self._survey is not None and self._survey.is_partial
 
     def catalog(self) -> Catalog:
         """What is known of the model's sites, as far as its hooks need that."""
@@ -196,7 +237,8 @@ class Binding:
             self.survey()
         except Exception:
             self.inputs = None  # Some layers cannot run with open dimensions. A batch will do.
-        return self.inputs is not None
+        # The hooks are built for the sites that are known, and a batch may show more.
+        return self.inputs is not None and not self._is_partial
 
     def _has_layers_of(self, plan: Plan) -> bool:
         return plan.layers == private.sublayers(self.model, recursive=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend, private, versions
 from keras_extgrad.attached import bypass, fitting, steps
 from keras_extgrad.model import (
     applying,
@@ -141,6 +141,7 @@ class ExtGradModel(Wrapper):
     @backend.compiler.plain
     def fit_step(self, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
         """Trains on one batch and returns the logs. Override it for one step on every backend."""
+        self._note_trace()
         plan, part = self._binding.bind(x, y), parts.of_batch(x, y, sample_weight)
         plan = plan.paused if interception.state().paused else plan
         with backend.autodiff.postponing(self) as postponed:
@@ -170,6 +171,7 @@ class ExtGradModel(Wrapper):
         return logs
 
     def _test_on(self, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
+        self._note_trace()
         plan = self._binding.bind(x, y)
         pending, output = train.test_step(plan, parts.of_batch(x, y, sample_weight))
         update.report(plan, self._binding.logs, pending)
@@ -384,6 +386,7 @@ class ExtGradModel(Wrapper):
                 "split the batch in the step and add up the `Gradients`."
             )
         check_flags(training=training)
+        self._note_trace()
         return run.Request.of(self._binding, data, training, at, loss)
 
     # The forward pass
@@ -392,10 +395,9 @@ class ExtGradModel(Wrapper):
         """Calls the model as stock `fit` would, for the observer that is at work."""
         inner = self.wrapped if self._only_wraps else self
         options = {"training": training} if private.takes_training(inner) else {}
-        if private.symbolic() or not self._is_transparent:
-            return self(x, **options)
         # One layer call less is a twentieth of a small model's step where nothing is compiled.
-        return interception.at_output(inner(x, **options))
+        skips = self._is_transparent and not private.symbolic() and recorder.current() is not None
+        return (inner if skips else self)(x, **options)
 
     def _observed(self, call: Callable[..., Nested]) -> Callable[..., Nested]:
         """Wraps `call`, which every way of running the model goes through."""
@@ -405,21 +407,34 @@ class ExtGradModel(Wrapper):
         def observed(*args: Any, **kwargs: Any) -> Nested:
             observer, binding = interception.current(), self._binding
             if observer is not None and observer.model is self:
-                return interception.at_output(call(*args, **kwargs))
+                with interception.calling(self):
+                    return interception.at_output(call(*args, **kwargs))
             is_attached = binding.attachment in interception.guests_of(self)
             is_due = binding.plan is not None or not private.symbolic()
-            if binding.hooks and is_due and not is_attached:
-                training = bool(kwargs.get("training"))
-                self._check_direct_call(observer, training)
-                x = args[0] if args else next(iter(kwargs.values()))
-                is_surveyed = observer is not None and recorder.current() is None
-                if not is_surveyed and (plan := binding.bind(x)).forward:
-                    route = Route(plan, training=training, recording=False)
-                    with recorder.Recorder(route, parts.alone(x)).observing():
-                        return observed(*args, **kwargs)
-            return call(*args, **kwargs)
+            if not binding.hooks or not is_due or is_attached:
+                return call(*args, **kwargs)
+            training = bool(kwargs.get("training"))
+            is_inner = private.call_in_progress()[0] not in (None, self)
+            self._check_direct_call(observer, training and not is_inner)
+            x = args[0] if args else next(iter(kwargs.values()))
+            if observer is not None and recorder.current() is None:  # Another model's survey.
+                return call(*args, **kwargs)
+            if (plan := binding.bind(x)).forward:
+                self._note_trace()
+                route = Route(plan, training=training, recording=False)
+                with recorder.Recorder(route, parts.alone(x)).observing():
+                    output = observed(*args, **kwargs)
+            else:
+                output = call(*args, **kwargs)
+            return bypass.refusing(self, output) if is_inner else output
 
         return observed
+
+    def _note_trace(self) -> None:
+        """Keras's functions are made anew for new hooks. Those of a user have to be told."""
+        may_be_nested = self._has_own_step and not backend.compiler.freezes_variables
+        if may_be_nested or not self._binding.is_in_step:
+            versions.note(self)
 
     def _check_direct_call(self, observer: interception.Observer | None, training: bool) -> None:
         hooks = self._binding.hooks
@@ -430,7 +445,7 @@ class ExtGradModel(Wrapper):
                 f"its hooks {names}. Give the hooks to the outer model, or chain the two with "
                 "`record` and `backward`."
             )
-        skips_hooks = not all(overrides(hook, "on_activation") for hook in hooks)
+        skips_hooks = any(map(bypass.needs_a_step, hooks))
         is_meant = interception.state().paused or bypass.is_guarding()
         if training and skips_hooks and not is_meant and not private.symbolic():
             warnings.warn(
@@ -486,7 +501,9 @@ class ExtGradModel(Wrapper):
             with_callbacks(options, own, functools.partial(submodels.is_quiet, found))
         try:
             with private.swapped(binding, is_fitting=True, phase="train"):
-                return super().fit(**options)
+                history = super().fit(**options)
+            binding.warn_of_uncalled()
+            return history
         finally:
             if (hooks := self.__dict__.pop("_next_hooks", None)) is not None:
                 self.hooks = hooks
@@ -512,14 +529,25 @@ class ExtGradModel(Wrapper):
         if batch is None:
             return
         x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
-        if self._is_callable:
-            binding.bind(x, y)
+        if self._is_callable and not self._binds(x, y):
+            return
         if phase == "train" and (self._is_callable or all(layer.built for layer in self.layers)):
             binding.build_optimizer()
         build = build if self._is_callable else lambda _: None
         with backend.replicas.scope_of(self), steps.running(self, phase):
             self._build_steps(batch, build, training=phase == "train")
         binding.prepared.add(phase)
+
+    def _binds(self, x: Nested, y: Nested) -> bool:
+        """False if the model needs real values, which only its first eager step is going to get."""
+        try:
+            self._binding.bind(x, y)
+        except Exception:
+            if not (self.run_eagerly and tensors.is_symbolic(x)):
+                raise
+        return self._binding.plan is not None and all(
+            hook.built or hook.needs_labels for hook in self.hooks
+        )
 
     def _settle_jit(self) -> None:
         """Hooks may have come since `compile`, and `predict` needs no `compile` at all."""
@@ -560,7 +588,8 @@ class ExtGradModel(Wrapper):
 
         def in_phase(*args: Any) -> Any:
             binding.logs.__dict__["phase"] = phase
-            with private.swapped(self, _applied=[] if phase == "train" else None):
+            applied = private.swapped(self, _applied=[] if phase == "train" else None)
+            with applied, private.swapped(binding, is_in_step=True):
                 return function(*args)
 
         setattr(self, name, in_phase)

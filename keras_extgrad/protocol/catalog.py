@@ -86,7 +86,7 @@ class Catalog:
         """The sites, and the layers with weights that were left out, each with the reason."""
         target, paths = site.target, self.paths()
         chosen, passed_over = list[Site](), list[tuple[str, str]]()
-        is_glob = isinstance(target, str)
+        is_glob, taken = isinstance(target, str), set[int]()
         # `"*"` is not to put a hook into every time step of every cell.
         hidden = self.in_loops() if is_glob and "/" not in target else set()
         for path, _, layer in self.entries:
@@ -101,7 +101,8 @@ class Catalog:
                 continue
             if obstacle := self._obstacle and self._obstacle(key):
                 passed_over += [(path, obstacle)] if layer.weights and site.side != "input" else []
-            elif all(other.target is not layer for other in chosen):
+            elif id(layer) not in taken:
+                taken.add(id(layer))
                 chosen.append(single := Site(layer, site.side))
                 single.path = path
         taps = self.taps if is_glob and site.side == "output" else ()

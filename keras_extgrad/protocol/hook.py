@@ -68,6 +68,7 @@ class ModelSpec:
         outputs: Its outputs.
         sites: The activation at each of the hook's sites, by name.
         output_sites: The names of those sites whose activation is the model's whole output.
+        late_sites: The names of those that no pass had reached when the hook was built.
         weights: The trainable weights of the layers in the hook's `at`, or all if it was left out.
             `on_weight_gradients` sees those of them that a gradient reaches.
     """
@@ -77,6 +78,7 @@ class ModelSpec:
     ) -> None:
         self.inputs, self.labels, self.outputs, self.sites = inputs, labels, outputs, sites
         self.output_sites: set[str] = set()
+        self.late_sites: set[str] = set()
         self.weights: list[keras.Variable] = []
 
 
@@ -108,6 +110,8 @@ class GradientHook(Participant, keras.Layer):
         supplies_gradient: Whether the hook brings in a gradient, so that no loss is needed.
         needs_labels: Whether `build` has to wait until the model has seen labels.
         uses_host: Whether the hook calls NumPy or other Python code while a step runs.
+        keeps_activation: Whether `on_gradient` needs the activation as it was, also on PyTorch,
+            where the model may go on to change it in place. That costs a copy there.
         expected_batch_size: For a hook with `on_example_norms`, what a step of `fit` takes for the
             size of its batch, if not the number of rows. That suits batches of a random size.
         spec: The `ModelSpec` of its model, from just before `build`.
@@ -115,6 +119,7 @@ class GradientHook(Participant, keras.Layer):
 
     supplies_gradient = False
     needs_labels = False
+    keeps_activation = False
     expected_batch_size: Any = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:

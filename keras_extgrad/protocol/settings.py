@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend, private, versions
 from keras_extgrad.values import tensors
 from keras_extgrad.values.types import Tensor
 
@@ -70,12 +70,14 @@ class Settings:
     Attributes:
         models: The models that have the hook.
         attached: The models whose compiled steps have it attached.
+        attachments: The attachments that have it.
         version: How often a setting has changed in a way that a trace cannot follow.
     """
 
     def __init__(self) -> None:
         self.models: weakref.WeakSet[keras.Model] = weakref.WeakSet()
         self.attached: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+        self.attachments = weakref.WeakSet[Any]()
         self.version = 0
         self.values: dict[str, Any] = {}
         # Each number in Keras's float, and the two terms that this lacks of its float64 value.
@@ -102,6 +104,8 @@ class Settings:
             for model in self.models:
                 private.retrace(model)
         if not same_trace or backend.compiler.freezes_variables:
+            for owner in (*self.models, *self.attachments):
+                versions.renew(owner)
             for model in list(self.attached):
                 private.retrace(model)
 

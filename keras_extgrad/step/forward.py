@@ -117,6 +117,8 @@ def _run(
         )
         for_loss = gates.gate(route, gates.OUTPUT, output, anchor) if is_checked else output
         found, error = _objective(route, rows, for_loss, divisors)
+    if found.loss is not None or not plan.network.has_own_loss:
+        route.plan.check_matched()
     if error is None and found.loss is None and not plan.supplied:
         error = _why_no_loss(plan.model, adds_loss=adds_loss)
     ledger, updates = parts.ledger_of(part, recorder.phase.ledger), scope.updates

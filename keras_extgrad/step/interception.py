@@ -3,7 +3,8 @@
 Keras has no hook around a layer's call. So `Layer.__call__` is wrapped, once, when this module is
 imported. The wrapper lets a call straight through unless its thread has an observer at work, or
 the layer has been marked for one. It is never taken away, because other code may have wrapped it
-in its turn.
+in its turn. Some code goes to a layer's `call` directly, as `TimeDistributed` does, so a layer that
+is a site also gets a wrapper around its own `call`, for as long as it is `followed`.
 """
 
 import abc
@@ -18,14 +19,14 @@ from typing import Any, Protocol
 
 import keras
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend, private, versions
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import logits
 from keras_extgrad.values import state as states
 from keras_extgrad.values import tensors
 from keras_extgrad.values.types import Nested, Tensor
 
-_MARK = "_extgrad_mark"
+_MARK, _FOLLOWED = "_extgrad_mark", "_extgrad_followed"
 
 
 class Observer(abc.ABC):
@@ -35,10 +36,12 @@ class Observer(abc.ABC):
         recording: Whether a backward pass may follow.
         saw_layers: Whether any layer's call has come through the wrapper.
         owner: The `Guest` that it works for, unless it is that of a step.
+        whole: A layer whose output is the model's, wherever it is called from.
     """
 
     recording = saw_layers = False
     owner: Any = None
+    whole: keras.Layer | None = None
 
     def __init__(self, model: keras.Model) -> None:
         self.model = model
@@ -55,6 +58,9 @@ class Observer(abc.ABC):
     @abc.abstractmethod
     def visit(self, key: Key, activation: Nested) -> Nested:
         """Returns the activation that goes on."""
+
+    def meet(self, key: Key, activation: Nested) -> None:  # noqa: B027
+        """Runs ahead of `wants`, for an observer that may not have known of the site."""
 
     def around(self, call: Callable[..., Nested]) -> Callable[..., Nested]:
         """What to run in place of `call(layer, *args, **kwargs)`."""
@@ -108,9 +114,11 @@ class State:
 
 class _Thread(threading.local):
     state = State()
+    # The `id` of each layer whose call has been seen, and has not ended.
+    calling = frozenset[int]()
 
 
-_thread = _Thread()
+_thread, _lock = _Thread(), threading.Lock()
 
 
 def state() -> State:
@@ -128,7 +136,8 @@ def changed(**changes: Any) -> Iterator[None]:
 
 
 @backend.compiler.plain
-def paused() -> AbstractContextManager[None]:
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
     """A context in which forward calls get no gradient hook, whenever their backward pass runs.
 
     ```python
@@ -137,9 +146,10 @@ def paused() -> AbstractContextManager[None]:
     ```
 
     It holds for attached hooks, and for a model's own in `fit`, `gradients` and `record`.
-    `on_activation` still runs. A function that you compile keeps the state in which it was traced.
+    `on_activation` still runs.
     """
-    return changed(paused=True)
+    with changed(paused=True), versions.paused():
+        yield
 
 
 def current() -> Observer | None:
@@ -166,6 +176,7 @@ def standing_in(others: Sequence[Observer]) -> AbstractContextManager[None]:
 
 def visit(key: Key, activation: Nested, watching: Sequence[Observer]) -> Nested:
     for observer in watching:
+        observer.meet(key, activation)
         if observer.wants(key) and not tensors.is_symbolic(activation):
             activation = observer.visit(key, activation)
     return activation
@@ -202,18 +213,75 @@ def guests_of(layer: keras.Layer) -> tuple[Any, ...]:
 
 def mark(layer: keras.Layer, guest: Guest) -> None:
     if guest not in guests_of(layer):
+        _follow(layer, 1)
         vars(layer)[_MARK] = _Mark((*guests_of(layer), guest))
 
 
 def unmark(layer: keras.Layer, guest: Guest) -> None:
     others = tuple(other for other in guests_of(layer) if other is not guest)
+    _follow(layer, len(others) - len(guests_of(layer)))
     vars(layer)[_MARK] = _Mark(others)
     if not others:
         del vars(layer)[_MARK]
 
 
+@contextlib.contextmanager
+def followed(layers: Sequence[keras.Layer]) -> Iterator[None]:
+    """A context in which a direct call of the `call` of one of `layers` is observed too."""
+    for layer in layers:
+        _follow(layer, 1)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            _follow(layer, -1)
+
+
+def _follow(layer: keras.Layer, change: int) -> None:
+    """Counts who follows `layer`. Keras runs a rematerialised `call` again, unseen by its layer."""
+    if private.rematerializes(layer) or not change:
+        return
+    with _lock:
+        attributes = vars(layer)
+        count, own = attributes.pop(_FOLLOWED, (0, attributes.get("call")))
+        if count + change:
+            attributes[_FOLLOWED] = count + change, own
+        if not count:
+            attributes["call"] = _observed_directly(layer, layer.call)
+        elif not count + change:
+            attributes.pop("call") if own is None else attributes.update(call=own)
+
+
+def _observed_directly(layer: keras.Layer, call: Callable[..., Nested]) -> Callable[..., Nested]:
+    @functools.wraps(call)
+    def wrapper(*args: Any, **kwargs: Any) -> Nested:
+        if id(layer) in _thread.calling:
+            return call(*args, **kwargs)
+        return _call(lambda _, /, *args, **kwargs: call(*args, **kwargs), layer, args, kwargs)
+
+    return wrapper
+
+
+@contextlib.contextmanager
+def calling(layer: keras.Layer) -> Iterator[None]:
+    outer, _thread.calling = _thread.calling, _thread.calling | {id(layer)}
+    try:
+        yield
+    finally:
+        _thread.calling = outer
+
+
 @backend.compiler.opaque
 def _call(call: Callable[..., Nested], layer: keras.Layer, args: Any, kwargs: Any) -> Nested:
+    # Also for a layer that is not followed: an observer may start to follow it inside this call.
+    outer, _thread.calling = _thread.calling, _thread.calling | {id(layer)}
+    try:
+        return _entering(call, layer, args, kwargs)
+    finally:
+        _thread.calling = outer
+
+
+def _entering(call: Callable[..., Nested], layer: keras.Layer, args: Any, kwargs: Any) -> Nested:
     if _MARK in vars(layer) and not _thread.state.muted and not private.symbolic():
         inside = [observer.owner for observer in _thread.state.guests]
         due = [guest for guest in guests_of(layer) if guest not in inside]
@@ -238,7 +306,11 @@ def _visiting(call: Callable[..., Nested], layer: keras.Layer, args: Any, kwargs
             args = (visit(key, args[0], [observer]), *args[1:])
         elif (first := next(iter(inspect.signature(layer.call).parameters), None)) in kwargs:
             kwargs[first] = visit(key, kwargs[first], [observer])
-    return visit(("output", id(layer)), call(layer, *args, **kwargs), watching)
+    output = visit(("output", id(layer)), call(layer, *args, **kwargs), watching)
+    step = watching[-1]
+    if layer is step.whole and id(step.model) not in _thread.calling:
+        return visit(MODEL_OUTPUT, output, [step])
+    return output
 
 
 def _observed(call: Callable[..., Nested]) -> Callable[..., Nested]:

@@ -61,10 +61,13 @@ class Node:
         key: The site.
         serial: Its place among the nodes of that site in this forward pass.
         is_paused: Whether it only serves a caller who asked for the gradient.
+        copies: Whether it keeps a copy of the activation, which the model cannot write to.
     """
 
-    def __init__(self, key: Key, serial: int, *, is_paused: bool = False) -> None:
-        self.key, self.serial, self.is_paused = key, serial, is_paused
+    def __init__(
+        self, key: Key, serial: int, *, is_paused: bool = False, copies: bool = False
+    ) -> None:
+        self.key, self.serial, self.is_paused, self.copies = key, serial, is_paused, copies
 
     def take(self, activation: Nested) -> Tensors:
         """Learns the layout of `activation`, and returns its leaves."""
@@ -108,9 +111,8 @@ class Node:
             of_extras = of_extras or (of_token or [None]) * waiting
             return [*self._floats.pick(leaving), *[None] * len(of_token), *of_extras]
 
-        given = backend.autodiff.identity(
-            floats + ends, extras, leaves + kept, backward, on_tangent
-        )
+        own = list(map(backend.values.copy, autodiff.detach(leaves))) if self.copies else leaves
+        given = backend.autodiff.identity(floats + ends, extras, own + kept, backward, on_tangent)
         leaves = self._floats.put(given[:count], leaves)
         logits.join(leaves, leaves[self._count :], self._origins)
         return structure.unflatten(self._skeleton, leaves), given[count] if ends else None

@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
+import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -42,9 +44,12 @@ class Network:
         step: Gives the number of steps applied so far.
 
     Attributes:
+        grow: A weak reference to the method that takes news of a site, and gives the new plan.
         outline: Where its sites lie, as of the last survey.
         warned: What its user has been warned of.
     """
+
+    grow: Any = None
 
     def __init__(self, model: keras.Model, step: Callable[[], Tensor]) -> None:
         self._model: Any = weakref.ref(model)
@@ -106,6 +111,7 @@ class Plan:
         output_is_read: Whether one of those may read `ctx.output_gradient`.
         participants: The hooks and layers that take part in the update.
         unmatched: What is wrong if a partial survey has shown all that there is.
+        known: The sites that a survey or a pass has reached.
         idle: The `id` of each hook that is paused.
     """
 
@@ -127,12 +133,15 @@ class Plan:
         self.weight_hooks = self.having("on_weight_gradients")
         self.supplied = any(hook.supplies_gradient for hook in hooks)
         self.participants = [p for p in (*hooks, *self.layers) if isinstance(p, Participant)]
-        self.idle = frozenset[int]()
+        self.idle, self.is_paused = frozenset[int](), False
+        self.known = {*survey.activations, *survey.outline.in_control_flow} if survey else set()
+        self._by_id = {id(layer): layer for layer in self.layers} if survey and hooks else {}
 
     @functools.cached_property
     def paused(self) -> "Plan":
         """The plan of a forward pass under `kx.paused`."""
         plan = copy.copy(self)
+        plan.is_paused = True
         plan.backward, plan.combiners, plan.output_is_read, plan.supplied = {}, [], False, False
         plan.example_hooks, resting = [], (*filter(sees_gradients, self.hooks), *self.example_hooks)
         plan.idle = frozenset(map(id, resting))
@@ -160,13 +169,45 @@ class Plan:
     def optimizer(self) -> keras.Optimizer | None:
         return getattr(self.model, "optimizer", None)
 
+    def is_news(self, key: Key) -> bool:
+        """Whether a pass has reached a site of the model of which the plan knows nothing."""
+        return (
+            key not in self.known
+            and bool(self._by_id)
+            and (key[0] == "tap" or key[1] in self._by_id)
+        )
+
+    def layers_at(self, keys: Iterable[Key]) -> list[keras.Layer]:
+        return [self._by_id[key] for key in {key[1] for key in keys} if key in self._by_id]
+
+    def check_matched(self) -> None:
+        """Raises for a name that no call so far has matched."""
+        if self.unmatched:
+            raise ValueError(self.unmatched[0])
+
+    def warn_of_uncalled(self, survey: Survey) -> None:
+        """Once, for the sites that a user has named and that no pass has reached."""
+        if "calls" in self.network.warned:
+            return
+        self.network.warned.add("calls")
+        for key, hooks in (self.forward | self.backward).items():
+            for hook, name in hooks if key not in self.known and key != MODEL_OUTPUT else ():
+                if any(site.name == name for site in hook.at):
+                    why = survey.never_calls()
+                    warnings.warn(
+                        f"Hook '{hook.name}' is at '{name}', which so far {why}", stacklevel=2
+                    )
+
     def describe(self, hook: GradientHook, survey: Survey, inputs: Nested, labels: Nested) -> None:
         """Gives `hook` its `spec`."""
         places = self.places[id(hook)]
         known = {
             p.name: survey.activations[k] for k, p in places.items() if k in survey.activations
         }
+        old = hook.spec if hook.built else None
+        known = known if old is None else {**old.sites, **known}  # Hooks go by their order.
         hook.spec = ModelSpec(inputs, labels, survey.activations.get(MODEL_OUTPUT), known)
+        hook.spec.late_sites = set() if old is None else old.late_sites | {*known} - {*old.sites}
         hook.spec.output_sites = {
             p.name for k, p in places.items() if k in survey.outline.at_output
         }
@@ -227,6 +268,7 @@ class Plan:
 
 def watched(at: tuple[sites.Site, ...], survey: Survey) -> Watched:
     found, subject = Watched(), "A requested gradient"
+    survey = dataclasses.replace(survey, is_partial=False)
     for site, key, _, _ in _resolved(at, survey, subject, []):
         survey.check(key, site.name, subject)
         found[key] = (*found.get(key, ()), site.name)

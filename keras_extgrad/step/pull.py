@@ -11,6 +11,7 @@ from typing import Any
 import keras
 
 from keras_extgrad import autodiff, backend, private
+from keras_extgrad.backend import errors
 from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Context, Part, Phase
 from keras_extgrad.protocol.hook import GradientHook, lend, overrides
@@ -60,16 +61,33 @@ class Route:
         create_graph: bool = False,
         by_row: bool = False,
     ) -> None:
-        self.plan, self.training, self.recording = plan, training, recording
+        self.training, self.recording = training, recording
         self.by_hand, self.watched = by_hand, watched or {}
         self.loss, self.create_graph, self.by_row = loss, create_graph, by_row
-        at_output = [MODEL_OUTPUT] if plan.output_is_read else []
-        self.nodes = {*plan.backward, *self.watched, *at_output} if recording else set()
+        self.adopt(plan)
         self.differentiated: set[Key | None] = set()
         self.out_of_reach: set[Key] = set()
         self._pull: Pull | None = None
         self._at_gate: AtGate | None = None
         self._is_running = False
+
+    def adopt(self, plan: Plan) -> None:
+        """Goes on with `plan`, which may know of more sites than the last one."""
+        at_output = [MODEL_OUTPUT] if plan.output_is_read else []
+        self.plan = plan
+        self.nodes = {*plan.backward, *self.watched, *at_output} if self.recording else set()
+
+    @property
+    def whole(self) -> keras.Layer | None:
+        """The wrapped model, if its output is the model's."""
+        return None if self.plan.network.has_own_call else self.plan.model.wrapped
+
+    def following(self) -> AbstractContextManager[Any]:
+        """A context in which the sites are reached by direct calls of `call` too."""
+        keys = self.nodes | self.plan.forward.keys()
+        is_called_again = MODEL_OUTPUT in keys and self.plan.network.has_own_loss
+        whole = [self.whole] if is_called_again and self.whole is not None else []
+        return interception.followed(self.plan.layers_at(keys) + whole)
 
     @property
     def model(self) -> keras.Layer:
@@ -120,12 +138,16 @@ class Route:
     def checks_added(self, part: Part) -> bool:
         """The same for `add_loss` values, whose check goes on through the layers below.
 
-        A layer with a server, or an attached hook, would take that pass for a step.
+        A layer with a server would take that pass for a step.
         """
-        layers = self.plan.layers
         if (part.is_whole and not self.by_row) or self.plan.runs_only_keras:
             return False
-        return not any(overrides(x, "confirm_update") or interception.guests_of(x) for x in layers)
+        return not any(overrides(layer, "confirm_update") for layer in self.plan.layers)
+
+    @property
+    def is_checking(self) -> bool:
+        """Whether a pass is running in which no hook is to run, not even an attached one."""
+        return self._at_gate is not None and (self._pull is None or not self._pull.runs_hooks)
 
     def at_gate(self, key: Hashable, gradients: Tensors) -> Tensors:
         return gradients if self._at_gate is None else self._at_gate(key, gradients)
@@ -148,6 +170,10 @@ class Route:
         if self._is_running:
             self.differentiated.add(key)
 
+    def onward(self, key: Key, gradients: Tensors) -> Tensors:
+        """What such a derivative goes on with, below the node at `key`."""
+        return gradients
+
     @contextlib.contextmanager
     def pulled_by(self, pull: "Pull | None", at_gate: AtGate | None = None) -> Iterator[None]:
         """The context of a backward pass, or with neither, of the forward pass or its repeat."""
@@ -166,10 +192,12 @@ class Pull(Phase):
         from_loss: Whether it starts at the loss, and not at a given output gradient.
         single: Whether it is that of one loss among several. Hooks that it misses are left out.
         in_loop: Whether it is the part of one that runs inside a compiled loop.
+        counts: Whether its logs and totals are those of the step.
+        runs_hooks: Whether any hook runs in it.
         has_changed: Whether a hook may have changed a gradient so far.
     """
 
-    from_loss = True
+    from_loss = counts = runs_hooks = True
     single = in_loop = has_changed = False
 
     def __init__(self, route: Route, part: Part, **scaling: Any) -> None:
@@ -203,6 +231,13 @@ class Pull(Phase):
             try:
                 flat = self._through(hook, node, flat, shown.reached, ctx)
             except Exception as error:
+                if isinstance(error, errors.Overwritten):
+                    raise ValueError(f"Hook '{hook.name}' failed at '{name}'. {error}") from error
+                if hook.spec is not None and name in hook.spec.late_sites:
+                    raise ValueError(
+                        f"Hook '{hook.name}' failed at '{name}', which no pass had reached when "
+                        "the hook was built. Start with a batch that reaches all of its sites."
+                    ) from error
                 if self.missed and (way_out := self._way_out(self.missed)):
                     raise ValueError(
                         f"Hook '{hook.name}' failed at '{name}' after it read `ctx.{self.missed}`, "
@@ -212,7 +247,7 @@ class Pull(Phase):
             if flat is not before:
                 self.has_changed = True
                 if node.key in route.differentiated:
-                    self._warn_of_bypass(hook, name)
+                    warn_of_bypass(route.plan, hook, name)
         if node.key == MODEL_OUTPUT:
             self.output_gradient = node.nest(flat)
         if node.key in route.watched:
@@ -237,17 +272,17 @@ class Pull(Phase):
             return "inside a compiled loop. Give the recurrent layer `unroll=True`."
         return None
 
-    def _warn_of_bypass(self, hook: GradientHook, name: str) -> None:
-        warned = self.route.plan.network.warned
-        if name not in warned:
-            warned.add(name)
-            warnings.warn(
-                f"Hook '{hook.name}' changes the gradient at '{name}', and the model or its loss "
-                "also takes a derivative through that site. The loss reaches the layers below by "
-                "way of that derivative too, as by a skip connection, where no hook acts. To "
-                "freeze those layers, set `trainable=False`.",
-                stacklevel=2,
-            )
+
+def warn_of_bypass(plan: Plan, hook: GradientHook, name: str) -> None:
+    if name not in plan.network.warned:
+        plan.network.warned.add(name)
+        warnings.warn(
+            f"Hook '{hook.name}' changes the gradient at '{name}', and the model or its loss "
+            "also takes a derivative through that site. The loss reaches the layers below by "
+            "way of that derivative too, as by a skip connection, where no hook acts. To "
+            "freeze those layers, set `trainable=False`.",
+            stacklevel=2,
+        )
 
 
 def replace(node: Node, flat: Tensors, result: Nested, ctx: Context) -> Tensors:

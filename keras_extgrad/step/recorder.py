@@ -19,7 +19,7 @@ from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol.context import Context, Part, Phase
 from keras_extgrad.protocol.hook import Participant, on_activation
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
-from keras_extgrad.step import interception
+from keras_extgrad.step import interception, survey
 from keras_extgrad.step.node import Node
 from keras_extgrad.step.pull import Pull, Route
 from keras_extgrad.step.survey import Outline
@@ -54,7 +54,7 @@ class Recorder(interception.Observer):
     ) -> None:
         super().__init__(route.model)
         self.route, self.anchor, self.calls, self.owner = route, anchor, dict(calls or {}), owner
-        self.recording = route.recording
+        self.recording, self.whole = route.recording, route.whole
         modes = {"training": route.training, "recording": route.recording}
         self.phase = Phase(part, route.plan.network.step, **modes)
         self.phase.degree = 0
@@ -62,8 +62,15 @@ class Recorder(interception.Observer):
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
-        with super().observing(), self.route.pulled_by(None):
+        with super().observing(), self.route.pulled_by(None), self.route.following():
             yield
+
+    def meet(self, key: Key, activation: Nested) -> None:
+        plan = self.route.plan
+        if plan.is_news(key) and not tensors.is_symbolic(activation):
+            news = survey.of_site(plan.model, key, activation, in_control_flow=self.in_control_flow)
+            grown = plan.network.grow()(news)
+            self.route.adopt(grown.paused if plan.is_paused else grown)
 
     def around(self, call: Callable[..., Nested]) -> Callable[..., Nested]:
         return self.route.around(self, call)
@@ -118,7 +125,9 @@ class Recorder(interception.Observer):
             self.route.out_of_reach.add(key)
         if not has_node:
             return activation
-        node = Node(key, serial, is_paused=interception.state().paused)
+        hooks = self.route.plan.backward.get(key, ()) if backend.values.writes_in_place else ()
+        copies = any(hook.keeps_activation for hook, _ in hooks)
+        node = Node(key, serial, is_paused=interception.state().paused, copies=copies)
         return self.place(node, activation, index)
 
     def _phase_apart(self) -> Phase:
@@ -141,13 +150,13 @@ class Recorder(interception.Observer):
         if node.key == MODEL_OUTPUT and anchor is not None:
             # The model's output takes over the tokens, so that its gradient is known first.
             waiting, self.tokens = self.tokens, []
-        pulling = self.pulling(node.key)
+        pulling, route = self.pulling(node.key), self.route
 
         def pulled(saved: Nested, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
             with pulling(saved[1]) as pull:
-                if pull is not None:
-                    gradients = node.pull(pull, saved[0], leaves, gradients)
-            return gradients, []
+                if pull is None:
+                    return route.onward(node.key, gradients), []
+                return node.pull(pull, saved[0], leaves, gradients), []
 
         saved, on_tangent = (index, self.saved_part), self.on_tangent(node.key)
         activation, token = node.attach(activation, anchor, waiting, saved, pulled, on_tangent)
@@ -227,6 +236,7 @@ def standing_in(recorders: list[Recorder]) -> Iterator[None]:
         for recorder in recorders:
             recorder.begin()
             stack.enter_context(recorder.route.pulled_by(None))
+            stack.enter_context(recorder.route.following())
         if recorders:
             stack.enter_context(interception.standing_in(recorders))
         yield

@@ -7,12 +7,13 @@ the trial calls with which Keras finds shapes.
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 
 from keras_extgrad import backend, private
+from keras_extgrad.protocol.sites import Key
 from keras_extgrad.step import interception, loops, recorder, survey
 from keras_extgrad.values import state
 from keras_extgrad.values.types import Nested, Tensor
@@ -20,8 +21,15 @@ from keras_extgrad.values.types import Nested, Tensor
 
 def _is_watched(layer: keras.Layer) -> bool:
     recorders = recorder.all_current()
-    is_hooked = any(one.wants_any(one.outline.inside.get(id(layer), ())) for one in recorders)
+    is_hooked = any(one.wants_any(_sites_in(layer, one.outline)) for one in recorders)
     return is_hooked or survey.current() is not None
+
+
+def _sites_in(layer: keras.Layer, outline: survey.Outline) -> Iterable[Key]:
+    if id(layer) in outline.inside:
+        return outline.inside[id(layer)]
+    parts = private.sublayers(layer, recursive=True)  # No survey has reached it.
+    return [(side, id(part)) for part in parts for side in ("input", "output")]
 
 
 def _observable(call: Callable[..., Nested]) -> Callable[..., Nested]:

@@ -19,7 +19,7 @@ from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, overrides
 from keras_extgrad.protocol.sites import Key
-from keras_extgrad.step import gates, upstream
+from keras_extgrad.step import gates, interception, upstream
 from keras_extgrad.step.forward import Forward
 from keras_extgrad.step.node import Node, Shown
 from keras_extgrad.step.objective import Objective
@@ -50,6 +50,8 @@ class _Pass(Pull):
     """
 
     has_dropped = False
+
+    counts = False
 
     def __init__(self, forward: Forward, *, skips_unreached: bool = False) -> None:
         super().__init__(forward.route, forward.part, **forward.route.scaling(forward.part))
@@ -174,6 +176,7 @@ def run(forward: Forward, sweep: Sweep, *, regularize: bool) -> Singles:
     plan, found = forward.route.plan, forward.objective
     # Hooks and hand-written derivatives may add to a gradient, but only to one that arrives.
     has_hooks = any(overrides(hook, "on_gradient") for hook in plan.hooks)
+    has_hooks = has_hooks or any(map(interception.guests_of, (plan.model, *plan.layers)))
     with_zeros = has_hooks or not plan.runs_only_keras
     factors: dict[Any, Tensor] = {}
     closed = gates.closing(*[gates.REGULARIZERS] * (not regularize))
@@ -258,6 +261,8 @@ def _fed(forward: Forward, sweep: Sweep, terms: dict[str, Gradient]) -> set[Plac
 
 class _Sending(_Pass):
     """Runs no hook, and sends on the magnitudes of the losses' gradients from each place."""
+
+    runs_hooks = False
 
     def __init__(self, forward: Forward, sent: list[dict[Place, Tensors]]) -> None:
         super().__init__(forward)

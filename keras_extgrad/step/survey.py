@@ -18,6 +18,7 @@ from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import interception, probe
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested
+from keras_extgrad.watch import undo
 
 
 @dataclasses.dataclass
@@ -34,6 +35,7 @@ class Outline:
         in_control_flow: Those inside compiled control flow, other than the loop of a cell.
         replaced: Those inside one of the backend's `replacers`.
         repeated: Those inside one of its `repeaters`.
+        per_step: Those that only a `TimeDistributed` layer calls.
         fused: Those that a layer computes only if someone is there to see them.
     """
 
@@ -45,6 +47,7 @@ class Outline:
     in_control_flow: set[Key] = dataclasses.field(default_factory=set)
     replaced: set[Key] = dataclasses.field(default_factory=set)
     repeated: set[Key] = dataclasses.field(default_factory=set)
+    per_step: set[Key] = dataclasses.field(default_factory=set)
     fused: set[Key] = dataclasses.field(default_factory=set)
 
     def __or__(self, other: "Outline") -> "Outline":
@@ -89,6 +92,7 @@ class Survey:
         names: dict[Key, str] = {("output", key): path for key, path in catalog.paths().items()}
         names.update({("tap", name): name for name in catalog.taps})
         costly = self.outline.fused | {("output", key) for key in catalog.in_loops()}
+        costly |= self.outline.per_step
         costly |= {key for key in self.outline.in_cells if key[0] == "tap"} - self._unrolled()
         listed = (key for key in self.activations if key in names and key not in costly)
         return {names[key]: key for key in listed if not self.obstacle(key)}
@@ -130,16 +134,16 @@ class Survey:
 
     def never_calls(self) -> str:
         return (
-            f"model '{self.model.name}' never calls. For an Input, use `input_of(next_layer)`; "
-            "for a layer inside a wrapper such as TimeDistributed, use the wrapper. "
+            f"model '{self.model.name}' never calls. For an Input, use `input_of(next_layer)`. "
             "`model.sites()` lists the names that work."
         )
 
 
 _REPLACED = (
-    "is called inside a function that the backend recomputes, or that has a derivative of its own, "
-    "where no hook runs. To recompute it, use `kx.Stage(layer, recompute=True)`, or call "
-    "`keras.remat` inside `call`. Otherwise use the layer around that function."
+    "is called inside a function that the backend recomputes or vectorises, or that has a "
+    "derivative of its own, where no hook runs. To recompute it, use "
+    "`kx.Stage(layer, recompute=True)`, or call `keras.remat` inside `call`. Otherwise use the "
+    "layer around that function."
 )
 
 
@@ -173,6 +177,7 @@ class Surveyor(interception.Observer):
         self._frames = [_Frame(None, ())]
         self._paths: dict[Key, list[tuple[int, ...]]] = collections.defaultdict(list)
         self._gathering: list[set[Key]] = []
+        self._elsewhere: set[Key] = set()
 
     def wants(self, key: Key) -> bool:
         return True
@@ -205,11 +210,9 @@ class Surveyor(interception.Observer):
             keys.add(key)
         if key[0] == "tap":
             self._paths[key].append(self._frames[-1].next_path(None))
-        callers = set(_callers())
-        if callers.intersection(backend.autodiff.replacers):
-            self.outline.replaced.add(key)
-        if callers.intersection(backend.autodiff.repeaters):
-            self.outline.repeated.add(key)
+        _note_callers(self.outline, key)
+        is_per_step = isinstance(self._frames[-1].layer, keras.layers.TimeDistributed)
+        (self.outline.per_step if is_per_step else self._elsewhere).add(key)
         if self.in_control_flow:
             self.outline.in_control_flow.add(key)
         elif key not in self.activations:
@@ -219,11 +222,20 @@ class Surveyor(interception.Observer):
 
     def finish(self) -> None:
         """Completes the outline."""
+        self.outline.per_step -= self._elsewhere
         ids = {key: list(map(id, structure.flatten(v)[0])) for key, v in self.activations.items()}
         self.outline.at_output.update(key for key in ids if ids[key] == ids.get(MODEL_OUTPUT))
         for key, paths in self._paths.items():
             if paths != sorted(paths) and key not in self.outline.in_cells:
                 self.outline.order[key] = [sorted(paths).index(path) for path in paths]
+
+
+def _note_callers(outline: Outline, key: Key) -> None:
+    callers = set(_callers())
+    if callers.intersection(backend.autodiff.replacers):
+        outline.replaced.add(key)
+    if callers.intersection(backend.autodiff.repeaters):
+        outline.repeated.add(key)
 
 
 def _callers() -> Iterator[str]:
@@ -234,19 +246,46 @@ def _callers() -> Iterator[str]:
         frame = frame.f_back
 
 
-def run(model: keras.Model, call: Callable[[Nested], Nested], inputs: Nested) -> Survey:
-    """Runs `call(x)` on the specification `inputs`, which also builds the layers."""
-    outlines = []
+def run(
+    model: keras.Model,
+    layer: keras.Layer,
+    call: Callable[[Nested], bool | None],
+    inputs: Nested,
+    values: Nested = None,
+) -> Survey:
+    """Runs `call(x)` on the specification `inputs`, which also builds the layers.
+
+    Args:
+        model: The model.
+        layer: It, or the part of it that `call` runs.
+        call: Returns `False` if it had to leave out some of the model's code.
+        inputs: The specification of its argument.
+        values: A real argument, for code that cannot do without.
+    """
+    outlines, complete = [], list[bool]()
 
     def activations(x: Nested) -> dict[Key, Nested]:
         surveyor = Surveyor(model)
+        complete.append(False)
         with interception.changed(guests=(), muted=False), surveyor.observing():
-            call(x)
+            complete[-1] = call(x) is not False
         surveyor.finish()
         outlines.append(surveyor.outline)
         return surveyor.activations
 
-    return Survey(weakref.ref(model), probe.output_spec(activations, inputs), outlines[-1])
+    parts = [part for _, _, part in Catalog(layer).entries]
+    with undo.undoing(layer) as changes, interception.followed(parts):
+        found = probe.output_spec(activations, inputs, values)
+    # Code that needs values, or draws or counts in Python, may take another course the next time.
+    return Survey(weakref.ref(model), found, outlines[-1], bool(changes) or not all(complete))
+
+
+def of_site(model: keras.Model, key: Key, activation: Nested, *, in_control_flow: bool) -> Survey:
+    """What a real pass shows of a site that no survey has reached."""
+    outline = Outline(in_control_flow={key} if in_control_flow else set())
+    _note_callers(outline, key)
+    found = {} if in_control_flow else {key: structure.map_tensors(tensors.spec_of, activation)}
+    return Survey(weakref.ref(model), found, outline)
 
 
 def current() -> Surveyor | None:

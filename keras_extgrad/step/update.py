@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -41,6 +42,7 @@ class Update:
         optimize: Takes gradients with the loss scale in them, their weights, and under a dynamic
             scale, whether they are finite.
         count: Counts an applied step.
+        afterwards: Takes what has to follow the optimizer, for one that runs later than `optimize`.
     """
 
     plan: Plan
@@ -49,6 +51,7 @@ class Update:
     log: Callable[[dict[Any, Any], Tensor], None]
     optimize: Callable[[Tensors, list[keras.Variable], Tensor], None]
     count: Callable[[], None] = lambda: None
+    afterwards: Callable[[Callable[[], None]], None] = operator.call
 
 
 def apply(plan: Plan, logs: HookLogs, pending: Pending) -> dict[str, Tensor]:
@@ -114,7 +117,7 @@ def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[st
         last = new_phase()
         last.accumulation = _accumulation(update, gradients)
         update.optimize(gradients, weights, finite)
-        _when(finite, lambda: _update_hooks(update, last, ledger))
+        update.afterwards(lambda: _when(finite, lambda: _update_hooks(update, last, ledger)))
 
     if not faults:
         _when(agreed, change)
@@ -136,7 +139,10 @@ def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[st
 
 def _accumulation(update: Update, gradients: Tensors) -> tuple[Tensor, int] | None:
     """What `ctx.accumulation` gives, if the optimizer accumulates. It has not applied yet."""
-    counts = {w.gradient_accumulation_steps or 1: w for w in private.workers(update.optimizer)}
+    workers = private.workers(update.optimizer)
+    counts = {
+        getattr(worker, "gradient_accumulation_steps", None) or 1: worker for worker in workers
+    }
     if (count := max(counts)) == 1:
         return None
     # An optimizer that gets no gradient counts no batch.

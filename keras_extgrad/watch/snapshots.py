@@ -21,12 +21,14 @@ class Snapshot:
         values: What each place held.
         read: The places that the user's code names. Only a framework can read the others.
         is_complete: False if the code reads something whose changes cannot be seen.
+        opaque: The objects of that kind.
     """
 
     def __init__(self, roots: list[Any]) -> None:
         self.roots, self.is_complete = roots, True
         self.values: dict[Place, Any] = {}
         self.read: set[Place] = set()
+        self.opaque: list[Any] = []
         self._owners: dict[int, Any] = {}
         self._contents: dict[int, tuple[Any, str]] = {}
         # Parallel lists, which `is_current` runs through without a loop in Python.

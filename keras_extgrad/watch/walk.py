@@ -78,6 +78,7 @@ class _Walk:
             value, name, is_read = self._todo.pop()
             if (kind := kinds.of(value)) is Kind.OPAQUE:
                 self._found.is_complete = False
+                self._found.opaque.append(value)
             elif kind is not Kind.FIXED:
                 key = id(value), is_read and kind is not Kind.FRAMEWORK
                 if key not in self._visited:

@@ -341,11 +341,10 @@ def test_nor_are_those_that_cannot_reach_apply_gradients():
         model.apply_gradients(found)
 
 
-def test_another_optimizer_than_the_compiled_one_is_pointed_out():
+def test_another_optimizer_than_the_named_one_is_pointed_out():
     net = mlp(4, 2)
-    net.compile(keras.optimizers.Adam(name="compiled"), "mse")
-    kx.attach(net, Halve())
-    with pytest.warns(UserWarning, match=r"wait for \['compiled'\]"):
+    kx.attach(net, Halve(), optimizer=keras.optimizers.Adam(name="named"))
+    with pytest.warns(UserWarning, match=r"wait for \['named'\]"):
         native.loop(net, keras.optimizers.SGD(), mse, 1, run_eagerly=True)
 
 

@@ -120,10 +120,10 @@ def test_a_name_that_nothing_has_stops_the_first_step(mode):
     assert_close(vae.get_weights(), before, 0)
 
 
-def test_a_site_that_a_step_never_calls_is_pointed_out():
+def test_a_hook_at_an_output_that_a_step_never_makes_is_refused():
     vae = Vae()
     kx.attach(vae, kx.Stop(name="stop"))
-    with pytest.warns(UserWarning, match="'stop' is at 'output'.*model itself is never called"):
+    with pytest.raises(ValueError, match=r"'stop' is at 'output'.*itself is never called"):
         fit(vae)
 
 

@@ -80,14 +80,6 @@ def test_a_gradient_through_a_statistic_that_was_just_assigned_is_that_of_stock_
         assert_close(kernel, 1 - 0.1 * gradient)
 
 
-def test_a_new_setting_of_an_attached_hook_in_a_function_of_ones_own():
-    kx.attach(net := mlp(1), hook := kx.Scale(2.0, at="d1"))
-    step = native.compiled(lambda x: native.gradients(lambda: ops.sum(net(x)), net.weights))
-    step(X)
-    hook.factor = 3.0
-    assert_close(step(X)[1], np.array([len(X) * (3.0 if supports("attached-settings") else 2.0)]))
-
-
 class Loop(keras.Layer):
     def __init__(self, after=lambda x: x):
         super().__init__()

@@ -106,15 +106,15 @@ def test_hooks_around_recurrent_wrapped_and_attention_layers():
     assert_near(stock_gradients(model, TOKENS, y), stock_gradients(oracle, TOKENS, y))
 
 
-def test_sites_inside_composite_layers_work_or_are_refused():
+def test_sites_inside_composite_layers_work():
     model = kx.ExtGradModel(sequences(lambda name, tensor: tensor))
     model.compile("sgd", "mse", run_eagerly=True)
     forward = model.get_layer("both").forward_layer
     found = model.gradients(TOKENS, normal(3, 4, 2), at=["both", forward, "attention/value"])
     assert_close(found.at[forward], found.at["both"][..., :2])
     assert np.any(array(found.at["attention/value"]) != 0)
-    with pytest.raises(ValueError, match=r"'inner'.*never calls.*TimeDistributed"):
-        model.hooks = kx.Stop(at="inner")
+    model.hooks = kx.Stop(at="inner")
+    assert not array(model.gradients(TOKENS, normal(3, 4, 2)).of(forward.cell.kernel)).any()
 
 
 def test_a_wrapped_models_own_step_is_said_not_to_be_carried_over():

@@ -72,11 +72,11 @@ def test_a_choice_that_matches_nothing_raises(at):
         sites_of(at)
 
 
-def test_a_layer_with_weights_that_a_choice_has_to_leave_out_is_named():
-    stack = [layers.Reshape((3, 1)), layers.TimeDistributed(layers.Dense(1, name="each"))]
+def test_a_choice_finds_a_layer_in_time_distributed():
+    stack = [layers.Reshape((3, 1)), layers.TimeDistributed(layers.Dense(1), name="t")]
+    stack[1].layer.name = "each"
     net = keras.Sequential([keras.Input((3,)), *stack, layers.Flatten(), layers.Dense(2, name="d")])
-    with pytest.warns(UserWarning, match="not at '.*/each', which.*never calls"):
-        assert sites_of(layers.Dense, net) == ["d"]
+    assert sites_of(layers.Dense, net) == ["t/each", "d"]
 
 
 @keras.saving.register_keras_serializable("tests")

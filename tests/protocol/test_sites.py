@@ -295,6 +295,4 @@ def test_other_code_may_wrap_the_call_of_layers_and_unwrap_it(monkeypatch):
     assert_close(model.gradients(X, Y).weights[0], -plain[0], 1e-4)
 
     monkeypatch.setattr(keras.Layer, "__call__", keras.Layer.__call__.__wrapped__)
-    with pytest.raises(RuntimeError, match=r"did not run.*repeat the call"):
-        model.gradients(X, Y)
     assert_close(model.gradients(X, Y).weights[0], -plain[0], 1e-4)

@@ -35,12 +35,21 @@ def tracing() -> bool:
 _measure = jax.jit(measures.of, static_argnames="may_branch")
 
 
+def _sharded_over(value: Tensor) -> tuple[Any, ...]:
+    """The axes of the `shard_map` around this, along which `value` differs."""
+    return tuple(sorted(jax.typeof(value).manual_axis_type.varying))
+
+
 class Values(interface.Values):
     def is_on_host(self, tensor: Tensor) -> bool:
         return jax.default_backend() == "cpu"
 
     def measure(self, values: Tensors) -> Tensor:
-        rows = [_measure(self.entries(x), may_branch=self.is_on_host(x)) for x in values]
+        # Inside `shard_map`, the two branches would have to vary over the same axes.
+        rows = [
+            _measure(x, may_branch=self.is_on_host(x) and not _sharded_over(x))
+            for x in map(self.entries, values)
+        ]
         return jax.numpy.stack(rows)
 
     def with_noise(
@@ -208,6 +217,11 @@ class Autodiff(interface.Autodiff):
 
     def detach(self, value: Tensor) -> Tensor:
         return jax.lax.stop_gradient(value)
+
+    def join_instances(self, value: Tensor, *, rows: bool) -> Tensor:
+        if not (axes := _sharded_over(value)):
+            return value
+        return jax.lax.all_gather(value, axes, tiled=True) if rows else jax.lax.psum(value, axes)
 
     def full_precision(self) -> AbstractContextManager[Any]:
         return jax.default_matmul_precision("highest")

@@ -22,6 +22,7 @@ from .autodiff import Pullback, explaining_leaks, tracing
 # JAX keeps a function's trace, with the weights that it read from its closure, as long as the
 # function lives. In this context it keeps them apart.
 _rehearsal, _rehearsals = jax.make_user_context(), itertools.count()
+_version, _variant = jax.make_user_context(), jax.make_user_context()
 
 
 def variables_used(function: Callable[..., Any], *args: Any) -> list[keras.Variable]:
@@ -122,6 +123,12 @@ class Compiler(interface.Compiler):
 
     def step_table(self, rows: int, columns: int) -> interface.StepTable:
         return tallies.HostTable(rows, columns)
+
+    def set_version(self, version: Hashable) -> None:
+        _version.set_global(version)
+
+    def in_variant(self, variant: Hashable) -> AbstractContextManager[Any]:
+        return _variant(variant)
 
     def rehearsing(self) -> AbstractContextManager[Any]:
         return _rehearsal(next(_rehearsals))

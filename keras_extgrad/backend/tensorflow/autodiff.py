@@ -47,7 +47,7 @@ class Pullback:
 
 
 class Autodiff(interface.Autodiff):
-    replacers = ("custom_gradient.py:decorated",)
+    replacers = ("custom_gradient.py:decorated", "control_flow_ops.py:vectorized_map")
     scope = scopes.ForwardScope
     first_pass = operations.FirstPass
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from keras_extgrad.values import structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import errors, interface
-from . import graph, replicas, two_graphs
+from . import graph, replicas, two_graphs, versions
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -45,6 +45,36 @@ class Compiler(interface.Compiler):
 
     def graphs(self) -> list[Any]:
         return list(map(weakref.ref, graph.enclosing()))
+
+    def set_version(self, version: Hashable) -> None:
+        versions.set_version(version)
+
+    def in_variant(self, variant: Hashable) -> AbstractContextManager[Any]:
+        return versions.in_variant(variant)
+
+    def gather_from_loop(
+        self, values: Tensors, joins: list[bool]
+    ) -> list[Callable[[], Tensor]] | None:
+        shapes = [
+            [0, *x.shape[1:]] if rows else [*x.shape] for x, rows in zip(values, joins, strict=True)
+        ]
+        is_in_loop = getattr(graph.current(), "is_control_flow_graph", False)
+        if not is_in_loop or graph.under_xla() or any(None in shape for shape in shapes):
+            return None
+        return list(map(self._gathering, values, joins, shapes))
+
+    def _gathering(self, value: Tensor, rows: bool, shape: list[int]) -> Callable[[], Tensor]:
+        with self.outside_trace():
+            empty, declared = tf.zeros(shape, value.dtype), [None, *shape[1:]] if rows else shape
+            store = tf.Variable(empty, trainable=False, shape=declared)
+        store.assign(tf.concat([store, value], 0) if rows else store + value)
+
+        def take() -> Tensor:
+            found = tf.identity(store)
+            store.assign(empty)
+            return found
+
+        return take
 
     def this_trace(self) -> Callable[[], AbstractContextManager[Any]]:
         return functools.partial(graph.entering, graph.current())

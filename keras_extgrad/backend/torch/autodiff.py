@@ -14,7 +14,7 @@ from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import interface
-from . import nodes, outside, randomness
+from . import nodes, outside, randomness, transforms
 
 
 def _leaves(results: Tensors, stop: interface.Backward | None = None) -> Tensors:
@@ -206,6 +206,16 @@ class Autodiff(interface.Autodiff):
 
     def may_differentiate(self, training: bool) -> bool:
         return torch.is_grad_enabled()
+
+    def join_instances(self, value: Tensor, *, rows: bool) -> Tensor:
+        if not transforms.is_wrapped(value):
+            return value
+        instances = transforms.unwrapped(value)
+        with transforms.outside():
+            return instances.flatten(0, 1) if rows else instances.sum(0, dtype=instances.dtype)
+
+    def untransformed(self) -> AbstractContextManager[Any]:
+        return transforms.outside()
 
     def in_inference_mode(self, model: keras.Model) -> AbstractContextManager[Any]:
         return pytorch.differentiable(_modules_in(model))

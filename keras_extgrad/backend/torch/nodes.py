@@ -11,7 +11,7 @@ import torch
 from keras_extgrad import private
 from keras_extgrad.values.types import Tensor, Tensors
 
-from .. import interface
+from .. import errors, interface
 from .values import version
 
 
@@ -37,7 +37,7 @@ class _Overwritten(torch.Tensor):
             return function(args[0].as_subclass(torch.Tensor), **kwargs or {})
         if getattr(function, "__name__", None) in cls._HARMLESS:
             return super().__torch_function__(function, types, args, kwargs)
-        raise ValueError(
+        raise errors.Overwritten(
             "A hook or a backward pass reads a tensor of the forward pass that has since been "
             "changed in place. Write `x = x + y` for `x += y`, and avoid `inplace=True`."
         )

@@ -11,6 +11,7 @@ from keras_extgrad import private
 from keras_extgrad.values.types import Tensor, Tensors
 
 from .. import interface, measures
+from . import transforms
 
 _device = functools.cache(torch.device)
 
@@ -72,10 +73,12 @@ class Values(interface.Values):
         return tensor.is_cpu
 
     def measure(self, values: Tensors) -> Tensor:
-        rows = [_ordinary_measures(value.detach()) for value in values]
-        if all(rows):
-            return self.here(torch.tensor(rows, dtype=torch.float32, device="cpu"))
-        return torch.stack([self.here(_measures(value.detach())) for value in values])
+        values = [transforms.unwrapped(x) if transforms.is_wrapped(x) else x for x in values]
+        with transforms.outside():
+            rows = [_ordinary_measures(value.detach()) for value in values]
+            if all(rows):
+                return self.here(torch.tensor(rows, dtype=torch.float32, device="cpu"))
+            return torch.stack([self.here(_measures(value.detach())) for value in values])
 
     def with_noise(
         self, values: Tensors, stddev: Tensor, key: np.ndarray, count: Tensor

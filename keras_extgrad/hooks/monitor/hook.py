@@ -69,6 +69,7 @@ class Monitor(GradientHook):
         check_counts(every=1 if every is None else every, keep=keep)
         self.stop_on_nonfinite, self._details = stop_on_nonfinite, details
         self._record = _Record(asked, None if every is None else Steps(int(every), int(keep)))
+        self.keeps_activation = stop_on_nonfinite or bool({"dead", "activation_rms"} & {*asked})
         if "update_ratio" in asked:  # Some ways of training refuse a hook that has `on_update`.
             self.on_update = self._measure_updates  # type: ignore[method-assign]
 
