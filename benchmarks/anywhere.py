@@ -151,9 +151,23 @@ def rows() -> Iterator[tuple[str, ...]]:
     yield time_row(name, "PyTorch with `create_graph`", found, target, steps=STEPS)
 
 
+def globbed(depth: int) -> Callable[[], object]:
+    stack = [layers.Dense(2, name=f"d{index}") for index in range(depth)]
+    net, x = keras.Sequential([keras.Input((2,)), *stack]), np.ones((2, 2), "float32")
+    net.compile("sgd", "mse")
+    kx.attach(net, kx.Scale(1.0, at="d*"))
+    return lambda: net.train_on_batch(x, x)
+
+
+def depth_rows() -> Iterator[tuple[str, ...]]:
+    found = compare(globbed(1000), globbed(100), rounds=9)
+    yield time_row(f"An attached glob, 1,000 layers, {BACKEND}", "100 layers", found, None)
+
+
 def main() -> None:
-    print_table(TIME_COLUMNS, on_backends(rows, ["tensorflow", "jax"]))
+    found = *on_backends(rows, ["tensorflow", "jax"]), *on_backends(depth_rows, ["torch"])
+    print_table(TIME_COLUMNS, found)
 
 
 if __name__ == "__main__":
-    run(main, rows)
+    run(main, rows, depth_rows)

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from keras_extgrad import backend, private
+from keras_extgrad.attached import steps
 from keras_extgrad.attached.attachment import among, on_change
 from keras_extgrad.protocol.hook import GradientHook, overrides
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
@@ -27,6 +28,8 @@ _thread = _Thread()
 
 # Those at work in any thread.
 guards: set["Guard"] = set()
+# The models that a user's backward pass has gone through without their hooks, since they last ran.
+passed = weakref.WeakSet[keras.Model]()
 
 
 class Guard:
@@ -109,28 +112,67 @@ def guarded(model: keras.Model, plan: Callable[[], Plan | None], step: Any) -> C
 
 def _count(guard: Guard, is_running: bool) -> None:
     guards.add(guard) if is_running else guards.discard(guard)
+    _changed()
+
+
+def _changed() -> None:
     for function in on_change:
         function()
 
 
-def refusing(model: keras.Model, output: Nested) -> Nested:
-    """The output of a hooked model inside another one, whose backward pass raises."""
-    names = [hook.name for hook in model.hooks if needs_a_step(hook)]
-    now, name = interception.state(), model.name
-    if not names or now.paused or private.symbolic() or is_guarding():
-        return output
+def is_inside_another(model: keras.Model) -> bool:
+    """Whether `model` is being called by another layer, or in the step of a stock model."""
+    step = steps.current()
+    in_stock_step = step is not None and not hasattr(step.model, "fit_step")
+    return in_stock_step or private.call_in_progress()[0] not in (None, model)
+
+
+def refusing(model: keras.Model, value: Nested) -> Nested:
+    """A tensor of a hooked model inside another one, whose backward pass raises."""
+
+    def refuse() -> None:
+        raise ValueError(
+            f"Model '{model.name}' is a layer of another model, whose gradient would go past its "
+            f"hooks {_waiting(model)}. Call `kx.attach(model)` on it to run them, or take the "
+            "gradient under `kx.paused()`."
+        )
+
+    return _watched(model, value, refuse)
+
+
+def noting(model: keras.Model, output: Nested) -> Nested:
+    """The output of a plain call. Its gradient is a true one, which must not train the model."""
+
+    def note() -> None:
+        passed.add(model)
+        _changed()
+
+    return _watched(model, output, note)
+
+
+def forget(*models: keras.Model) -> None:
+    """Takes the gradients that have gone past the hooks of `models` for ones that train nothing."""
+    if any(model in passed for model in models):
+        passed.difference_update(models)
+        _changed()
+
+
+def _watched(model: keras.Model, value: Nested, on_gradient: Callable[[], None]) -> Nested:
+    now = interception.state()
+    if not _waiting(model) or now.paused or private.symbolic() or is_guarding():
+        return value
     derivatives = now.derivatives
 
     def pulled(_: Nested, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
         if not any(derivative.is_pulling for derivative in derivatives):
-            raise ValueError(
-                f"Model '{name}' is a layer of another model, whose gradient would go past its "
-                f"hooks {names}. Call `kx.attach(model)` on it to run them, or take the gradient "
-                "under `kx.paused()`."
-            )
+            on_gradient()
         return gradients, []
 
-    return Node(MODEL_OUTPUT, 0).attach(output, None, [], (), pulled, lambda: None)[0]
+    return Node(MODEL_OUTPUT, 0).attach(value, None, [], (), pulled, lambda: None)[0]
+
+
+def _waiting(model: keras.Model) -> list[str]:
+    return [hook.name for hook in model.hooks if needs_a_step(hook)]
 
 
 def needs_a_step(hook: GradientHook) -> bool:
@@ -168,6 +210,15 @@ def check(weights: list[Any]) -> None:
     guard = _thread.guard
     if guard is not None and guard.is_bypassed and among(weights, guard.model.weights):
         guard.refuse()
+    for model in list(passed):
+        if _waiting(model) and among(weights, model.trainable_weights):
+            forget(model)
+            raise ValueError(
+                f"An optimizer is about to update model '{model.name}' after a backward pass that "
+                f"went past its hooks {_waiting(model)}. Make the forward call under "
+                "`with kx.attach(model):` to run them, or under `with kx.paused():` if that "
+                "gradient is not for them."
+            )
 
 
 @contextlib.contextmanager

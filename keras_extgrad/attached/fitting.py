@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 from keras_extgrad import backend, private
-from keras_extgrad.attached import steps
+from keras_extgrad.attached import bypass, steps
 from keras_extgrad.attached.attachment import Attachment, all_live, live
 from keras_extgrad.protocol.hook import GradientHook, supports_jit
 from keras_extgrad.step import interception, logs
@@ -30,14 +30,23 @@ def is_stale(model: keras.Model, phase: str) -> bool:
     return any(one.served.get(model, {}).get(phase) != paused for one in attachments_in(model))
 
 
+def _holds_hooked_model(model: keras.Model) -> bool:
+    """Whether it is a stock model, whose step could take a gradient past an inner model's hooks."""
+    layers = () if hasattr(model, "fit_step") else private.sublayers(model, recursive=True)
+    return any(hasattr(layer, "fit_step") and layer.hooks for layer in layers)
+
+
 def _making(make: Callable[..., Any], phase: str) -> Callable[..., Any]:
     name = f"{phase}_function"
 
     @functools.wraps(make)
     def wrapper(model: keras.Model, force: bool = False) -> Any:
         attachments = attachments_in(model)
+        bypass.forget(*bypass.passed)  # A step of Keras's takes gradients of its own.
         is_made = getattr(model, name, None) is not None
-        if not attachments or (is_made and not force and not is_stale(model, phase)):
+        if is_made and not force and not is_stale(model, phase):
+            return make(model, force)
+        if not attachments and not (phase == "train" and _holds_hooked_model(model)):
             return make(model, force)
         for attachment in attachments:
             attachment.served.setdefault(model, {})[phase] = interception.state().paused

@@ -30,7 +30,7 @@ Afterwards = Callable[[Callable[[], None]], None]
 
 def _is_watched() -> bool:
     # `torch.compile` has to break its graph at a context variable, so that comes last.
-    return (bool(live) or bypass.is_guarding()) and not _is_applying.get()
+    return bool(live or bypass.passed or bypass.is_guarding()) and not _is_applying.get()
 
 
 def _applying(apply: Callable[..., None]) -> Callable[..., None]:
@@ -274,7 +274,9 @@ class _Listener:
 
 
 on_change.append(
-    lambda: backend.training.listen(_Listener() if _inboxes() or bypass.guards else None)
+    lambda: backend.training.listen(
+        _Listener() if _inboxes() or bypass.guards or bypass.passed else None
+    )
 )
 
 

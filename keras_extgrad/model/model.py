@@ -142,6 +142,7 @@ class ExtGradModel(Wrapper):
     def fit_step(self, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
         """Trains on one batch and returns the logs. Override it for one step on every backend."""
         self._note_trace()
+        bypass.forget(self)
         plan, part = self._binding.bind(x, y), parts.of_batch(x, y, sample_weight)
         plan = plan.paused if interception.state().paused else plan
         with backend.autodiff.postponing(self) as postponed:
@@ -372,6 +373,7 @@ class ExtGradModel(Wrapper):
     def _apply(self, pending: Pending, *, is_from_pass: bool) -> None:
         if backend.replicas.distributed():
             backend.replicas.check(self, self._state_by_owner())
+        bypass.forget(self)
         applying.apply(self._binding, self._traces, pending, is_from_pass=is_from_pass)
         if self._applied is not None:
             self._applied.append(pending.loss)
@@ -412,13 +414,17 @@ class ExtGradModel(Wrapper):
             is_attached = binding.attachment in interception.guests_of(self)
             is_due = binding.plan is not None or not private.symbolic()
             if not binding.hooks or not is_due or is_attached:
+                bypass.forget(self)
                 return call(*args, **kwargs)
             training = bool(kwargs.get("training"))
-            is_inner = private.call_in_progress()[0] not in (None, self)
+            is_inner = bypass.is_inside_another(self)
             self._check_direct_call(observer, training and not is_inner)
             x = args[0] if args else next(iter(kwargs.values()))
             if observer is not None and recorder.current() is None:  # Another model's survey.
                 return call(*args, **kwargs)
+            if is_inner and args and not self.trainable_weights:
+                # Only a gradient that goes on below a frozen model misses its hooks.
+                args, is_inner = (bypass.refusing(self, x), *args[1:]), False
             if (plan := binding.bind(x)).forward:
                 self._note_trace()
                 route = Route(plan, training=training, recording=False)
@@ -426,7 +432,10 @@ class ExtGradModel(Wrapper):
                     output = observed(*args, **kwargs)
             else:
                 output = call(*args, **kwargs)
-            return bypass.refusing(self, output) if is_inner else output
+            if is_inner:
+                return bypass.refusing(self, output)
+            is_open = not binding.is_in_step and backend.autodiff.may_differentiate(training)
+            return bypass.noting(self, output) if is_open else output
 
         return observed
 

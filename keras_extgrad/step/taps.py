@@ -20,8 +20,8 @@ guests = weakref.WeakSet[Any]()
 def tap(tensor: Nested, name: str) -> Nested:
     """Makes `tensor` a site called `name`, and returns it. Use the result in its place.
 
-    It works in a `call` method, in a loss and while building a functional model, and does nothing
-    unless a hook is at the site.
+    It works in a `call` method, in `compute_loss` and while building a functional model, and does
+    nothing unless a hook is at the site.
     """
     if not isinstance(name, str):
         raise TypeError(f"A tap's name must be a string, but got {name!r}: `tap(tensor, name)`.")

@@ -330,15 +330,14 @@ def test_totals_that_cannot_reach_the_optimizer_are_not_dropped_in_silence():
 
 
 @pytest.mark.needs("xla")
-def test_nor_are_those_that_cannot_reach_apply_gradients():
-    model = kx.ExtGradModel(mlp(4, 2), hooks=kx.Monitor())
+def test_a_monitor_reports_though_its_totals_cannot_reach_apply_gradients():
+    model = kx.ExtGradModel(mlp(4, 2), hooks=kx.Monitor(at="d2"))
     model.compile("sgd", "mse")
     model.gradients(X, Y)
-    kx.attach(model)
-    weights = model.trainable_weights
-    found = native.compiled(lambda: native.gradients(lambda: mse(model), weights))()
-    with pytest.warns(UserWarning, match="apply it in one function"):
-        model.apply_gradients(found)
+    attached, weights = kx.attach(model), model.trainable_weights
+    norm = np.linalg.norm(2 * (array(model(X)) - Y) / Y.size)
+    model.apply_gradients(native.compiled(lambda: native.gradients(lambda: mse(model), weights))())
+    assert attached.logs()["monitor/d2/norm"] == pytest.approx(norm, rel=1e-4)
 
 
 def test_another_optimizer_than_the_named_one_is_pointed_out():

@@ -58,6 +58,15 @@ def test_hooks_are_complete_under_torch_optim(is_named):
     assert_close(hook.seen[-1][1], net.weights[0], 0)
 
 
+def test_the_step_count_goes_on_when_hooks_are_attached_again():
+    optimizer = sgd(net := mlp(4, 2))
+    hook = Counting(net.weights[0])
+    for _ in range(3):
+        with kx.attach(net, hook, optimizer=optimizer):
+            train(net, optimizer, 1)
+    assert [step for step, _ in hook.seen] == [0, 1, 2]
+
+
 def test_they_run_on_the_gradients_that_a_closure_makes():
     net, twin = mlp(4, 2), mlp(4, 2)
     optimizer = sgd(net)

@@ -7,6 +7,7 @@ import torch
 from keras import layers, ops
 
 import keras_extgrad as kx
+from tests import native
 from tests.oracles import array, assert_close, mlp, normal, seeded, stock_gradients
 from tests.support import BACKEND
 
@@ -102,6 +103,41 @@ def test_a_hooked_model_inside_a_stock_one_is_refused_until_it_is_attached():
         first, *_, last = stock_gradients(outer, X, Y)
     assert not array(first).any()
     assert array(last).any()
+
+
+def test_so_is_one_that_only_the_loss_calls_and_the_advice_works():
+    outer = WithLoss(lambda m, x: m.a(x), lambda m, x: ops.mean(m.inner(x)))
+    outer.inner = kx.ExtGradModel(mlp(4, 3), hooks=kx.Stop(at="d1", name="stop"))
+    outer.compile("sgd", "mse")
+    before = outer.inner.get_weights()
+    with pytest.raises(ValueError, match=r"past its hooks \['stop'\]"):
+        outer.fit(X, Y, verbose=0)
+    with kx.attach(outer.inner):
+        outer.fit(X, Y, verbose=0)
+    assert_close(outer.inner.get_weights()[0], before[0], 0)
+    assert (outer.inner.get_weights()[2] != before[2]).any()
+
+
+def test_a_gradient_that_went_past_the_hooks_may_be_read_but_not_applied():
+    model = kx.ExtGradModel(mlp(4, 3), hooks=kx.Stop(at="d1", name="stop"))
+    model.compile("sgd", "mse")
+    weights, before = model.trainable_weights, model.get_weights()
+    found = native.gradients(lambda: ops.sum(model(X)), weights)
+    with pytest.raises(ValueError, match=r"past its hooks \['stop'\]"):
+        keras.optimizers.SGD().apply(found, weights)
+    assert_close(model.get_weights(), before, 0)
+    assert array(native.gradients(lambda: ops.sum(model(X)), weights)[0]).any()
+    model.fit(X, Y, verbose=0)
+    assert_close(model.get_weights()[0], before[0], 0)
+
+
+def test_a_frozen_hooked_model_may_be_the_base_of_a_stock_one():
+    base, head = kx.ExtGradModel(mlp(4, 3), hooks=kx.Stop(at="d1")), layers.Dense(3)
+    base.trainable = False
+    (outer := keras.Sequential([keras.Input((3,)), base, head])).compile("sgd", "mse")
+    before = head.get_weights()
+    outer.fit(X, Y, verbose=0)
+    assert (head.get_weights()[0] != before[0]).any()
 
 
 @both_ways

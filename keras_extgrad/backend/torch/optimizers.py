@@ -12,6 +12,9 @@ from keras_extgrad.values.types import Tensor, Tensors
 
 from ..interface import Listener
 
+# The steps of each optimizer that a listener has been shown.
+_seen = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
+
 
 class Watch:
     """It is in place from `start` to `stop`."""
@@ -76,6 +79,7 @@ class Watch:
         with torch.no_grad():
             shown = [g if g is None or scale is None else g / scale for g in gradients]
             self._after[optimizer] = self._listener.step(optimizer, shown, parameters, write)
+        _seen[optimizer] = _seen.get(optimizer, 0) + 1
         present = [p.grad for p in parameters if p.grad is not None]
         self._done = [(weakref.ref(gradient), gradient._version) for gradient in present]
 
@@ -111,5 +115,6 @@ def _ending(update: Callable[..., None], listener: Listener) -> Callable[..., No
 
 
 def steps_taken(optimizer: torch.optim.Optimizer) -> int:
-    """As far as it keeps count, as Adam does."""
-    return max((int(slots.get("step", 0)) for slots in optimizer.state.values()), default=0)
+    """By its own count if it keeps one, as Adam does, or else by those that hooks have seen."""
+    own = [int(slots.get("step", 0)) for slots in optimizer.state.values()]
+    return max(_seen.get(optimizer, 0), *own, 0)
