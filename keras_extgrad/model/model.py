@@ -434,15 +434,20 @@ class ExtGradModel(Wrapper):
                 output = call(*args, **kwargs)
             if is_inner:
                 return bypass.refusing(self, output)
-            is_open = not binding.is_in_step and backend.autodiff.may_differentiate(training)
+            is_open = not self._is_in_step and backend.autodiff.may_differentiate(training)
             return bypass.noting(self, output) if is_open else output
 
         return observed
 
+    @property
+    def _is_in_step(self) -> bool:
+        """Whether one of Keras's functions of this model is running, or is being prepared."""
+        return self._binding.is_in_step or getattr(steps.current(), "model", None) is self
+
     def _note_trace(self) -> None:
         """Keras's functions are made anew for new hooks. Those of a user have to be told."""
         may_be_nested = self._has_own_step and not backend.compiler.freezes_variables
-        if may_be_nested or not self._binding.is_in_step:
+        if may_be_nested or not self._is_in_step:
             versions.note(self)
 
     def _check_direct_call(self, observer: interception.Observer | None, training: bool) -> None:

@@ -111,7 +111,7 @@ def test_a_derivative_that_leads_around_an_attached_hook_is_pointed_out():
         return ops.mean(ops.square(kx.grad(lambda x: net(x, training=True))(X)))
 
     with kx.attach(net, kx.Stop(at="d1")), pytest.warns(UserWarning, match="by way of that"):
-        native.gradients(loss, net.trainable_weights[:1])
+        native.gradients(loss, net.trainable_weights[:3])
 
 
 def test_a_monitor_counts_only_the_combined_pass():
