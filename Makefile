@@ -2,15 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
-ORDINARY := not fuzz and not pretrained and not docs
+ORDINARY := not fuzz and not long and not pretrained and not docs
 BACKENDS ?= jax torch
 BENCHMARKS ?= core backends anywhere stages toolbox losses reading privacy derivatives split split_load
 
 # Packages are installed uncompiled, so that only the modules in use are compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-backends test-device test-docs test-fuzz test-pretrained test-versions \
-	test-install lint docs bench bench-quick bench-accuracy
+.PHONY: demo test test-backends test-device test-docs test-fuzz test-long test-pretrained \
+	test-versions test-install lint docs bench bench-quick bench-accuracy
 
 demo: $(VENV)/.demo  ## Train on handwritten digits through hooks.
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,10 @@ test-docs: $(VENV)/.dev  ## Every notebook, and every Python block in the README
 test-fuzz: $(VENV)/.dev  ## Random models and every stock layer against stock `fit`, on each backend.
 	for backend in tensorflow $(BACKENDS); do KERAS_BACKEND=$$backend \
 		$(PYTEST) -n 2 --dist worksteal -rs -m fuzz tests || exit 1; done
+
+test-long: $(VENV)/.dev  ## Long training runs and the slowest networks, on each backend.
+	for backend in tensorflow $(BACKENDS); do KERAS_BACKEND=$$backend \
+		$(PYTEST) -n 2 --dist worksteal -m long tests || exit 1; done
 
 test-pretrained: $(VENV)-pretrained/.ready  ## Downloads DistilBERT, and runs its notebook too.
 	$(VENV)-pretrained/bin/python -m pytest -q -m pretrained tests/model/test_pretrained.py tests/test_docs.py

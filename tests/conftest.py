@@ -5,6 +5,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Idle threads spin, and tests run side by side.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+if os.environ.get("KERAS_BACKEND") == "jax":
+    # XLA optimises and fuses as ever, and writes the loops with its quicker code generator.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
 

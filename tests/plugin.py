@@ -24,7 +24,9 @@ def _compile_once(tmp_path_factory):
     if BACKEND == "jax":
         import jax
 
-        jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
+        own = tmp_path_factory.getbasetemp()
+        shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+        jax.config.update("jax_compilation_cache_dir", str(shared / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 

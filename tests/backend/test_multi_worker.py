@@ -37,6 +37,7 @@ def test_both_workers_end_with_one_devices_state_and_logs(results, job, tmp_path
     assert_close(results[0][job][0], results[1][job][0], 0)
 
 
+@pytest.mark.long
 def test_the_example_trains_both_workers_to_the_same_weights():
     output = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, check=True)
     first, second = re.findall(r"loss (\S+) -> (\S+), weights ([\d.]+)", output.stdout)

@@ -57,6 +57,7 @@ def test_each_process_keeps_its_own_moving_statistics_as_in_stock_keras(results)
     assert_close([r["mean"] for r in results], [processes.X[rank::2].mean(0) for rank in (0, 1)])
 
 
+@pytest.mark.long
 def test_the_example_trains_both_processes_to_the_same_weights():
     command = [sys.executable, ROOT / "examples" / "torch_processes.py"]
     output = subprocess.check_output(command, env=LOOPBACK, text=True)

@@ -38,10 +38,11 @@ def tape_gradients(forward, weights, factor):
     [
         ("ResNet50", "conv4_block2_2_relu", "conv3_block4_out"),
         ("EfficientNetB0", "block5b_activation", "block4a_project_bn"),
-        (
+        pytest.param(
             "ConvNeXtTiny",
             "convnext_tiny_stage_2_block_1_gelu",
             "convnext_tiny_downsampling_block_0",
+            marks=pytest.mark.long,
         ),
     ],
 )

@@ -83,7 +83,7 @@ def test_a_request_that_was_sent_behind_a_commit_reaches_the_restarted_server(tm
     assert second[0].step == 3
 
 
-@pytest.mark.parametrize("stops", [2, 12])
+@pytest.mark.parametrize("stops", [2, pytest.param(12, marks=pytest.mark.long)])
 def test_fit_goes_on_through_sigterm_at_random_moments(stops, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -68,6 +68,7 @@ def test_the_vertical_shape_equals_the_unsplit_network(elsewhere):
     assert_same(as_torch(*left.layers, *right.layers) + served_weights(folder), weights(net), 1e-5)
 
 
+@pytest.mark.long
 def test_the_examples_learn_real_digits_with_adam(tmp_path):
     from examples import split_client
 
