@@ -277,7 +277,9 @@ def run(
     with undo.undoing(layer) as changes, interception.followed(parts):
         found = probe.output_spec(activations, inputs, values)
     # Code that needs values, or draws or counts in Python, may take another course the next time.
-    return Survey(weakref.ref(model), found, outlines[-1], bool(changes) or not all(complete))
+    # Where a step is a pure function, a trace can have failed only for want of sizes.
+    is_complete = complete[-1] if backend.compiler.freezes_variables else all(complete)
+    return Survey(weakref.ref(model), found, outlines[-1], bool(changes) or not is_complete)
 
 
 def of_site(model: keras.Model, key: Key, activation: Nested, *, in_control_flow: bool) -> Survey:
