@@ -1,5 +1,6 @@
 """What hooks cost under a loop of one's own and in a cell, and how fast `kx.grad` is."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -160,6 +161,7 @@ def globbed(depth: int) -> Callable[[], object]:
 
 
 def depth_rows() -> Iterator[tuple[str, ...]]:
+    sys.setrecursionlimit(10_000)  # Keras walks a graph by recursion.
     found = compare(globbed(1000), globbed(100), rounds=9)
     yield time_row(f"An attached glob, 1,000 layers, {BACKEND}", "100 layers", found, None)
 

@@ -602,9 +602,12 @@ class ExtGradModel(Wrapper):
 
         def in_phase(*args: Any) -> Any:
             binding.logs.__dict__["phase"] = phase
-            applied = private.swapped(self, _applied=[] if phase == "train" else None)
-            with applied, private.swapped(binding, is_in_step=True):
-                return function(*args)
+            outer, binding.is_in_step = binding.is_in_step, True
+            try:
+                with private.swapped(self, _applied=[] if phase == "train" else None):
+                    return function(*args)
+            finally:
+                binding.is_in_step = outer
 
         setattr(self, name, in_phase)
 
