@@ -7,7 +7,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # Idle threads spin, and tests ru
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 if os.environ.get("KERAS_BACKEND") == "jax":
     # XLA optimises and fuses as ever, and writes the loops with its quicker code generator.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    _option = "xla_cpu_disable_new_fusion_emitters"
+    os.environ.setdefault("XLA_FLAGS", f"--xla_backend_extra_options={_option}")
 
 gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
 
