@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -136,6 +137,22 @@ class Plan:
         self.idle, self.is_paused = frozenset[int](), False
         self.known = {*survey.activations, *survey.outline.in_control_flow} if survey else set()
         self._by_id = {id(layer): layer for layer in self.layers} if survey and hooks else {}
+        self._check_no_stored_calls()
+
+    def _check_no_stored_calls(self) -> None:
+        """A method that was looked up before the hooks came leads past them."""
+        hooked = self.forward | self.backward
+        for holder in (self.model, *self.layers) if hooked else ():
+            for name, value in vars(holder).items():
+                is_call = isinstance(value, types.MethodType) and value.__name__ == "call"
+                if not is_call or (layer := value.__self__) is holder:
+                    continue
+                found = [hooked.get((side, id(layer)), []) for side in ("output", "input")]
+                for hook, site in found[0] + found[1]:
+                    raise ValueError(
+                        f"Hook '{hook.name}' is at '{site}', but `{name}` of '{holder.name}' holds "
+                        "that layer's `call`, which goes past the hook. Store the layer itself."
+                    )
 
     @functools.cached_property
     def paused(self) -> "Plan":

@@ -66,6 +66,14 @@ def test_a_direct_call_of_call_is_hooked(attached):
     assert moved(net, kx.Stop(at="a"), attached=attached) == "b"
 
 
+@both_ways
+def test_a_stored_call_is_refused(attached):
+    net = Net(lambda m, x: m.b(m.stored(x) + m.a(x)))
+    net.stored = net.a.call
+    with pytest.raises(ValueError, match=r"`stored` of .* goes past the hook"):
+        moved(net, kx.Stop(at="a"), attached=attached)
+
+
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="The others run the hook there.")
 def test_a_site_in_a_vectorised_map_is_refused():
     net = Net(lambda m, x: m.b(ops.vectorized_map(lambda row: m.a(row[None])[0], x)))
