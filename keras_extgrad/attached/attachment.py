@@ -85,7 +85,7 @@ class Attachment:
             interception.mark(layer, self)
         for hook in self.hooks:
             hook._settings.attachments.add(self)
-        _changed()
+        changed()
 
     def stop(self) -> None:
         """Leaves later forward calls alone. The nodes of earlier ones go on acting."""
@@ -98,7 +98,7 @@ class Attachment:
         if not self.is_own:
             live.discard(self)
             removed.add(self)
-            _changed()
+            changed()
         for model in served:
             for hook in self.hooks:
                 hook._settings.attached.discard(model)
@@ -182,8 +182,13 @@ class Attachment:
 
     # Forward passes
 
+    @property
+    def _is_in_own_pass(self) -> bool:
+        """Whether a pass of the model's own is running, which has these hooks already."""
+        return self.is_own and getattr(interception.current(), "model", None) is self.model
+
     def enter(self, layer: keras.Layer, args: Any, kwargs: Any) -> AbstractContextManager[Any]:
-        if self.is_own and getattr(interception.current(), "model", None) is self.model:
+        if self._is_in_own_pass:
             return contextlib.nullcontext()
         training = kwargs.get("training")
         training = private.call_in_progress()[1] if training is None else training is True
@@ -207,9 +212,7 @@ class Attachment:
             is_ours = any(site.target == name for hook in self.hooks for site in hook.at)
         else:
             is_ours = self in interception.guests_of(owner)
-        if not is_ours or (
-            self.is_own and getattr(interception.current(), "model", None) is self.model
-        ):
+        if not is_ours or self._is_in_own_pass:
             return contextlib.nullcontext()
         entry = Entry(
             self.inbox, self.model, None, getattr(steps.current(), "phase", "") == "train"
@@ -220,7 +223,7 @@ class Attachment:
     def note_backward_pass(self, training: bool) -> None:
         self._has_trained |= training
         if self in removed:
-            _changed()
+            changed()
 
     # The optimizer
 
@@ -293,7 +296,8 @@ class Attachment:
         return self.clock.read(self.optimizers())
 
 
-def _changed() -> None:
+def changed() -> None:
+    """Tells those in `on_change` that there may be other hooks to run or to guard now."""
     for function in on_change:
         function()
 

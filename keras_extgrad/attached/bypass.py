@@ -11,13 +11,12 @@ import keras
 
 from keras_extgrad import backend, private
 from keras_extgrad.attached import steps
-from keras_extgrad.attached.attachment import among, on_change
+from keras_extgrad.attached.attachment import among, changed
 from keras_extgrad.protocol.hook import GradientHook, overrides
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
-from keras_extgrad.step import interception
-from keras_extgrad.step.node import Node
+from keras_extgrad.step import interception, recorder
 from keras_extgrad.step.plan import Plan, sees_gradients
-from keras_extgrad.values.types import Nested, Tensors
+from keras_extgrad.values.types import Nested
 
 
 class _Thread(threading.local):
@@ -76,13 +75,12 @@ class _Watcher(interception.Observer):
         return key == self._key
 
     def visit(self, key: Key, activation: Nested) -> Nested:
-        guard, derivatives = self.owner, interception.state().derivatives
+        guard = self.owner
 
-        def pulled(_: Nested, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
-            guard.is_bypassed |= not any(derivative.is_pulling for derivative in derivatives)
-            return gradients, []
+        def note() -> None:
+            guard.is_bypassed = True
 
-        return Node(key, 0).attach(activation, None, [], (), pulled, lambda: None)[0]
+        return recorder.on_backward(activation, note, key)
 
 
 def guarded(model: keras.Model, plan: Callable[[], Plan | None], step: Any) -> Callable[..., Any]:
@@ -112,12 +110,7 @@ def guarded(model: keras.Model, plan: Callable[[], Plan | None], step: Any) -> C
 
 def _count(guard: Guard, is_running: bool) -> None:
     guards.add(guard) if is_running else guards.discard(guard)
-    _changed()
-
-
-def _changed() -> None:
-    for function in on_change:
-        function()
+    changed()
 
 
 def is_inside_another(model: keras.Model) -> bool:
@@ -145,7 +138,7 @@ def noting(model: keras.Model, output: Nested) -> Nested:
 
     def note() -> None:
         passed.add(model)
-        _changed()
+        changed()
 
     return _watched(model, output, note)
 
@@ -154,21 +147,13 @@ def forget(*models: keras.Model) -> None:
     """Takes the gradients that have gone past the hooks of `models` for ones that train nothing."""
     if any(model in passed for model in models):
         passed.difference_update(models)
-        _changed()
+        changed()
 
 
 def _watched(model: keras.Model, value: Nested, on_gradient: Callable[[], None]) -> Nested:
-    now = interception.state()
-    if not _waiting(model) or now.paused or private.symbolic() or is_guarding():
+    if not _waiting(model) or interception.state().paused or private.symbolic() or is_guarding():
         return value
-    derivatives = now.derivatives
-
-    def pulled(_: Nested, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
-        if not any(derivative.is_pulling for derivative in derivatives):
-            on_gradient()
-        return gradients, []
-
-    return Node(MODEL_OUTPUT, 0).attach(value, None, [], (), pulled, lambda: None)[0]
+    return recorder.on_backward(value, on_gradient)
 
 
 def _waiting(model: keras.Model) -> list[str]:

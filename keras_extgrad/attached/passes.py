@@ -247,24 +247,10 @@ class Entry(Recorder):
             output = call(layer, *args, **kwargs)
             if self.owner.is_whole(layer):
                 output = interception.visit(MODEL_OUTPUT, output, [self])
-            return (
-                self._checking(output) if self.recording and self.route.plan.unmatched else output
-            )
+            if self.recording and self.route.plan.unmatched and not interception.state().paused:
+                # A later call may still match the name, and make the attachment a new plan.
+                attachment = self.owner
+                return recorder.on_backward(output, lambda: attachment.plan.check_matched())
+            return output
 
         return outermost
-
-    def _checking(self, output: Nested) -> Nested:
-        """`output`, whose backward pass raises if a hook's name has still matched nothing."""
-        attachment, derivatives = self.owner, interception.state().derivatives
-
-        def pulled(_: Nested, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
-            if not any(derivative.is_pulling for derivative in derivatives):
-                attachment.plan.check_matched()
-            return gradients, []
-
-        is_due = not interception.state().paused
-        return (
-            Node(MODEL_OUTPUT, 0).attach(output, None, [], (), pulled, lambda: None)[0]
-            if is_due
-            else output
-        )

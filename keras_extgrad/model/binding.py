@@ -143,8 +143,8 @@ class Binding:
         model = self.model
         known, own = private.optimized_variables(model.optimizer), model.trainable_variables
         # Frozen weights keep their slots, and so do those of another model with this optimizer.
-        weights = [v for v in known if id(v) in wanted]
-        weights = weights + [v for v in own if id(v) in wanted.difference(map(id, known))]
+        new = wanted.difference(map(id, known))
+        weights = [v for v in known if id(v) in wanted] + [v for v in own if id(v) in new]
         if list(map(id, weights)) == list(map(id, known)):
             return
         places = {id(variable): place for place, variable in enumerate(model.variables)}

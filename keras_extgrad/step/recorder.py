@@ -188,6 +188,18 @@ class Recorder(interception.Observer):
             self.route.out_of_reach.update(key for key, _ in fork.phase.ledger.of("activation"))
 
 
+def on_backward(value: Nested, function: Callable[[], None], key: Key = MODEL_OUTPUT) -> Nested:
+    """`value`, whose backward pass calls `function`, unless it is that of `kx.grad` or `kx.vjp`."""
+    derivatives = interception.state().derivatives
+
+    def pulled(_: Nested, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
+        if not any(derivative.is_pulling for derivative in derivatives):
+            function()
+        return gradients, []
+
+    return Node(key, 0).attach(value, None, [], (), pulled, lambda: None)[0]
+
+
 def _pulling(route: Route, key: Key | None, derivatives: Any, *saved: Any) -> Any:
     if any(derivative.is_pulling for derivative in derivatives) or route.is_idle:
         route.passed_over(key)
