@@ -15,7 +15,7 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol.context import Part
-from keras_extgrad.step import gates, logits
+from keras_extgrad.step import gates, logits, row_losses
 from keras_extgrad.step.pull import Route
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
@@ -23,8 +23,6 @@ from keras_extgrad.values.types import Nested, Tensor, Tensors
 # Gives each loss's divisor in the whole batch, from what measures those of any rows, and an output.
 Measure = Callable[[Part, Nested], Tensors]
 Divisors = Callable[[Measure, Nested], Tensors]
-
-_SUMS = (None, "none", "sum")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,9 +86,9 @@ def given(route: Route, part: Part, output: Nested, divisors: Divisors | None) -
         if part.y is None:
             raise ValueError(f"The loss '{loss.name}' needs labels, but `y` is None. Pass `y`.")
         logits.note_loss(loss, output)
-        value = (_of_rows(loss) if by_row else loss)(part.y, output, part.sample_weight)
+        value = (row_losses.of_rows(loss) if by_row else loss)(part.y, output, part.sample_weight)
     else:
-        value = _reduced(loss(part.y, output), output, part.sample_weight, dtype, by_row)
+        value = row_losses.reduced(loss(part.y, output), output, part.sample_weight, dtype, by_row)
     if divisors is not None:
         divisor, kind = _divisor_of_given(loss, part, output)
         [whole] = divisors(lambda *rows: [_divisor_of_given(loss, *rows)[0]], output)
@@ -102,29 +100,6 @@ def given(route: Route, part: Part, output: Nested, divisors: Divisors | None) -
     return _share(dataclasses.replace(found, loss=value), part)
 
 
-def _reduced(
-    values: Tensor, output: Nested, sample_weight: Tensor, dtype: str, by_row: bool
-) -> Tensor:
-    """The mean of a function's values, with weights and a mask as Keras takes a loss function's."""
-    if not ops.is_tensor(values):
-        raise TypeError(
-            f"`loss` must return a tensor computed from the output, but returned {values!r}. "
-            "Write it in `keras.ops`."
-        )
-    mask = _mask_of(values, output)
-    if not by_row:
-        return private.reduce_loss(values, sample_weight, mask, dtype=dtype)
-    weighted = private.reduce_loss(values, sample_weight, mask, "none", dtype)
-    if mask is None:
-        return ops.mean(weighted)
-    return _mean_of_rows(weighted, _counted(values, None, mask))
-
-
-def _mask_of(values: Tensor, output: Nested) -> Tensor:
-    mask = private.get_mask(output) if structure.is_tensor(output) else None
-    return mask if mask is not None and len(values.shape) >= len(mask.shape) else None
-
-
 def _divisor_of_given(loss: Any, part: Part, output: Nested) -> tuple[Tensor, str]:
     """`_divisor`, where a plain function's values are reduced by `_reduced`."""
     if isinstance(loss, keras.Loss):
@@ -132,42 +107,9 @@ def _divisor_of_given(loss: Any, part: Part, output: Nested) -> tuple[Tensor, st
     values = loss(part.y, output)
     if not len(values.shape):
         return ops.cast(part.rows, "float32"), "own" if part.sample_weight is None else "mean"
-    mask = _mask_of(values, output)
+    mask = row_losses.mask_of(values, output)
     count = ops.size(values) if mask is None else ops.count_nonzero(mask)
     return ops.cast(count, "float32"), "mean"
-
-
-def _of_rows(loss: Any) -> Callable[..., Tensor]:
-    """Turns `loss` into the mean of what it would give for each row in a batch of its own."""
-
-    def of_rows(y: Nested, output: Nested, sample_weight: Tensor) -> Tensor:
-        with private.swapped(loss, reduction="none"):
-            weighted = loss(y, output, sample_weight)
-        if not len(weighted.shape):
-            return weighted
-        if loss.reduction in _SUMS:
-            return ops.mean(_row_sums(weighted))
-        values, mask = _unreduced(loss, y, output)
-        if loss.reduction != "mean_with_sample_weight" or (mask is None and sample_weight is None):
-            return _mean_of_rows(weighted, _counted(values, None, mask))
-        like = ops.cast(sample_weight if mask is None else mask, weighted.dtype)
-        return _mean_of_rows(weighted, _counted(like, sample_weight, mask))
-
-    return of_rows if isinstance(loss, keras.Loss) else loss
-
-
-def _counted(values: Tensor, sample_weight: Tensor, mask: Tensor) -> Tensor:
-    """How much each of `values` adds to the divisor of their mean."""
-    return private.reduce_loss(ops.ones_like(values), sample_weight, mask, "none")
-
-
-def _mean_of_rows(weighted: Tensor, counted: Tensor) -> Tensor:
-    divisors = ops.cast(_row_sums(counted), weighted.dtype)
-    return ops.mean(ops.divide_no_nan(_row_sums(weighted), divisors))
-
-
-def _row_sums(values: Tensor) -> Tensor:
-    return ops.sum(ops.reshape(values, (ops.shape(values)[0], -1)), axis=1)
 
 
 def _with_penalties(found: Objective, model: keras.Model, *, whole: bool) -> Objective:
@@ -211,25 +153,17 @@ def _divisors_of(compiled: Any, part: Part, output: Nested) -> Tensors:
     return found
 
 
-def _unreduced(loss: keras.Loss, y: Nested, output: Nested) -> tuple[Tensor, Tensor]:
-    """The values that `loss` reduces, and their mask or `None`."""
-    convert = functools.partial(ops.convert_to_tensor, dtype=loss.dtype)
-    values = loss.call(*keras.tree.map_structure(convert, (y, output)))
-    masks = [mask for mask in map(private.get_mask, (output, values)) if mask is not None]
-    return values, ops.logical_and(masks[0], masks[-1]) if masks else None
-
-
 def _divisor(loss: Any, y: Nested, output: Nested, sample_weight: Tensor) -> tuple[Tensor, str]:
     """What `loss` divides by, and whether it takes a "sum", Keras's "mean", or its "own" mean."""
     dtype = "float64" if getattr(loss, "dtype", None) == "float64" else "float32"
     if not isinstance(loss, keras.losses.Loss):
         return ops.cast(tensors.rows(output), dtype), "own"
-    values, mask = _unreduced(loss, y, output)
+    values, mask = row_losses.unreduced(loss, y, output)
     if not len(values.shape):  # Keras reduces a scalar only where weights or a mask give it rows.
         if sample_weight is None:
             return ops.cast(tensors.rows(output), dtype), "own" if mask is None else "mean"
         values = sample_weight
-    if loss.reduction in _SUMS:
+    if loss.reduction in row_losses.SUMS:
         return ops.ones((), dtype), "sum"
     weights = [] if mask is None else [ops.cast(mask, dtype)]
     if loss.reduction == "mean_with_sample_weight" and sample_weight is not None:
@@ -278,7 +212,7 @@ def _compute_loss(
 
         def term(y: Nested, output: Nested, sample_weight: Tensor) -> Tensor:
             logits.note_loss(loss, output)
-            value = (_of_rows(loss) if by_row else loss)(y, output, sample_weight)
+            value = (row_losses.of_rows(loss) if by_row else loss)(y, output, sample_weight)
             if not part.is_whole:
                 whole = None if wholes is None else wholes[index]
                 own = backend.values.scalar(part.rows), "own"
