@@ -54,6 +54,10 @@ BOOKKEEPING = frozenset(
     | {"train_function", "test_function", "predict_function"}
 )
 
+# Attributes in which Keras and PyTorch keep tensors for a layer.
+TENSOR_BOOKKEEPING = frozenset(
+    {"_buffers", "_jax_state", "_losses", "_losses_override", "_parameters"}
+)
 
 MASK = "_keras_mask"
 
@@ -258,6 +262,13 @@ def forget_losses(layer: keras.Layer, losses: list[Any]) -> None:
     """Layers know their losses by `id`, which a new tensor can take over once these are freed."""
     for part in layer._flatten_layers() if losses else ():
         part._loss_ids.difference_update(map(id, losses))
+
+
+def owners_of(losses: list[Any], model: keras.Model) -> list[keras.Layer]:
+    """The layer that has given each of `losses` to `add_loss`, or else `model`."""
+    layers = model._flatten_layers() if losses else ()
+    owners = {key: layer for layer in layers for key in layer._loss_ids}
+    return [owners.get(id(loss), model) for loss in losses]
 
 
 def call_in_progress() -> tuple[keras.Layer | None, bool]:

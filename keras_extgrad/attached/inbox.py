@@ -18,7 +18,7 @@ from keras_extgrad.attached import steps
 from keras_extgrad.protocol.context import Part, Phase
 from keras_extgrad.protocol.hook import overrides
 from keras_extgrad.protocol.ledger import Ledger
-from keras_extgrad.step import update
+from keras_extgrad.step import parts, update
 from keras_extgrad.values import structure
 
 
@@ -70,21 +70,31 @@ class Inbox:
         """Whether an update is going to take what a pass leaves now."""
         return self.attachment.expects_updates and not _is_nested()
 
+    @property
+    def has_faults(self) -> bool:
+        """Whether a check waits for the update."""
+        return any(left.ledger.of("fault") for left in self._left)
+
     def deliver(self, phase: Phase, reached: set[int], *, waits: bool = True) -> None:
         """`waits` is whether the tensors of `phase` are still valid when the update comes."""
         if not phase.ledger.entries:
             if reached:
                 self._keep(phase, reached)
             return
-        attachment = self.attachment
-        if backend.replicas.count() > 1:
+        attachment, is_alone = self.attachment, not (waits and self.attachment.has_optimizer)
+        phase.ledger = _joined(phase.ledger)
+        deliver = functools.partial(self._deliver, phase, reached, is_alone=is_alone)
+        if backend.replicas.count() == 1 or backend.replicas.are_apart:
+            with backend.autodiff.untransformed():
+                return deliver()
+        if _is_nested():
             raise ValueError(
                 f"A hook that is attached to model '{attachment.model.name}' logs, accumulates or "
-                f"checks, which cannot be summed over replicas here. {steps.WAY_OUT}"
+                "checks inside a nested compiled function or loop, where replicas cannot add that "
+                f"up. {steps.WAY_OUT}"
             )
-        phase.ledger = _joined(phase.ledger)
-        with backend.autodiff.untransformed():
-            self._deliver(phase, reached, is_alone=not (waits and attachment.has_optimizer))
+        phase.ledger = parts.ledger_over_replicas(parts.ledger_of(phase.part, phase.ledger))
+        return steps.once(deliver)
 
     def _deliver(self, phase: Phase, reached: set[int], *, is_alone: bool) -> None:
         logs, ledger = self.attachment.logs, phase.ledger

@@ -18,7 +18,7 @@ from keras_extgrad.protocol.hook import learned_by, overrides
 from keras_extgrad.step import logits, loss_scale, update
 from keras_extgrad.step.pending import Pending
 from keras_extgrad.step.plan import sees_gradients
-from keras_extgrad.values import state
+from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Tensor, Tensors
 
 # One optimizer's `apply` calls that of others, and so do hooks.
@@ -84,6 +84,9 @@ def _apply(
     afterwards: Afterwards = operator.call,
 ) -> None:
     bypass.check(weights)
+    is_replica = backend.replicas.count() > 1 and not backend.replicas.are_apart
+    if is_replica and any(one.own_weights(weights) and _takes_part(one) for one in all_live()):
+        return _apply_once(optimizer, gradients, weights, optimize)
     for attachment in reversed(all_live()):
         own = attachment.own_weights(weights)
         if own and not attachment.is_resting and _is_due(attachment, optimizer):
@@ -91,6 +94,20 @@ def _apply(
                 _through, attachment, optimizer, weights, own, optimize, afterwards
             )
     _inside_apply(functools.partial(optimize, gradients))
+
+
+def _apply_once(
+    optimizer: keras.Optimizer, gradients: Tensors, weights: list[Any], optimize: Optimize
+) -> None:
+    """Hooks act on the whole batch's update. So the replicas sum first, and it runs once."""
+    leaves, skeleton = structure.flatten(gradients)
+    summed = structure.unflatten(skeleton, backend.replicas.all_sum(leaves))
+
+    def apply() -> None:
+        with backend.training.updating(optimizer, weights), private.blind_to_replicas(optimizer):
+            _apply(optimizer, summed, weights, optimize)
+
+    steps.once(apply)
 
 
 def _inside_apply(function: Callable[[], None]) -> None:
@@ -105,6 +122,10 @@ def _acting(attachment: Attachment) -> list[Any]:
     """The hooks that have a part in an update."""
     methods = "on_weight_gradients", "confirm_update", "on_update"
     return [hook for hook in attachment.hooks if any(overrides(hook, m) for m in methods)]
+
+
+def _takes_part(attachment: Attachment) -> bool:
+    return bool(_acting(attachment)) or attachment.inbox.has_faults
 
 
 def _is_due(attachment: Attachment, optimizer: Any) -> bool:
@@ -141,11 +162,6 @@ def _through(
     step = attachment.note_update(optimizer)
     if not acting and not left.ledger.of("fault"):
         return optimize(gradients)
-    if backend.replicas.count() > 1:
-        raise ValueError(
-            f"Hook '{acting[0].name}' acts on the whole batch's update, which an attached hook "
-            f"cannot do over replicas. {steps.WAY_OUT}"
-        )
     attachment.build(acting)
     if not getattr(optimizer, "built", True):
         with backend.compiler.outside_trace(), private.isolated():

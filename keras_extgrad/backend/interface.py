@@ -104,6 +104,10 @@ class Values(abc.ABC):
         """A gradient that lists only some rows, as an Embedding's may, with all its rows."""
         return gradient
 
+    def lists_rows(self, gradient: Tensor) -> bool:
+        """Whether it is such a gradient."""
+        return False
+
     def shaped_like(self, gradient: Tensor, weight: keras.Variable) -> Tensor:
         """`gradient`, with the sizes of `weight` for those that a trace has left open."""
         return gradient
@@ -458,6 +462,24 @@ class Compiler:
         """The result of `function`, or zeros like it. Only shapes that a trace leaves open ask."""
         raise NotImplementedError
 
+    def fold(
+        self,
+        function: Callable[[Tensor, Tensors], tuple[Tensors, Tensors]],
+        span: tuple[Any, Any],
+        carried: Tensors,
+        like: Tensors,
+    ) -> tuple[Tensors, Tensors]:
+        """A loop over the indices in `span` whose body is traced once. It is not differentiated.
+
+        `function(index, carried)` gives what is carried next, and tensors `like` these but for
+        their rows. The result is what was carried last, and the rows of all turns.
+        """
+        raise NotImplementedError
+
+    def can_fold(self, *, equal_rows: bool) -> bool:
+        """Whether `fold` works here, if its turns give as many rows each, or if they need not."""
+        return False
+
     def map_rows(self, function: Callable[[Tensors, Tensor], Tensors], batch: Tensors) -> Tensors:
         """Stacks what `function` gives for each row of some tensors and that row's index."""
         indices = ops.arange(len(batch[0]), dtype="int32")
@@ -549,8 +571,7 @@ class Devices:
 class Replicas:
     """Replicas that each run the step on their own part of a batch."""
 
-    # Whether each has a process and a model of its own. Keras then knows nothing of the others,
-    # whereas it otherwise divides each loss by their number.
+    # Whether each has a process and a model of its own, so that Keras knows nothing of the others.
     are_apart = False
 
     def distributed(self) -> bool:
@@ -596,8 +617,15 @@ class Replicas:
         [total] = self.all_sum([value])
         return total / self.count() if variable.aggregation == "mean" else total
 
-    def taking_turns(self) -> AbstractContextManager[Any]:
-        """A context in which a replica's `private.swapped` attributes are hidden from others."""
+    def as_one(self) -> AbstractContextManager[Any]:
+        """The context of a loss: no one divides it by the number of replicas, as Keras would.
+
+        The attributes that a replica has `private.swapped` in it are hidden from the others.
+        """
+        return contextlib.nullcontext()
+
+    def with_all_rows(self) -> AbstractContextManager[Any]:
+        """`as_one`, for a loss that has the rows of all replicas and must not gather them again."""
         return contextlib.nullcontext()
 
     def once(

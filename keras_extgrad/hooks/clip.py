@@ -23,7 +23,8 @@ class Clip(GradientHook):
         norm: The largest Euclidean norm, over all the tensors of the site: a number or a schedule.
         value: The largest magnitude of each value. Give either this or `norm`.
         per_example: Whether to bound the gradient of each example's own loss, which is one row of
-            `grad * ctx.batch_size`. Otherwise `norm` bounds each micro-batch and replica apart.
+            `grad * ctx.batch_size`. Otherwise `norm` bounds the whole batch's gradient, which
+            with `micro_batches` it can do only at the model's output.
         at: The sites. The default is the model's output.
         name: The hook's name.
     """
@@ -47,6 +48,10 @@ class Clip(GradientHook):
             )
         self.norm, self.value, self.per_example = norm, value, per_example
 
+    @property
+    def needs_whole_batch(self) -> bool:  # type: ignore[override]
+        return self.norm is not None and not self.per_example
+
     @read_only
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
         if self.value is not None:
@@ -61,6 +66,8 @@ class Clip(GradientHook):
                 "no rows. Leave out `per_example`, or use another site."
             )
         norm = norms.norm(leaves, per_row=self.per_example)
+        if not self.per_example and (found := ctx.gather(norm[None])).shape[0] != 1:
+            norm = norms.norm([found])
         limit = self._limit("norm", ctx, dtype_of(norm))
         factor = ops.where(norm > limit, limit / norm, ops.ones_like(norm))
         return map_present(lambda leaf: axes.weighted(leaf, factor), grad)

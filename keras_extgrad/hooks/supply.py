@@ -20,7 +20,8 @@ class Supply(GradientHook):
 
     Args:
         fn: `fn(activation, ctx)` gives the gradient, and may call `ctx.report_loss`. Without it,
-            the labels `y` are the gradient.
+            the labels `y` are the gradient. At the model's output it gets the whole batch, unless
+            `per_example` is true. Elsewhere it gets one micro-batch or replica.
         at: The sites. The default is the model's output.
         mode: `"replace"` drops the gradient that arrives, and `"add"` keeps it.
         host: Whether `fn` is plain Python, which gets NumPy arrays, in `ctx` too. What it logs
@@ -52,9 +53,22 @@ class Supply(GradientHook):
             raise ValueError(f"`mode` of hook '{self.name}' is {mode!r}. Use 'replace' or 'add'.")
         self.fn, self.mode, self.per_example = fn, mode, per_example
         self.uses_host, self.needs_labels = host and fn is not None, fn is None
+        self.needs_whole_batch = fn is not None and not per_example
         self._host = HostCalls(self.name)
 
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
+        is_at_output = not self.at or (self.spec and ctx.name in self.spec.output_sites)
+        if self.needs_whole_batch and is_at_output:
+            supplied = ctx.own_rows(self._supplied(ctx.gather(grad), ctx.whole))
+        else:
+            supplied = self._supplied(grad, ctx)
+        ctx.check_finite(supplied, "The gradient")
+        if self.per_example:
+            supplied = _average(supplied, ctx)
+        supplied = ctx.pull_back(supplied)
+        return supplied if self.mode == "replace" else map_present(ops.add, grad, supplied)
+
+    def _supplied(self, grad: Any, ctx: Context) -> Any:
         if self.fn is None:
             supplied = ctx.y
         elif self.uses_host:
@@ -62,12 +76,7 @@ class Supply(GradientHook):
             ctx.report_loss(loss)
         else:
             supplied = self.fn(ctx.output, ctx)
-        supplied = ctx.conform(supplied, grad, "The gradient", optional=False)
-        ctx.check_finite(supplied, "The gradient")
-        if self.per_example:
-            supplied = _average(supplied, ctx)
-        supplied = ctx.pull_back(supplied)
-        return supplied if self.mode == "replace" else map_present(ops.add, grad, supplied)
+        return ctx.conform(supplied, grad, "The gradient", optional=False)
 
     def callbacks(self) -> list[keras.callbacks.Callback]:
         return [self._host] if self.uses_host else []

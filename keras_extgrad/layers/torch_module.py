@@ -151,7 +151,7 @@ class TorchModule(Participant, keras.Layer):
                 "and not from inside a compiled loop. Train `kx.ExtGradModel(model)`, or keep the "
                 "module fixed: leave out `optimizer`, or set `layer.trainable = False`."
             )
-        if (active := recorder.current()) and (count := active.phase.part.divisor) > 1:
+        if (count := backend.replicas.count()) > 1 and not backend.replicas.are_apart:
             raise ValueError(
                 f"Layer '{self.name}' has one PyTorch optimizer, which {count} "
                 "replicas cannot share. Train on one replica, or leave out `optimizer`."

@@ -99,6 +99,8 @@ class Binding:
         """Makes the next step look at the model anew, as it may have been changed."""
         self._survey = None
         self.prepared.clear()
+        if self.plan is not None:
+            self.plan.findings.clear()
 
     def bind(self, x: Nested, y: Nested = None) -> Plan:
         """The plan for these data. It builds the model, and the hooks that have all they need."""

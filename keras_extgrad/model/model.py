@@ -28,7 +28,7 @@ from keras_extgrad.model.wrapper import Wrapper, redefines
 from keras_extgrad.per_example import passes
 from keras_extgrad.protocol import config as configs
 from keras_extgrad.protocol.hook import GradientHook, learned_by, overrides
-from keras_extgrad.step import gates, interception, parts, recorder, train, update
+from keras_extgrad.step import gates, interception, micro, parts, recorder, train, update
 from keras_extgrad.step.backward import Result
 from keras_extgrad.step.logs import with_callbacks
 from keras_extgrad.step.pending import Pending
@@ -58,6 +58,8 @@ class ExtGradModel(Wrapper):
         outputs: The outputs of a functional model.
         hooks: A `GradientHook` or a list of them. Hooks at one site run in this order.
         micro_batches: The number of parts in which `fit` computes each batch's gradients.
+        whole_batch: Whether micro-batches and replicas give the whole batch's step, for any loss.
+            If false, each part is a batch of its own, and counts by its rows.
         **kwargs: Those of `keras.Model`, such as `name`.
     """
 
@@ -80,6 +82,7 @@ class ExtGradModel(Wrapper):
         *,
         hooks: GradientHook | Sequence[GradientHook] = (),
         micro_batches: int = 1,
+        whole_batch: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(inputs, outputs, **kwargs)
@@ -92,7 +95,7 @@ class ExtGradModel(Wrapper):
         # Keras saves what it finds in `vars`, but counts as weights only what it sees assigned.
         self.__dict__.update(_binding=binding, _traces=Traces(), extgrad=saving.Progress(binding))
         self.call = self._observed(self.call)  # type: ignore[method-assign]
-        self.hooks, self.micro_batches = hooks, micro_batches
+        self.hooks, self.micro_batches, self.whole_batch = hooks, micro_batches, whole_batch
 
     def __setattr__(self, name: str, value: Any) -> None:
         items = value.values() if isinstance(value, dict) else value
@@ -132,6 +135,18 @@ class ExtGradModel(Wrapper):
         self._micro_batches = int(count)
         private.retrace(self)
 
+    @property
+    def whole_batch(self) -> bool:
+        """Whether micro-batches and replicas give the whole batch's step, for any loss."""
+        return self._binding.network.whole_batch
+
+    @whole_batch.setter
+    def whole_batch(self, value: bool) -> None:
+        check_flags(whole_batch=value)
+        self._binding.network.whole_batch = bool(value)
+        self._traces.clear()
+        private.retrace(self)
+
     def sites(self) -> list[str]:
         """The names that `at` accepts. A subclass lists its taps once it has seen data."""
         return self._binding.site_names()
@@ -149,7 +164,7 @@ class ExtGradModel(Wrapper):
             if plan.example_hooks:
                 self._binding.survey(x)
                 step = functools.partial(passes.step, plan)
-                pending, output = train.in_micro_batches(plan, part, self.micro_batches, step)
+                pending, output = micro.summed(plan, part, self.micro_batches, step)
             elif self.micro_batches == 1:
                 pending, output = train.step(plan, part)
             else:
@@ -477,7 +492,7 @@ class ExtGradModel(Wrapper):
         route, part, added = active.route, active.phase.part, private.stateless_scope().losses
         if not route.has_weight_penalties:
             losses = list(added)
-        elif part.replicas == 1:
+        elif part.replicas == 1 and part.counts is None:
             losses = super().losses
         else:  # Replicas share their layers, and each layer's note of which losses are its own.
             losses = [*added, *private.weight_penalties(self)]
@@ -747,6 +762,7 @@ class ExtGradModel(Wrapper):
         if redefines(self, "compile", ExtGradModel):
             return super().compile_from_config(config)
         self.compile(**keras.saving.deserialize_keras_object(config))
+        saving.migrate_whole_batch(self._binding)
         if self.built:
             self._binding.build_optimizer()
 

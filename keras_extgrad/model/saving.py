@@ -56,6 +56,7 @@ def get_config(binding: Binding, arguments: configs.Arguments) -> dict[str, Any]
         dtype=model.dtype_policy,
         hooks=list(model.hooks),
         micro_batches=model.micro_batches,
+        whole_batch=model.whole_batch,
     )
     with sites.saved_with(binding.catalog().locate), references.saving(model):
         return configs.serialize(named)
@@ -68,9 +69,9 @@ def from_config(cls: Any, config: dict[str, Any]) -> Any:
     if "wrapped" in config:
         with private.building_at_once() if waits else contextlib.nullcontext():
             args.append(keras.saving.deserialize_keras_object(config.pop("wrapped")))
-    later = {
-        key: config.pop(key) for key in ("trainable", "dtype", "micro_batches") if key in config
-    }
+    settings = "trainable", "dtype", "micro_batches", "whole_batch"
+    later = {key: config.pop(key) for key in settings if key in config}
+    is_older = "whole_batch" not in later
     # A subclass may pass these to `super().__init__` itself, so it gets only those that it names.
     named = configs.parameters(cls)
     config.update({key: later.pop(key) for key in list(later) if key in named})
@@ -85,11 +86,35 @@ def from_config(cls: Any, config: dict[str, Any]) -> Any:
         model = configs.construct(cls, config, *args, optional=())
     model.name = name or model.name
     model.micro_batches = later.get("micro_batches", model.micro_batches)
+    model.whole_batch = not is_older and later.get("whole_batch", model.whole_batch)
+    vars(model)["_is_older_file"] = is_older
     if not later.get("trainable", True):
         model.trainable = False
     if saved is not None:
         _adopt(model, references.load_hooks(saved, model) if hooks is None else hooks)
     return model
+
+
+def migrate_whole_batch(binding: Binding) -> None:
+    """Lets a compiled model from a file without `whole_batch` go on as it trained.
+
+    Its parts counted by their rows, which is `whole_batch=False`. But a loss that divided by
+    something else, such as the unmasked positions, was that of the whole batch already.
+    """
+    model = binding.model
+    if not vars(model).pop("_is_older_file", False) or binding.network.has_own_loss:
+        return
+    found = [
+        loss.get_config() for loss in keras.tree.flatten(model.loss) if isinstance(loss, keras.Loss)
+    ]
+    model.whole_batch = any(
+        config.get("reduction", "mean") not in ("mean", "sum_over_batch_size")
+        or config.get("ignore_class") is not None
+        for config in found
+    ) or any(
+        isinstance(layer, keras.layers.Masking) or getattr(layer, "mask_zero", False)
+        for layer in private.sublayers(model, recursive=True)
+    )
 
 
 def _adopt(model: Any, hooks: list[GradientHook]) -> None:

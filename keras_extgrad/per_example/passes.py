@@ -125,7 +125,7 @@ class Examples:
     def _weight_penalties(self) -> Pending:
         """The regularisers belong to no example. The first part of a batch brings them in."""
         weights, idle = self.passed.weights, self._plan.idle
-        penalised = [w for w in weights if w.regularizer is not None and self._part.index == 0]
+        penalised = [w for w in weights if w.regularizer is not None and self._part.is_first]
         if not penalised:
             return Pending(None, idle=idle)
         if (factor := self._layout.regularized) is None:

@@ -1,5 +1,6 @@
 """What a hook can see of a step, and add to it."""
 
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -10,8 +11,8 @@ import keras
 from keras import ops
 
 from keras_extgrad import backend, private
-from keras_extgrad.protocol import copies
-from keras_extgrad.protocol.ledger import Ledger
+from keras_extgrad.protocol import copies, gathering
+from keras_extgrad.protocol.ledger import Kind, Ledger, only_if
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 
@@ -23,10 +24,12 @@ class Part:
     Attributes:
         size: The number of rows in the whole batch, over all micro-batches and replicas.
         rows: The number of these rows, or `None` if they are all of it.
-        index: Which of the micro-batches they are.
+        index: Which of the micro-batches they are. In a compiled loop it is a tensor.
+        count: How many micro-batches were asked for.
         replica: Which of the replicas has them.
         replicas: How many replicas there are.
-        divisor: What Keras divides each loss by, on account of those.
+        whole_batch: False if each part is a batch of its own, which counts by its rows.
+        counts: For a replica's copy of the whole batch, whether it is the one that counts.
     """
 
     x: Nested = None
@@ -34,18 +37,31 @@ class Part:
     sample_weight: Nested = None
     size: Any = None
     rows: Any = None
-    index: int = 0
+    index: Any = 0
+    count: int = 1
     replica: Any = 0
     replicas: int = 1
-    divisor: int = 1
+    whole_batch: bool = True
+    counts: Tensor = None
 
     @property
     def is_whole(self) -> bool:
         return self.rows is None
 
+    @property
+    def is_first(self) -> bool:
+        """Whether it is its replica's first micro-batch, which is never in a compiled loop."""
+        return isinstance(self.index, int) and self.index == 0
+
     def share(self, dtype: str = "float32") -> Tensor:
         """The fraction of the whole batch that these rows are, unless they are all of it."""
         return ops.divide_no_nan(tensors.cast(self.rows, dtype), tensors.cast(self.size, dtype))
+
+    def of_all_replicas(self, x: Nested, y: Nested, sample_weight: Nested) -> "Part":
+        """The whole batch, given its data. The copy of the first replica with any rows counts."""
+        start, stop = gathering.span(self.rows)
+        counts = ops.logical_and(ops.equal(start, 0), stop > 0)
+        return Part(x, y, sample_weight, self.size, counts=counts)
 
 
 class Phase:
@@ -111,6 +127,11 @@ class Phase:
         ctx = self.context(calls[0]._owner, calls[0].name, activations, 0, output=outputs)
         ctx.arrived = True
         return ctx
+
+    def note(self, kind: Kind, key: Any, value: Nested) -> None:
+        """Adds to the ledger, unless another replica does so for the same rows."""
+        counts = self.part.counts
+        self.ledger.add(kind, key, value if counts is None else only_if(counts, kind, value))
 
     def check_finite(self, value: Nested, what: str) -> None:
         leaves = list(filter(tensors.is_float, structure.present(value)))
@@ -184,6 +205,48 @@ class Context:
     def batch_size(self) -> int | Tensor:
         """The rows in the whole batch: an int, or a float tensor if a trace cannot know it."""
         return copies.own(self._phase.part.size)
+
+    @property
+    def whole_batch(self) -> bool:
+        """False if each micro-batch and replica is a batch of its own, which counts by its rows."""
+        return self._phase.part.whole_batch
+
+    @functools.cached_property
+    def whole(self) -> "Context":
+        """This `ctx` for the rows of all replicas. Its logs and totals count once for them all.
+
+        It raises in a micro-batch, since the others are not there yet. For a batch that is not
+        split, and without `whole_batch`, it is this `ctx` itself.
+        """
+        return _WholeContext(self) if self._is_shared else self
+
+    def gather(self, value: Nested) -> Nested:
+        """Joins nested tensors with those of the other replicas, along their first axis."""
+        return gathering.gathered(value) if self._is_shared else value
+
+    def own_rows(self, value: Nested) -> Nested:
+        """This replica's rows of nested tensors that have the shape of `whole.output`."""
+        if not self._is_shared:
+            return value
+
+        def own(leaf: Tensor, like: Tensor) -> Tensor:
+            if leaf is None or not len(leaf.shape):
+                return leaf
+            return backend.values.take_rows(leaf, *gathering.span(tensors.rows(like)))
+
+        return structure.map_present(own, value, self._output)
+
+    @property
+    def _is_shared(self) -> bool:
+        part = self._phase.part
+        if part.count > 1 and part.whole_batch:
+            raise ValueError(
+                f"The hook {self._where.removeprefix('of ')} needs the whole batch, but with "
+                f"`micro_batches={part.count}` only a hook at the model's output can have that. "
+                "Leave out `micro_batches`, use a form of the hook that treats rows apart or acts "
+                "on the weights, or give the model `whole_batch=False` to let it see one part."
+            )
+        return part.whole_batch and part.replicas > 1 and not part.is_whole
 
     @property
     def training(self) -> bool:
@@ -263,12 +326,12 @@ class Context:
         part = self._phase.part
         step = ops.cast(self.step, "int32") * part.replicas + part.replica
         if self.name is None:
-            return _Seeds(seed, step, (part.index,) if part.index else ())
+            return _Seeds(seed, step, (), part.index)
         # A position is the same in every run of a program, which an automatic name is not.
         site = list(self._owner.spec.sites).index(self.name)
         if isinstance(self.call_index, int):
-            return _Seeds(seed, step, (site, self.call_index, part.index))
-        return _Seeds(seed, step, (site, None, part.index), self.call_index)
+            return _Seeds(seed, step, (site, self.call_index, 0), part.index)
+        return _Seeds(seed, step, (site, None, 0), part.index, self.call_index)
 
     def pull_back(self, gradient: Nested) -> Nested:
         """Turns a gradient with respect to `output` into one with respect to `activation`."""
@@ -314,7 +377,7 @@ class Context:
                 f"The log {self._where} has {len(key)} keys, but a value of shape "
                 f"{tuple(value.shape)}. Give a vector with one number for each key."
             )
-        self._phase.ledger.add("log", (id(self._owner), label, progress), (value * weight, weight))
+        self._phase.note("log", (id(self._owner), label, progress), (value * weight, weight))
 
     def accumulate(self, key: str, value: Nested, *, degree: int | Sequence[int] = 1) -> None:
         """Adds `value`, which may be nested, to `totals[key]` of this step's `on_update`.
@@ -327,7 +390,7 @@ class Context:
                 batch, 2 a squared norm, and 0 a count. A sequence has one for each column.
         """
         value = structure.map_present(_detached, value)
-        self._phase.ledger.add("total", self._entry(key, degree), value)
+        self._phase.note("total", self._entry(key, degree), value)
 
     def collect(
         self, key: str, value: Nested, *, degree: int | Sequence[int] | None = None
@@ -343,7 +406,7 @@ class Context:
             return leaf if len(leaf.shape) else ops.expand_dims(leaf, 0)
 
         entry = self._entry(key, self._phase.degree if degree is None else degree)
-        self._phase.ledger.add("list", entry, structure.map_present(as_rows, value))
+        self._phase.note("list", entry, structure.map_present(as_rows, value))
 
     def _entry(self, key: str, degree: Any) -> tuple[int, str, Any]:
         return id(self._owner), key, tuple(degree) if isinstance(degree, Sequence) else degree
@@ -351,7 +414,7 @@ class Context:
     def report_loss(self, value: Any) -> None:
         """Adds a loss computed elsewhere, the mean over these rows, to `loss` or `val_loss`."""
         value, part = ops.mean(_detached(value, "float32")), self._phase.part
-        self._phase.ledger.add("loss", None, value if part.is_whole else value * part.share())
+        self._phase.note("loss", None, value if part.is_whole else value * part.share())
 
     def check(self, condition: Tensor, message: str) -> None:
         """Stops the step before any update, with a `ValueError`, unless `condition` holds.
@@ -373,6 +436,30 @@ class Context:
     @property
     def _where(self) -> str:
         return f"of '{self._owner.name}'" + (f" at '{self.name}'" if self.name else "")
+
+
+class _WholeContext(Context):
+    """Gathers only what a hook asks for."""
+
+    def __init__(self, own: Context) -> None:
+        self.name, self.call_index, self.arrived = own.name, own.call_index, own.arrived
+        self._own, self._owner, self._phase = own, own._owner, copy.copy(own._phase)
+        self._phase.part = own._phase.part.of_all_replicas(None, None, None)
+
+    def _gathered(name: str) -> Any:  # type: ignore[misc]
+        return functools.cached_property(lambda ctx: gathering.gathered(getattr(ctx._own, name)))
+
+    _activation, _output = _gathered("_activation"), _gathered("_output")
+    x, y, sample_weight = _gathered("x"), _gathered("y"), _gathered("sample_weight")
+    output_gradient = _gathered("output_gradient")
+
+    @functools.cached_property
+    def losses(self) -> Any:
+        own = self._own.losses
+        return own and dict(zip(own, backend.replicas.all_sum(list(own.values())), strict=True))
+
+    def pull_back(self, gradient: Nested) -> Nested:
+        return self._own.gather(self._own.pull_back(self._own.own_rows(gradient)))
 
 
 def conform(value: Any, like: Nested, what: str, ledger: Ledger, optional: bool = True) -> Nested:
@@ -401,16 +488,19 @@ def conform(value: Any, like: Nested, what: str, ledger: Ledger, optional: bool 
 class _Seeds(keras.random.SeedGenerator):
     """Computes each seed, where its base class would keep a counter in a variable."""
 
-    def __init__(self, seed: Any, step: Any, place: tuple[Any, ...], time: Tensor = 0) -> None:
-        self.parts = [ops.cast(ops.convert_to_tensor(part), "int32") for part in (seed, step, time)]
+    def __init__(
+        self, seed: Any, step: Any, place: tuple[Any, ...], part: Any, time: Tensor = 0
+    ) -> None:
+        self.parts = [ops.cast(ops.convert_to_tensor(n), "int32") for n in (seed, step, part, time)]
         self.place, self.draws = place, 0
 
     def next(self, ordered: bool = True) -> Any:
         self.draws += 1
         digest = hashlib.sha256(repr((self.place, self.draws)).encode()).digest()
         # PyTorch adds the two numbers, so neighbouring seeds must not stay neighbours.
-        seed, step, time = self.parts
-        stream = seed * 1_000_003 + time * 7_368_787 + (int.from_bytes(digest[:4], "big") >> 1)
+        seed, step, part, time = self.parts
+        stream = seed * 1_000_003 + time * 7_368_787 + part * 179_424_673
+        stream += int.from_bytes(digest[:4], "big") >> 1
         with backend.devices.for_seeds():
             return ops.cast(ops.stack([stream, step]), private.seed_dtype())
 

@@ -110,6 +110,8 @@ class GradientHook(Participant, keras.Layer):
         supplies_gradient: Whether the hook brings in a gradient, so that no loss is needed.
         needs_labels: Whether `build` has to wait until the model has seen labels.
         uses_host: Whether the hook calls NumPy or other Python code while a step runs.
+        needs_whole_batch: Whether `on_gradient` reads `ctx.whole`. At the model's output it then
+            runs once for all micro-batches, which costs a second forward pass.
         keeps_activation: Whether `on_gradient` needs the activation as it was, also on PyTorch,
             where the model may go on to change it in place. That costs a copy there.
         expected_batch_size: For a hook with `on_example_norms`, what a step of `fit` takes for the
@@ -119,6 +121,7 @@ class GradientHook(Participant, keras.Layer):
 
     supplies_gradient = False
     needs_labels = False
+    needs_whole_batch = False
     keeps_activation = False
     expected_batch_size: Any = None
 

@@ -26,6 +26,19 @@ class Refusal(str):
     """
 
 
+def only_if(condition: Tensor, kind: Kind, value: Nested) -> Nested:
+    """The `value` of an entry, or unless `condition` holds, one that adds nothing."""
+
+    def zero(tensor: Tensor) -> Tensor:
+        return ops.where(condition, tensor, ops.zeros((), tensors.dtype_of(tensor)))
+
+    def drop(rows: Tensor) -> Tensor:
+        return rows[: ops.where(condition, ops.shape(rows)[0], 0)]
+
+    empty = drop if kind == "list" else functools.partial(backend.values.map_entries, zero)
+    return structure.map_tensors(empty, value)
+
+
 @dataclasses.dataclass
 class Ledger:
     """Tensors that add up over the calls, micro-batches and replicas of one step."""

@@ -15,7 +15,7 @@ from keras_extgrad.step.assignments import Assignments
 from keras_extgrad.step.forward import Forward
 from keras_extgrad.step.node import Node
 from keras_extgrad.step.objective import Objective
-from keras_extgrad.step.pending import Pending, with_reported
+from keras_extgrad.step.pending import Pending, add_lists, with_reported
 from keras_extgrad.step.pull import AtGate, Pull
 from keras_extgrad.step.singles import Place, Singles
 from keras_extgrad.values import structure, tensors
@@ -116,9 +116,12 @@ def _sweep(
     assert forward.layout is not None
     route, seeded = forward.route, (*seeds, recorder.seeds(forward.tokens))
     x = forward.part.x if route.by_hand and inputs else None
-    wanted = None if weights and inputs else (forward.weights if weights else None, x, True)
+    wants_all = (weights and inputs) or forward.below is not None
+    wanted = None if wants_all else (forward.weights if weights else None, x, True)
     with route.pulled_by(through, at_gate):
         of_weights, of_x, _ = forward.layout.pull(pullback, seeded, keep=keep, wanted=wanted)
+    if forward.below is not None:
+        of_weights = add_lists(forward.below(through, at_gate, of_x), of_weights, forward.weights)
     of_weights = loss_scale.of_weights(of_weights, forward.weights, through.loss_scale)
     return parts.values_of(forward.part, of_weights), of_x
 
@@ -188,7 +191,7 @@ class Backward(Pull):
         self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
     ) -> Tensors:
         if self._apart and hook.at and hook in self.route.plan.combiners:
-            site = id(hook), node.key
+            site = singles.place_of(self, hook, node)[:2]
             if site not in self._combined:
                 self._combined[site] = self._combine(self._apart, hook, node, ctx)
             if new := self._combined[site].get((*site, node.serial)):
@@ -198,7 +201,7 @@ class Backward(Pull):
     def _combine(
         self, apart: Singles, hook: GradientHook, node: Node, ctx: Context
     ) -> dict[Place, Tensors]:
-        combined = apart.combine(hook, node.key, self, ctx)
+        combined = apart.combine(hook, node, self, ctx)
         if not apart.fed.isdisjoint(combined) and (self.combined_by or len(combined) > 1):
             other = f"'{self.combined_by}' at another site" if self.combined_by else "another call"
             raise ValueError(

@@ -62,7 +62,10 @@ class Node:
         serial: Its place among the nodes of that site in this forward pass.
         is_paused: Whether it only serves a caller who asked for the gradient.
         copies: Whether it keeps a copy of the activation, which the model cannot write to.
+        hooks: Which of the site's hooks it runs.
     """
+
+    hooks = slice(None)
 
     def __init__(
         self, key: Key, serial: int, *, is_paused: bool = False, copies: bool = False

@@ -1,9 +1,4 @@
-"""The loss of some rows, as their part of the loss of the whole batch.
-
-Keras averages a loss over the rows that it is given: over their number, their unmasked entries
-or their sample weights. The parts of a split batch add up to the whole batch's loss only if
-each is weighted by its share of that divisor, which differs from one output's loss to the next.
-"""
+"""The loss of some rows, as their part of the loss of the whole batch."""
 
 import dataclasses
 import functools
@@ -15,14 +10,11 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol.context import Part
-from keras_extgrad.step import gates, logits, row_losses
+from keras_extgrad.step import gates, logits, losses, row_losses
+from keras_extgrad.step.losses import Divisors
 from keras_extgrad.step.pull import Route
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
-
-# Gives each loss's divisor in the whole batch, from what measures those of any rows, and an output.
-Measure = Callable[[Part, Nested], Tensors]
-Divisors = Callable[[Measure, Nested], Tensors]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +28,7 @@ class Objective:
         added: The part of `penalty` that was given to `add_loss`, or `None`.
         gated: If a hook combines the losses, the value ahead of each one's gate, by the gate's
             key: the loss's name, and a number in case `compute_loss` asks for it again.
+        results: For a part whose loss is computed elsewhere, what that loss takes from it.
     """
 
     loss: Tensor = None
@@ -43,6 +36,7 @@ class Objective:
     terms: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     added: Tensor = None
     gated: dict[Any, Tensor] = dataclasses.field(default_factory=dict)
+    results: Tensors | None = None
 
     @property
     def total(self) -> Tensor:
@@ -56,8 +50,51 @@ class Objective:
         regularizers = self.penalty if self.added is None else self.penalty - self.added
         return self.loss - ops.cast(regularizers, self.loss.dtype)
 
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Objective":
+        """Applies `function` to the loss, the penalties and the terms."""
+        found = structure.map_tensors(function, dataclasses.replace(self, gated={}))
+        return dataclasses.replace(found, gated=self.gated)
 
-def evaluate(
+
+def is_rowwise(route: Route) -> bool:
+    """Whether the loss is known to be a sum over the rows, given an output with several axes."""
+    if route.loss is None and route.plan.network.has_own_loss:
+        return False
+    given = getattr(route.plan.model, "loss", None) if route.loss is None else route.loss
+    return all(map(losses.is_rowwise, structure.present(given)))
+
+
+def of(
+    route: Route, part: Part, output: Nested, divisors: Divisors | None = None
+) -> tuple[Objective, Exception | None]:
+    """Computes the loss, inside the scope of the forward pass that gave `output`.
+
+    A part's loss is weighted by its share of the rows, or with `divisors`, by its share of those.
+    The second result is what an overridden loss has raised for want of labels.
+    """
+    network, error = route.plan.network, None
+    with backend.replicas.as_one():
+        evaluate = functools.partial(_evaluate, route, part, output, divisors)
+        if route.loss is not None:
+            found = _given(route, part, output, divisors)
+        elif not route.by_hand or part.y is not None:
+            with_loss = network.has_own_loss or private.compiled_loss(network.model) is not None
+            with_penalty = route.by_hand or not with_loss or bool(route.plan.combiners)
+            found = evaluate(with_loss=with_loss, with_penalty=with_penalty)
+        else:
+            try:
+                found = evaluate(with_loss=network.has_own_loss, with_penalty=True)
+            except Exception as raised:  # A run that is given a gradient needs no loss.
+                found = evaluate(with_loss=False, with_penalty=True)
+                error = raised.with_traceback(None)
+    return (found if part.is_whole else found.mapped(functools.partial(_shared, part))), error
+
+
+def _shared(part: Part, value: Tensor) -> Tensor:
+    return ops.sum(value) * ops.cast(part.share(tensors.floatx_for([value])), value.dtype)
+
+
+def _evaluate(
     route: Route,
     part: Part,
     output: Nested,
@@ -66,113 +103,45 @@ def evaluate(
     with_loss: bool,
     with_penalty: bool,
 ) -> Objective:
-    """Computes what was asked for, inside the scope of the forward pass that gave `output`."""
     found = Objective()
     if with_loss:
-        with backend.replicas.taking_turns():
-            loss = ops.convert_to_tensor(_compute_loss(route, part, output, divisors, found))
+        loss = ops.convert_to_tensor(_compute_loss(route, part, output, divisors, found))
         found = dataclasses.replace(found, loss=loss)
-    return _share(_with_penalties(found, route.plan.model, whole=with_penalty), part)
+    return _with_penalties(found, route.plan.model, whole=with_penalty)
 
 
-def given(route: Route, part: Part, output: Nested, divisors: Divisors | None) -> Objective:
-    """`evaluate` with a caller's loss in place of the model's. The penalties still count."""
+def _given(route: Route, part: Part, output: Nested, divisors: Divisors | None) -> Objective:
+    """With a caller's loss in place of the model's. The penalties still count."""
     loss, by_row = route.loss, route.by_row
     loss = keras.losses.get(loss) if isinstance(loss, str) else loss
     dtype = tensors.floatx_for(structure.present(output))
     if getattr(keras.losses, getattr(loss, "__name__", ""), None) is loss:
         loss = private.LossFunctionWrapper(loss, dtype=dtype)
+    arguments = part.y, output, part.sample_weight
     if isinstance(loss, keras.Loss):
         if part.y is None:
             raise ValueError(f"The loss '{loss.name}' needs labels, but `y` is None. Pass `y`.")
         logits.note_loss(loss, output)
-        value = (row_losses.of_rows(loss) if by_row else loss)(part.y, output, part.sample_weight)
+        value = (row_losses.of_rows(loss) if by_row else loss)(*arguments)
     else:
         value = row_losses.reduced(loss(part.y, output), output, part.sample_weight, dtype, by_row)
     if divisors is not None:
-        divisor, kind = _divisor_of_given(loss, part, output)
-        [whole] = divisors(lambda *rows: [_divisor_of_given(loss, *rows)[0]], output)
-        value = _reweigh(value, divisor, kind, whole, part)
-    elif not part.is_whole:
-        value = _reweigh(value, backend.values.scalar(part.rows), "own", None, part)
+        [whole] = divisors(lambda p, out: [losses.divisor(loss, p.y, out, p.sample_weight)], output)
+        value = _reweighed(value, losses.share(loss, arguments, whole), part)
     found = _with_penalties(Objective(), route.plan.model, whole=True)
     value = value if found.penalty is None else value + ops.cast(found.penalty, value.dtype)
-    return _share(dataclasses.replace(found, loss=value), part)
-
-
-def _divisor_of_given(loss: Any, part: Part, output: Nested) -> tuple[Tensor, str]:
-    """`_divisor`, where a plain function's values are reduced by `_reduced`."""
-    if isinstance(loss, keras.Loss):
-        return _divisor(loss, part.y, output, part.sample_weight)
-    values = loss(part.y, output)
-    if not len(values.shape):
-        return ops.cast(part.rows, "float32"), "own" if part.sample_weight is None else "mean"
-    mask = row_losses.mask_of(values, output)
-    count = ops.size(values) if mask is None else ops.count_nonzero(mask)
-    return ops.cast(count, "float32"), "mean"
+    return dataclasses.replace(found, loss=value)
 
 
 def _with_penalties(found: Objective, model: keras.Model, *, whole: bool) -> Objective:
     """`found` with what was added, and if `whole`, with the sum of all penalties."""
 
-    def total(losses: Tensors) -> Tensor:
-        values = [private.reduce_penalty(model, value) for value in losses]
+    def total(penalties: Tensors) -> Tensor:
+        values = [private.reduce_penalty(model, value) for value in penalties]
         return ops.sum(values) if len(values) > 1 else next(iter(values), None)
 
     added = total(private.stateless_scope().losses)
     return dataclasses.replace(found, penalty=total(model.losses) if whole else None, added=added)
-
-
-def _share(objective: Objective, part: Part) -> Objective:
-    if part.is_whole:
-        return objective
-
-    # Where Keras divides by the number of replicas, it takes all to have as many rows.
-    def weighted(value: Tensor) -> Tensor:
-        weight = part.share(tensors.floatx_for([value])) * part.divisor
-        return ops.sum(value) * ops.cast(weight, value.dtype)
-
-    shared = structure.map_tensors(weighted, dataclasses.replace(objective, gated={}))
-    return dataclasses.replace(shared, gated=objective.gated)
-
-
-def _divisors_of(compiled: Any, part: Part, output: Nested) -> Tensors:
-    """What each loss divides by for these rows. Only the shapes and masks of `output` matter."""
-    found: Tensors = []
-
-    def measuring(loss: Any) -> Callable[..., Tensor]:
-        def term(*args: Nested) -> Tensor:
-            found.append(_divisor(loss, *args)[0])
-            return ops.zeros(())
-
-        return term
-
-    terms = [measuring(loss) for _, loss, _ in private.loss_terms(compiled)]
-    with private.replaced_loss_terms(compiled, terms, metrics=False):
-        compiled(part.y, output, part.sample_weight)
-    return found
-
-
-def _divisor(loss: Any, y: Nested, output: Nested, sample_weight: Tensor) -> tuple[Tensor, str]:
-    """What `loss` divides by, and whether it takes a "sum", Keras's "mean", or its "own" mean."""
-    dtype = "float64" if getattr(loss, "dtype", None) == "float64" else "float32"
-    if not isinstance(loss, keras.losses.Loss):
-        return ops.cast(tensors.rows(output), dtype), "own"
-    values, mask = row_losses.unreduced(loss, y, output)
-    if not len(values.shape):  # Keras reduces a scalar only where weights or a mask give it rows.
-        if sample_weight is None:
-            return ops.cast(tensors.rows(output), dtype), "own" if mask is None else "mean"
-        values = sample_weight
-    if loss.reduction in row_losses.SUMS:
-        return ops.ones((), dtype), "sum"
-    weights = [] if mask is None else [ops.cast(mask, dtype)]
-    if loss.reduction == "mean_with_sample_weight" and sample_weight is not None:
-        weights.append(ops.cast(sample_weight, dtype))
-    if not weights:
-        return ops.cast(ops.size(values), dtype), "mean"
-    rank = max(len(weight.shape) for weight in weights)
-    weights = [w if len(w.shape) == rank else ops.expand_dims(w, -1) for w in weights]
-    return ops.sum(weights[0] if len(weights) == 1 else weights[0] * weights[1]), "mean"
 
 
 def _compute_loss(
@@ -198,14 +167,7 @@ def _compute_loss(
             return compute()
     listed, trackers = private.loss_terms(compiled), compiled.metrics
     names = [name for name, _, _ in listed]
-    wholes = None
-    if divisors is not None:
-        try:
-            wholes = divisors(functools.partial(_divisors_of, compiled), output)
-        except Exception:
-            # An override's own tensors cannot be measured ahead: its losses go by rows.
-            if not network.has_own_loss:
-                raise
+    wholes = divisors and divisors(functools.partial(losses.divisors_of, compiled), output)
 
     def wrap(index: int, name: str, loss: Any, loss_weight: float | None) -> Callable[..., Tensor]:
         name = name if names.count(name) == 1 else f"{name}_{index}"
@@ -213,13 +175,11 @@ def _compute_loss(
         def term(y: Nested, output: Nested, sample_weight: Tensor) -> Tensor:
             logits.note_loss(loss, output)
             value = (row_losses.of_rows(loss) if by_row else loss)(y, output, sample_weight)
-            if not part.is_whole:
-                whole = None if wholes is None else wholes[index]
-                own = backend.values.scalar(part.rows), "own"
-                divisor = own if by_row else _divisor(loss, y, output, sample_weight)
-                value = _reweigh(value, *divisor, whole, part)
-                if trackers:
-                    trackers[index].update_state(value * part.divisor, tensors.rows(output))
+            if wholes:
+                share = losses.share(loss, (y, output, sample_weight), wholes[index])
+                value = _reweighed(value, share, part)
+            if trackers and not part.is_whole:
+                trackers[index].update_state(ops.sum(value), part.rows)
             weighted = value if loss_weight is None else value * loss_weight
             found.terms[name] = autodiff.add(found.terms.get(name), weighted)
             if not (route.plan.combiners and route.recording):
@@ -235,12 +195,7 @@ def _compute_loss(
         return compute()
 
 
-def _reweigh(value: Tensor, divisor: Tensor, kind: str, whole: Tensor, part: Part) -> Tensor:
-    """Corrects one output's loss for the weight that `evaluate` gives the whole loss."""
-    share = part.share(tensors.dtype_of(divisor))
-    if kind == "sum":
-        due = divisor
-    else:
-        due = share if whole is None else ops.divide_no_nan(divisor, whole)
-    ratio = ops.divide_no_nan(due, share * (1 if kind == "mean" else part.divisor))
+def _reweighed(value: Tensor, share: Tensor, part: Part) -> Tensor:
+    """One output's loss such that it has this `share`, once all are weighted by the rows' share."""
+    ratio = ops.divide_no_nan(share, part.share(tensors.dtype_of(share)))
     return ops.sum(value) * ops.cast(ratio, value.dtype)

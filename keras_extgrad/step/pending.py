@@ -54,13 +54,13 @@ class Pending:
         a, b = (one.by_loss or {None: one.weights} for one in (self, other))
         ours, theirs = self.losses or {}, other.losses or {}
         return Pending(
-            _add_lists(self.weights, other.weights, variables),
+            add_lists(self.weights, other.weights, variables),
             variables,
             autodiff.add(self.loss, other.loss),
             autodiff.add(self.rows, other.rows),
             self.ledger + other.ledger,
             {**self.updates, **other.updates},
-            {n: _add_lists(a.get(n), b.get(n), variables) for n in names},
+            {n: add_lists(a.get(n), b.get(n), variables) for n in names},
             self.from_outside or other.from_outside,
             self.idle & other.idle,
             {name: autodiff.add(ours.get(name), theirs.get(name)) for name in ours | theirs},
@@ -102,7 +102,7 @@ def with_reported(loss: Tensor, ledger: Ledger) -> Tensor:
     return autodiff.add(reported, None if loss is None else tensors.cast(loss, "float32"))
 
 
-def _add_lists(a: Tensors | None, b: Tensors | None, variables: tuple[keras.Variable, ...]) -> Any:
+def add_lists(a: Tensors | None, b: Tensors | None, variables: tuple[keras.Variable, ...]) -> Any:
     if a is None or b is None:
         return b if a is None else a
     shapes = [[g if g is None else tuple(g.shape) for g in side] for side in (a, b)]

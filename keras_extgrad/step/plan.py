@@ -73,9 +73,11 @@ class SteppedNetwork(Network):
 
     Attributes:
         jit_request: The `jit_compile` that the model was compiled with.
+        whole_batch: False if each micro-batch and replica is a batch of its own.
     """
 
     jit_request: Any = "auto"
+    whole_batch = True
 
     def __init__(
         self,
@@ -114,6 +116,7 @@ class Plan:
         unmatched: What is wrong if a partial survey has shown all that there is.
         known: The sites that a survey or a pass has reached.
         idle: The `id` of each hook that is paused.
+        findings: What trials have found out about the model, which `compile` forgets.
     """
 
     def __init__(
@@ -122,6 +125,7 @@ class Plan:
         self.network, self.hooks = network, hooks
         self.layers = private.sublayers(self.model, recursive=True)
         self.unmatched: list[str] = []
+        self.findings: dict[Any, Any] = {}
         self.places = {id(hook): _places(hook, survey, self.unmatched) for hook in hooks if survey}
         self.forward = self._by_site(self.having("on_activation"))
         self.backward = self._by_site(list(filter(sees_gradients, hooks)))

@@ -15,7 +15,7 @@ from keras_extgrad.backend import errors
 from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Context, Part, Phase
 from keras_extgrad.protocol.hook import GradientHook, lend, overrides
-from keras_extgrad.protocol.ledger import Ledger
+from keras_extgrad.protocol.ledger import Ledger, only_if
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import interception, loss_scale
 from keras_extgrad.step.node import Node, Shown
@@ -38,6 +38,7 @@ class Route:
         nodes: The sites that get a node.
         out_of_reach: The watched ones whose activations only the backward pass can bring out.
         differentiated: Those that a derivative has passed which the model took itself.
+        done: For some sites, how many of their hooks have run on the whole batch already.
     """
 
     # Whether nodes keep the rows, as no one else does until they are pulled.
@@ -67,6 +68,7 @@ class Route:
         self.adopt(plan)
         self.differentiated: set[Key | None] = set()
         self.out_of_reach: set[Key] = set()
+        self.done: dict[Key, int] = {}
         self._pull: Pull | None = None
         self._at_gate: AtGate | None = None
         self._is_running = False
@@ -111,7 +113,9 @@ class Route:
         self, part: Part | None, scaling: dict[str, Any] | None = None
     ) -> "AbstractContextManager[Pull | None]":
         """The context in which a node runs its hooks, given what it has saved for that."""
-        return contextlib.nullcontext(self._pull)
+        if part is None or self._pull is None:
+            return contextlib.nullcontext(self._pull)
+        return self._pull.on(part)
 
     def rehearsal(self, part: Part) -> "Pull":
         """A backward pass like those to come, whose results go nowhere."""
@@ -126,7 +130,8 @@ class Route:
     def checks_loss(self, part: Part) -> bool:
         """True if the loss has code of a user's, and is scaled or split: see `upstream.py`."""
         is_one_row = isinstance(part.size, int) and part.size == 1
-        plan, is_weighed = self.plan, (self.by_row and not is_one_row) or not part.is_whole
+        is_split = not part.is_whole or part.counts is not None
+        plan, is_weighed = self.plan, is_split or (self.by_row and not is_one_row)
         if not (is_weighed or plan.combiners or loss_scale.scales(plan.optimizer)):
             return False
         if self.loss is None and plan.network.has_own_loss:
@@ -208,6 +213,15 @@ class Pull(Phase):
         """The backend's gradient of `loss` with respect to itself."""
         return loss_scale.rescale(backend.values.ones_like(loss), self.loss_scale, loss)
 
+    @contextlib.contextmanager
+    def on(self, part: Part) -> Iterator["Pull"]:
+        """A context in which its hooks see other rows than the pass started from."""
+        outer, self.part = self.part, part
+        try:
+            yield self
+        finally:
+            self.part = outer
+
     def for_loop(self) -> "Pull":
         """This pass inside a compiled loop, from which its ledger has to be carried out."""
         self.has_changed = True
@@ -221,7 +235,9 @@ class Pull(Phase):
         route, flat = self.route, shown.gradients
         if self.skips_overflow:
             self.check_finite(flat, "")
-        for hook, name in () if node.is_paused else route.plan.backward.get(node.key, ()):
+        for hook, name in (
+            () if node.is_paused else route.plan.backward.get(node.key, [])[node.hooks]
+        ):
             if node.key == MODEL_OUTPUT:
                 self.output_gradient = node.nest(flat)
             views = {"output": shown.output, "pull_back": shown.pull_back}
@@ -246,6 +262,8 @@ class Pull(Phase):
                 raise
             if flat is not before:
                 self.has_changed = True
+                if self.part.counts is not None:
+                    flat = only_if(self.part.counts, "total", flat)
                 if node.key in route.differentiated:
                     warn_of_bypass(route.plan, hook, name)
         if node.key == MODEL_OUTPUT:

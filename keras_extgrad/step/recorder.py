@@ -128,6 +128,8 @@ class Recorder(interception.Observer):
         hooks = self.route.plan.backward.get(key, ()) if backend.values.writes_in_place else ()
         copies = any(hook.keeps_activation for hook, _ in hooks)
         node = Node(key, serial, is_paused=interception.state().paused, copies=copies)
+        if key in self.route.done:
+            node.hooks = slice(self.route.done[key], None)
         return self.place(node, activation, index)
 
     def _phase_apart(self) -> Phase:
@@ -165,7 +167,8 @@ class Recorder(interception.Observer):
 
     @property
     def saved_part(self) -> Part | None:
-        return self.phase.part if self.route.saves_part else None
+        part = self.phase.part
+        return part if self.route.saves_part or part.counts is not None else None
 
     def pulling(self, key: Key | None) -> Callable[..., Any]:
         """For a node made now: gives the context of the pass whose hooks it runs, or of `None`."""

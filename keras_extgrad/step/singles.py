@@ -27,8 +27,13 @@ from keras_extgrad.step.pull import AtGate, Pull
 from keras_extgrad.values import structure
 from keras_extgrad.values.types import Tensor, Tensors
 
-# One call of a combining hook's site: the `id` of the hook, the site, and the call's serial number.
-Place = tuple[int, Key, int]
+# One call of a hook's site: the `id` of the hook with the micro-batch, the site, and the call's
+# serial number.
+Place = tuple[tuple[int, int], Key, int]
+
+
+def place_of(pull: Pull, hook: GradientHook, node: Node) -> Place:
+    return (id(hook), pull.part.index if pull.part.count > 1 else -1), node.key, node.serial
 
 
 class Gradient(NamedTuple):
@@ -73,7 +78,7 @@ class _Pass(Pull):
         self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
     ) -> Tensors:
         if hook.at and hook in self.route.plan.combiners:
-            place = id(hook), node.key, node.serial
+            place = place_of(self, hook, node)
             self.at[place], self.calls[place] = flat, (node, ctx)
         new = super()._through(hook, node, flat, reached, ctx)
         return new if new is flat or self.single else list(map(_defined_at_zero, new, flat))
@@ -92,7 +97,7 @@ class _Offsets(_Pass):
         new = super()._through(hook, node, flat, reached, ctx)
         if new is flat or self.in_loop:  # What a loop adds is taken off at the end of the pass.
             return new
-        self.found[id(hook), node.key, node.serial] = new
+        self.found[place_of(self, hook, node)] = new
         return structure.map_present(lambda g: backend.values.map_entries(ops.zeros_like, g), new)
 
 
@@ -107,7 +112,7 @@ class _WithoutOffsets(_Pass):
         self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
     ) -> Tensors:
         new = super()._through(hook, node, flat, reached, ctx)
-        offset = None if self.in_loop else self._offsets.get((id(hook), node.key, node.serial))
+        offset = None if self.in_loop else self._offsets.get(place_of(self, hook, node))
         return new if offset is None else structure.map_present(_minus, new, offset)
 
 
@@ -138,10 +143,11 @@ class Singles:
     fed: set[Place]
 
     def combine(
-        self, hook: GradientHook, key: Key, pull: Pull, ctx: Context
+        self, hook: GradientHook, node: Node, pull: Pull, ctx: Context
     ) -> dict[Place, Tensors]:
         """What leaves each call of a site, where `None` is unchanged. It is empty if all are."""
-        places = sorted(place for place in self.calls if place[:2] == (id(hook), key))
+        site = place_of(pull, hook, node)[:2]
+        places = sorted(place for place in self.calls if place[:2] == site)
         nodes = [self.calls[place][0] for place in places]
 
         def nested(at: dict[Place, Tensors]) -> tuple[object, ...]:
@@ -206,6 +212,7 @@ def run(forward: Forward, sweep: Sweep, *, regularize: bool) -> Singles:
         may_send |= any(one.has_dropped for one in passes.values())
         if (
             backend.compiler.tracing()
+            or forward.part.replicas > 1  # They may meet in a pass, so all have to run the same.
             or may_send
             or _is_anything(
                 rest if is_all_added else pulled(_Pass(forward), seeds(None, zeros=True))
@@ -271,7 +278,7 @@ class _Sending(_Pass):
     def _through(
         self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
     ) -> Tensors:
-        if (place := (id(hook), node.key, node.serial)) not in self._sent[0]:
+        if (place := place_of(self, hook, node)) not in self._sent[0]:
             return flat
         # PyTorch hands some derivatives zeros where no gradient arrives.
         is_real = backend.compiler.tracing() or _is_anything(Gradient(flat, {}))

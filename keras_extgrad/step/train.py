@@ -2,14 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
-import keras
 from keras import ops
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol.context import Part
-from keras_extgrad.step import backward, forward, objective, parts, segments
+from keras_extgrad.step import backward, forward, losses, micro, parts, reductions, two_passes
 from keras_extgrad.step.pending import Pending, with_reported
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.step.pull import Route
@@ -18,9 +16,7 @@ from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 
-def step(
-    plan: Plan, part: Part, divisors: objective.Divisors | None = None
-) -> tuple[Pending, Nested]:
+def step(plan: Plan, part: Part, divisors: losses.Divisors | None = None) -> tuple[Pending, Nested]:
     """Both passes. Returns the step, in which the assignments wait too, and the model's output."""
     pullback, passed = forward.differentiate(Route(plan, training=True), part, divisors)
     pending = backward.run(pullback, passed).pending
@@ -35,42 +31,35 @@ def test_step(plan: Plan, part: Part) -> tuple[Pending, Nested]:
     return Pending(None, loss=loss, rows=tensors.rows(part.x), ledger=passed.ledger), passed.output
 
 
-def in_micro_batches(
-    plan: Plan, whole: Part, count: int, compute: Callable[[Part], tuple[Pending, Nested]]
-) -> tuple[Pending, Nested]:
-    """The sum of the steps that `compute` gives for `count` parts of `whole`."""
-    if count == 1:
-        return compute(whole)
-    for layer in plan.layers if whole.replicas > 1 else ():
-        if getattr(layer, "synchronized", False) and layer.trainable:
-            raise ValueError(
-                f"Layer '{layer.name}' has `synchronized=True`, but with `micro_batches={count}` "
-                "the replicas need not run as many micro-batches each. Leave out one of the two."
-            )
-    overlap, tables = len(segments.devices(plan.layers)) > 1, _tables(plan)
-
-    def with_tables(part: Part) -> tuple[Pending, Nested]:
-        with backend.autodiff.rewound(tables, [table for table, _ in tables]):
-            return compute(part)
-
-    return parts.over_micro_batches(with_tables, whole, count, plan.layers, overlap=overlap)
-
-
 def split_step(plan: Plan, whole: Part, count: int, *, masked: bool) -> tuple[Pending, Nested]:
     """`step` in `count` micro-batches. `masked` is whether the model's output has masks."""
-    in_parts = functools.partial(in_micro_batches, plan, whole, count)
+    route = Route(plan, training=True)
+    if not plan.network.whole_batch:
+        return micro.summed(plan, whole, count, functools.partial(step, plan))
+    found = reductions.of(route, whole)
+    cuts = micro.Cuts(plan, whole, count, found)
+    checks = reductions.check(route, whole, found) + cuts.check_inputs(route)
+    if forward.adds_up(route, whole, found) and not two_passes.is_asked_for(plan, found):
+        pending, output = _in_one_pass(plan, cuts, masked=masked)
+    else:
+        pending, output = two_passes.step(plan, cuts, found)
+    ledger = parts.ledger_of(whole, checks) + pending.ledger
+    return dataclasses.replace(pending, ledger=ledger), output
+
+
+def _in_one_pass(plan: Plan, cuts: micro.Cuts, *, masked: bool) -> tuple[Pending, Nested]:
+    whole, in_parts = cuts.whole, cuts.summed
     if not masked or private.compiled_loss(plan.model) is None:
-        blank = functools.partial(_blank, rows=tensors.rows(whole.x))
-        return in_parts(functools.partial(step, plan, divisors=parts.divisors(whole, blank)))
+        return in_parts(functools.partial(step, plan, divisors=losses.divisors(whole)))
 
     # Each part's loss is divided by what the masks leave of all parts, so those are found first.
     with backend.autodiff.random_state()():
         _, preview = in_parts(functools.partial(_preview, plan))
-    divisors = parts.divisors(whole, lambda _: preview)
+    divisors = losses.divisors(whole, lambda _: preview)
     pending, output = in_parts(functools.partial(step, plan, divisors=divisors))
     message = (
         f"The masks of model '{plan.model.name}' differ between two runs on the same rows, and "
-        f"`micro_batches={count}` needs them ahead to weigh each part's loss. Draw what decides a "
+        f"`micro_batches={cuts.count}` needs them ahead to weigh each part's loss. Draw what decides a "
         "mask from a `keras.random.SeedGenerator`, or leave out `micro_batches`."
     )
     if not backend.compiler.is_pure() or any(part.uses_host for part in plan.participants):
@@ -79,27 +68,12 @@ def split_step(plan: Plan, whole: Part, count: int, *, masked: bool) -> tuple[Pe
     return pending, output
 
 
-def _tables(plan: Plan) -> state.Values:
-    """Reads each embedding once for all parts. A graph copies a whole table at each reading."""
-    layers = [layer for layer in plan.layers if isinstance(layer, keras.layers.Embedding)]
-    tables = [table for layer in layers for table in layer.trainable_weights]
-    direct = filter(backend.autodiff.is_direct, tables if backend.compiler.tracing() else ())
-    return [(table, backend.values.hold(state.current(table), copy=False)) for table in direct]
-
-
 def _preview(plan: Plan, part: Part) -> tuple[Pending, Nested]:
     """The output that a part is going to have. A compiler drops all of it but the masks."""
     recorder = Recorder(Route(plan, training=True, recording=False), part)
     with backend.autodiff.scope() as scope, recorder.observing():
         output = autodiff.detach(plan.network.call(part.x, True))
     return Pending(None, updates=scope.updates), output
-
-
-def _blank(output: Nested, rows: int | Tensor) -> Nested:
-    def ones(leaf: Tensor) -> Tensor:
-        return ops.ones((rows, *ops.shape(leaf)[1:]), tensors.dtype_of(leaf))
-
-    return structure.map_tensors(ones, output)
 
 
 def _masks(output: Nested) -> Tensors:

@@ -384,8 +384,6 @@ GIVEN_LOSSES = {
 @pytest.mark.parametrize("weights", [None, np.full(5, 2, "float32"), WEIGHTS[:5]])
 def test_a_given_loss_is_that_of_the_whole_batch(strategy, tf, weights):
     losses = dict(GIVEN_LOSSES)
-    if weights is not None and len(set(weights)) > 1:
-        del losses["scalar"]  # It is multiplied by the mean weight, which no replica knows.
     mirrored, single = twins(strategy, hooked)
     batch = X[:5], Y[:5], *([] if weights is None else [weights])
     single.gradients(*batch), mirrored.gradients(*batch)

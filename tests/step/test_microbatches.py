@@ -170,12 +170,12 @@ def test_a_count_that_is_no_whole_number_from_one_is_refused(count):
         kx.ExtGradModel(mlp(2), micro_batches=count)
 
 
-def test_inputs_with_different_numbers_of_rows_are_refused():
+def test_an_input_that_all_rows_share_is_refused():
     rows, table = keras.Input((3,)), keras.Input((3,))
     output = layers.Dense(2)(rows + ops.mean(table, axis=0))
     model = kx.ExtGradModel([rows, table], output, micro_batches=2)
     model.compile("sgd", "mse", **EAGER)
-    with pytest.raises(ValueError, match="have 10 and 4 rows"):
+    with pytest.raises(ValueError, match=r"have \[10, 4\] rows.*table"):
         model.train_on_batch([X, X[:4]], Y)
 
 

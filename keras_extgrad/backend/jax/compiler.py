@@ -155,6 +155,22 @@ class Compiler(interface.Compiler):
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
 
+    def fold(
+        self,
+        function: Callable[[Tensor, Tensors], tuple[Tensors, Tensors]],
+        span: tuple[Any, Any],
+        carried: Tensors,
+        like: Tensors,
+    ) -> tuple[Tensors, Tensors]:
+        indices = jax.numpy.arange(*span, dtype="int32")
+        carried, stacks = jax.lax.scan(lambda old, index: function(index, old), carried, indices)
+        return carried, [
+            stack.reshape(len(stack) * stack.shape[1], *stack.shape[2:]) for stack in stacks
+        ]
+
+    def can_fold(self, *, equal_rows: bool) -> bool:
+        return equal_rows and bool(self.graphs())
+
     def map_rows(self, function: Callable[[Tensors, Tensor], Tensors], batch: Tensors) -> Tensors:
         return jax.vmap(function)(batch, jax.numpy.arange(len(batch[0]), dtype="int32"))
 

@@ -17,7 +17,7 @@ from keras_extgrad.values import structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import errors, interface
-from . import graph, replicas, two_graphs, versions
+from . import folding, graph, replicas, two_graphs, versions
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -126,6 +126,18 @@ class Compiler(interface.Compiler):
         flat = tf.nest.flatten(tf.cond(condition, compute, zeros))
         leaves = tf.nest.pack_sequence_as(traced[0], flat, expand_composites=True)
         return structure.unflatten(traced[1], leaves)
+
+    def fold(
+        self,
+        function: Callable[[Tensor, Tensors], tuple[Tensors, Tensors]],
+        span: tuple[Any, Any],
+        carried: Tensors,
+        like: Tensors,
+    ) -> tuple[Tensors, Tensors]:
+        return folding.fold(self.plain(function), span, carried, like)
+
+    def can_fold(self, *, equal_rows: bool) -> bool:
+        return self.tracing() and (equal_rows or not graph.under_xla())
 
     def map_rows(self, function: Callable[[Tensors, Tensor], Tensors], batch: Tensors) -> Tensors:
         if not self.tracing():

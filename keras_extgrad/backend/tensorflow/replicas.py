@@ -71,6 +71,25 @@ def taking_turns() -> Iterator[None]:
         del context.merge_call
 
 
+@contextlib.contextmanager
+def _as_one() -> Iterator[None]:
+    strategy = tf.distribute.get_strategy()
+    with taking_turns(), private.swapped(strategy, _extended=_Alone(strategy.extended)):
+        yield
+
+
+class _Alone:
+    """The `extended` of a strategy whose `num_replicas_in_sync` is 1."""
+
+    _num_replicas_in_sync = 1
+
+    def __init__(self, extended: Any) -> None:
+        self.real = extended
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+
 class Replicas(interface.Replicas):
     def distributed(self) -> bool:
         return distributed()
@@ -94,13 +113,33 @@ class Replicas(interface.Replicas):
     def all_gather(self, value: Tensor) -> Tensor:
         if count() == 1:
             return value
+        if isinstance(value, tf.RaggedTensor):
+            parts = map(self.all_gather, (value.values, value.row_lengths()))
+            return tf.RaggedTensor.from_row_lengths(*parts, validate=False)
+        if isinstance(value, tf.SparseTensor):
+            shapes, first_axis = (
+                self.all_gather(value.dense_shape[None]),
+                tf.one_hot(0, len(value.shape), dtype="int64"),
+            )
+            indices = value.indices + first_axis * tf.reduce_sum(shapes[: self.index(), 0])
+            shape = tf.concat([tf.reduce_sum(shapes[:, :1], 0), tf.reduce_max(shapes[:, 1:], 0)], 0)
+            return tf.SparseTensor(self.all_gather(indices), self.all_gather(value.values), shape)
         wide = tf.cast(value, _SUMMED_AS.get(value.dtype, value.dtype))
         gathered = tf.distribute.get_replica_context().all_gather(_placed(wide), 0)
         gathered.set_shape([None, *value.shape[1:]])
         return tf.cast(gathered, value.dtype)
 
-    def taking_turns(self) -> AbstractContextManager[Any]:
-        return taking_turns()
+    def as_one(self) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext() if count() == 1 else _as_one()
+
+    @contextlib.contextmanager
+    def with_all_rows(self) -> Iterator[None]:
+        alone = {
+            "all_gather": lambda value, *_, **__: value,
+            "all_reduce": lambda _, value, **__: value,
+        }
+        with _as_one(), private.swapped(tf.distribute.get_replica_context(), **alone):
+            yield
 
     def once(
         self, function: Callable[[Callable[[], None]], _Result], updates: state.Updates

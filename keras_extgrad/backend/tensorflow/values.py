@@ -122,6 +122,9 @@ class Values(interface.Values):
     def dense(self, gradient: Tensor) -> Tensor:
         return dense(gradient)
 
+    def lists_rows(self, gradient: Tensor) -> bool:
+        return isinstance(gradient, tf.IndexedSlices)
+
     def shaped_like(self, gradient: Tensor, weight: keras.Variable) -> Tensor:
         if isinstance(gradient, tf.IndexedSlices):
             gradient.values.set_shape([None, *weight.shape[1:]])

@@ -102,6 +102,17 @@ class Replicas(interface.Replicas):
                 "weight, and log and accumulate under the same keys, in all of them."
             )
 
+    @contextlib.contextmanager
+    def with_all_rows(self) -> Iterator[None]:
+        before = distributed.group.WORLD._get_sequence_number_for_group()
+        yield
+        if distributed.group.WORLD._get_sequence_number_for_group() != before:
+            raise ValueError(
+                "The loss calls `torch.distributed`, but it has the rows of all processes already, "
+                "and would count them twice. Leave out that call, or give the model "
+                "`whole_batch=False`."
+            )
+
     def align(self, variables: list[keras.Variable]) -> None:
         if self.count() == 1:
             return

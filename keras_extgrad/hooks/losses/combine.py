@@ -55,7 +55,7 @@ class CombineLosses(GradientHook):
                 "trainable weight. Unfreeze the layers that they share, or remove the hook."
             )
         gramian: Tensor = sum(_gramian(c) for c, both in zip(columns, shared, strict=True) if both)
-        count = len(grads)
+        gramian, ctx, count = ops.sum(ctx.gather(gramian[None]), axis=0), ctx.whole, len(grads)
         ctx.log("conflicts", ops.sum(ops.cast(gramian < 0, "float32")) / (count * (count - 1)))
         found, like = self.factors(gramian, ctx), gramian[0]
         factors = ops.unstack(ctx.conform(found, like, "The vector of factors", optional=False))
