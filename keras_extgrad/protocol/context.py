@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -143,6 +142,21 @@ class Phase:
             self.ledger.add("fault", f"{message} Check the code that computes it.", failed)
 
 
+class _Cached:
+    """`functools.cached_property` without its lock, on which replicas that meet would deadlock."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function, self.__doc__ = function, function.__doc__
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        return vars(instance).setdefault(self._name, self._function(instance))
+
+
 class Context:
     """The `ctx` argument of a hook's methods.
 
@@ -166,7 +180,7 @@ class Context:
     _output: Nested
     _pull_back: Callable[[Nested], Nested] | None
 
-    @functools.cached_property
+    @_Cached
     def activation(self) -> Nested:
         """The tensor, list or dict at the site.
 
@@ -175,12 +189,12 @@ class Context:
         """
         return copies.own(self._activation)
 
-    @functools.cached_property
+    @_Cached
     def output(self) -> Nested:
         """What the site hands on: `activation`, or the probabilities of those logits."""
         return copies.own(self._output)
 
-    @functools.cached_property
+    @_Cached
     def mask(self) -> Nested:
         """The Keras mask of the activation, in its structure, or `None`."""
         return copies.own(structure.map_present(private.get_mask, self._output))
@@ -211,7 +225,7 @@ class Context:
         """False if each micro-batch and replica is a batch of its own, which counts by its rows."""
         return self._phase.part.whole_batch
 
-    @functools.cached_property
+    @property
     def whole(self) -> "Context":
         """This `ctx` for the rows of all replicas. Its logs and totals count once for them all.
 
@@ -447,13 +461,13 @@ class _WholeContext(Context):
         self._phase.part = own._phase.part.of_all_replicas(None, None, None)
 
     def _gathered(name: str) -> Any:  # type: ignore[misc]
-        return functools.cached_property(lambda ctx: gathering.gathered(getattr(ctx._own, name)))
+        return _Cached(lambda ctx: gathering.gathered(getattr(ctx._own, name)))
 
     _activation, _output = _gathered("_activation"), _gathered("_output")
     x, y, sample_weight = _gathered("x"), _gathered("y"), _gathered("sample_weight")
     output_gradient = _gathered("output_gradient")
 
-    @functools.cached_property
+    @_Cached
     def losses(self) -> Any:
         own = self._own.losses
         return own and dict(zip(own, backend.replicas.all_sum(list(own.values())), strict=True))

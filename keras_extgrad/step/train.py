@@ -59,8 +59,8 @@ def _in_one_pass(plan: Plan, cuts: micro.Cuts, *, masked: bool) -> tuple[Pending
     pending, output = in_parts(functools.partial(step, plan, divisors=divisors))
     message = (
         f"The masks of model '{plan.model.name}' differ between two runs on the same rows, and "
-        f"`micro_batches={cuts.count}` needs them ahead to weigh each part's loss. Draw what decides a "
-        "mask from a `keras.random.SeedGenerator`, or leave out `micro_batches`."
+        f"`micro_batches={cuts.count}` needs them ahead to weigh each part's loss. Draw what "
+        "decides a mask from a `keras.random.SeedGenerator`, or leave out `micro_batches`."
     )
     if not backend.compiler.is_pure() or any(part.uses_host for part in plan.participants):
         for a, b in zip(_masks(preview), _masks(output), strict=True):

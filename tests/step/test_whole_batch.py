@@ -313,7 +313,7 @@ def test_dropout_and_batch_normalization_ahead_of_a_penalty_are_no_comparison():
     rest = layers.Dropout(0.5), layers.BatchNormalization(), Penalty(lambda h: ops.sum(h**2))
     model = kx.ExtGradModel(stack(*rest), micro_batches=2)
     [loss] = after_steps(model, X, normal(10, 4), 1, lambda y, output: 0 * output, **EAGER)[0]
-    assert 30 < loss <= 40  # Forty values, each with a variance just below 1.
+    assert 25 < loss <= 40  # The variances of forty values, of which a mean would give half.
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,7 @@ class Values(interface.Values):
         first = parts[0]
         if isinstance(first, tf.SparseTensor):
             return tf.sparse.concat(0, list(parts), expand_nonconcat_dims=True)
-        if not isinstance(first, tf.RaggedTensor) and None in first.shape[1:].as_list():
+        if not isinstance(first, tf.RaggedTensor) and None in tuple(first.shape)[1:]:
             # A part without rows has zeros for its other open dimensions too.
             rest = tf.shape(first)[1:]
             parts = [tf.reshape(p, tf.concat([tf.shape(p)[:1], rest], 0)) for p in parts]
