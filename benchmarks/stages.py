@@ -3,12 +3,13 @@
 import itertools
 import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 
 import keras_extgrad as kx
 from benchmarks import harness, models
@@ -32,8 +33,10 @@ def batch(rows: int = ROWS, width: int = WIDTH) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((rows, width), dtype="float32")
 
 
-def fitting(model: keras.Model, x: np.ndarray, steps: int = 1) -> Callable[[], object]:
-    model.compile(keras.optimizers.SGD(1e-4), "mse", jit_compile=False)
+def fitting(
+    model: keras.Model, x: np.ndarray, steps: int = 1, loss: Any = "mse"
+) -> Callable[[], object]:
+    model.compile(keras.optimizers.SGD(1e-4), loss, jit_compile=False)
     data = tf.data.Dataset.from_tensors((x, x)).repeat(steps)
     return lambda: models.fit(model, data)
 
@@ -141,6 +144,37 @@ def memory_rows() -> Iterator[tuple[str, ...]]:
     yield from against_the_first(runs, tensorflow_peak, {}, rounds=9)
 
 
+def info_nce(_: Any, output: Any) -> Any:
+    """The first half of the rows are one view of each example, and the second half the other."""
+    a, b = ops.split(ops.normalize(output), 2)
+    return ops.logsumexp(10 * a @ ops.transpose(b), axis=1) - 10 * ops.sum(a * b, axis=1)
+
+
+def contrastive_rows() -> Iterator[tuple[str, ...]]:
+    x, split = batch(4096, 256), "InfoNCE, 8 micro-batches"
+    model = kx.ExtGradModel(dense_net(32, 256), micro_batches=PARTS)
+    steps = {
+        "InfoNCE, stock `fit`": (stock := fitting(dense_net(32, 256), x, loss=info_nce)),
+        "InfoNCE, stock `fit` again (control)": stock,
+        split: fitting(model, x, loss=info_nce),
+    }
+    yield from against_the_first(steps, tensorflow_peak, {split: (0.45, 1.4)}, rounds=21)
+
+
+def first_step_rows() -> Iterator[tuple[str, ...]]:
+    x = batch(256, 32)
+
+    def first_step(parts: int, loss: Any) -> harness.Seconds:
+        model = kx.ExtGradModel(dense_net(8, 32), micro_batches=parts)
+        model.compile("sgd", loss)
+        return harness.Seconds(seconds(lambda: models.fit(model, x, x, batch_size=len(x))))
+
+    for name, loss in {"mse": "mse", "InfoNCE": info_nce}.items():
+        found = harness.compare(*(partial(first_step, n, loss) for n in (64, 4)), rounds=6)
+        ours = f"the first step of 64 micro-batches, 8 layers, {name}, {keras.config.backend()}"
+        yield harness.time_row(ours, "that of 4", found, 3)
+
+
 def overhead_row() -> tuple[str, ...]:
     work = models.LARGE
     staged = kx.partition(work.net(), at=4, devices=["CPU:0", "CPU:1"] * 2)
@@ -195,14 +229,18 @@ def time_rows() -> Iterator[tuple[str, ...]]:
     yield from harness.rows_from(overlap_rows)
     yield tracing_row()
     yield embedding_row()
+    yield from harness.on_backends(first_step_rows, ["tensorflow", "jax"])
 
 
 def main() -> None:
-    harness.print_table(MEMORY_COLUMNS, harness.rows_from(memory_rows, **harness.COUNTING_MEMORY))
+    rows = (
+        harness.rows_from(p, **harness.COUNTING_MEMORY) for p in (memory_rows, contrastive_rows)
+    )
+    harness.print_table(MEMORY_COLUMNS, itertools.chain(*rows))
     harness.print_table(harness.TIME_COLUMNS, time_rows())
 
 
 if __name__ == "__main__":
     [cpu] = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    harness.run(main, memory_rows, overlap_rows)
+    harness.run(main, memory_rows, contrastive_rows, overlap_rows, first_step_rows)

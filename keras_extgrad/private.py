@@ -54,9 +54,9 @@ BOOKKEEPING = frozenset(
     | {"train_function", "test_function", "predict_function"}
 )
 
-# Attributes in which Keras and PyTorch keep tensors for a layer.
-TENSOR_BOOKKEEPING = frozenset(
-    {"_buffers", "_jax_state", "_losses", "_losses_override", "_parameters"}
+# How the attributes start in which Keras, PyTorch and TensorFlow keep a layer's tensors.
+TENSOR_BOOKKEEPING = tuple(
+    f"_{name}" for name in ("buffers", "jax", "losses", "parameters", "self")
 )
 
 MASK = "_keras_mask"
@@ -262,6 +262,12 @@ def forget_losses(layer: keras.Layer, losses: list[Any]) -> None:
     """Layers know their losses by `id`, which a new tensor can take over once these are freed."""
     for part in layer._flatten_layers() if losses else ():
         part._loss_ids.difference_update(map(id, losses))
+
+
+def clear_losses(model: keras.Model) -> None:
+    """Empties the losses of the scope in progress, and makes all layers forget their `id`s."""
+    stateless_scope().losses.clear()
+    model._clear_losses()
 
 
 def owners_of(losses: list[Any], model: keras.Model) -> list[keras.Layer]:

@@ -256,9 +256,9 @@ class Context:
         if part.count > 1 and part.whole_batch:
             raise ValueError(
                 f"The hook {self._where.removeprefix('of ')} needs the whole batch, but with "
-                f"`micro_batches={part.count}` only a hook at the model's output can have that. "
-                "Leave out `micro_batches`, use a form of the hook that treats rows apart or acts "
-                "on the weights, or give the model `whole_batch=False` to let it see one part."
+                f"`micro_batches={part.count}` only a model's own hook at its output can have "
+                "that. Leave out `at` or `micro_batches`, use a form of the hook that treats rows "
+                "apart, or give the model `whole_batch=False` to let it see one part."
             )
         return part.whole_batch and part.replicas > 1 and not part.is_whole
 

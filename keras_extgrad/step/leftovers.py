@@ -27,7 +27,7 @@ class Leftovers:
             (place, name): found
             for place, holder in enumerate(self._holders)
             for name, value in vars(holder).items()
-            if name not in private.TENSOR_BOOKKEEPING and (found := _tensors_in(value))
+            if not name.startswith(private.TENSOR_BOOKKEEPING) and (found := _tensors_in(value))
         }
 
     @contextlib.contextmanager

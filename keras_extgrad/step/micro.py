@@ -47,7 +47,11 @@ def summed(
     plan: Plan, whole: Part, count: int, compute: Callable[[Part], tuple[Pending, Nested]]
 ) -> tuple[Pending, Nested]:
     """`Cuts.summed`, for parts that are batches of their own."""
-    return compute(whole) if count == 1 else Cuts(plan, whole, count).summed(compute)
+    if count == 1:
+        return compute(whole)
+    checks = (cuts := Cuts(plan, whole, count)).check_inputs(Route(plan, training=True))
+    pending, output = cuts.summed(compute)
+    return dataclasses.replace(pending, ledger=checks + pending.ledger), output
 
 
 class Cuts:

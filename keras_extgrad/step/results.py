@@ -26,7 +26,8 @@ class Results:
     def __init__(self, route: Route, part: Part, output: Nested) -> None:
         leaves, self._skeleton = structure.flatten(output)
         added = private.stateless_scope().losses
-        self._owners = private.owners_of(added, route.plan.model)
+        self._model = route.plan.model
+        self._owners = private.owners_of(added, self._model)
         self._dtypes = list(map(tensors.dtype_of, leaves + added))
         found = _reductions(route, part, leaves, added)
         self.origins = {p: o for p, o in logits.split(leaves)[1].items() if found[p].has_rows}
@@ -71,7 +72,8 @@ class Results:
         )
 
     def _replace_added(self, values: Tensors) -> None:
-        private.stateless_scope().losses.clear()
+        if values:
+            private.clear_losses(self._model)
         for owner, value in zip(self._owners, values, strict=True):
             keras.Layer.add_loss(owner, value)
 

@@ -38,7 +38,7 @@ def split_step(plan: Plan, whole: Part, count: int, *, masked: bool) -> tuple[Pe
         return micro.summed(plan, whole, count, functools.partial(step, plan))
     found = reductions.of(route, whole)
     cuts = micro.Cuts(plan, whole, count, found)
-    checks = reductions.check(route, whole, found) + cuts.check_inputs(route)
+    checks = reductions.check(route, whole, found, count) + cuts.check_inputs(route)
     if forward.adds_up(route, whole, found) and not two_passes.is_asked_for(plan, found):
         pending, output = _in_one_pass(plan, cuts, masked=masked)
     else:

@@ -10,16 +10,20 @@ The second is an ordinary pass, so hooks at the output, loss scaling and combine
 as they do on a whole batch. Each of its backward passes goes on with the third.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
 
 from keras import ops
 
 from keras_extgrad import autodiff, backend
 from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.hook import overrides
-from keras_extgrad.protocol.ledger import Refusal
+from keras_extgrad.protocol.ledger import Ledger, Refusal
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import (
     backward,
@@ -68,17 +72,13 @@ def step(plan: Plan, cuts: Cuts, found: Reductions | None) -> tuple[Pending, Nes
                 "that treats rows apart, or give the model `whole_batch=False`."
             )
     leftovers, passes = Leftovers(plan), _Parts(plan, cuts)
-    # The state that the backend keeps itself has to be as it was, when the parts run again.
-    with backend.autodiff.withholding(plan.model) as changes:
-        first = passes.forward()
-        ahead = passes.route.done = _ahead(plan, passes.calls, _at_output(plan, found))
-        body = functools.partial(_loss, passes, ahead, leftovers)
-        with state.Scope(first.updates.values()):
-            route = Route(plan, training=True)
-            pullback, top = forward.differentiate_body(route, cuts.whole, body, passes.flat)
+    first = passes.forward()
+    ahead = passes.route.done = _ahead(plan, passes.calls, _at_output(plan, found))
+    route, body = Route(plan, training=True), functools.partial(_loss, passes, ahead, leftovers)
+    with state.Scope(first.updates.values()):
+        pullback, top = forward.differentiate_body(route, cuts.whole, body, passes.flat)
     top = dataclasses.replace(top, ledger=first.ledger + top.ledger, below=passes.backward)
     pending = backward.run(pullback, top).pending
-    backend.autodiff.commit(changes)
     return dataclasses.replace(pending, updates=first.updates | top.updates), top.output
 
 
@@ -122,6 +122,9 @@ class _Parts:
 
     def __init__(self, plan: Plan, cuts: Cuts) -> None:
         self.route, self._cuts = Route(plan, training=True), cuts
+        self._rounding = recompute.rounding_of(plan.model)
+        # For each part, contexts that give the backend's own state back as the part found it.
+        self._as_before: list[tuple[Callable[[], AbstractContextManager[Any]], ...]] = []
 
     def _body(self, observer: Recorder, _: Nested) -> tuple[Nested, Objective, None]:
         route, part = self.route, observer.phase.part
@@ -145,6 +148,8 @@ class _Parts:
         """Finds `flat`. The result has the assignments, and what the hooks have left."""
 
         def compute(part: Part, _: Tensors | None) -> Yield:
+            modules = backend.autodiff.first_pass("A micro-batch", self.route.plan.model)
+            self._as_before.append((modules.repeating, backend.autodiff.random_state()))
             with backend.autodiff.unrecorded():
                 passed = forward.run_body(self.route, part, self._body)
             pairs = list(
@@ -161,10 +166,10 @@ class _Parts:
 
     def backward(self, through: Pull, at_gate: AtGate, gradients: Tensors) -> Tensors:
         """The weights' gradients, given those of `flat`. The hooks run as part of `through`."""
-        plan = self.route.plan
         compute = functools.partial(self._pull, through, at_gate, gradients)
-        with backend.autodiff.withholding(plan.model):
-            found = self._cuts.over(compute, after=gradients, may_loop=not plan.combiners).pending
+        # The passes of single losses keep what hooks have given, which cannot leave a loop.
+        may_loop = not self.route.plan.combiners
+        found = self._cuts.over(compute, after=gradients, may_loop=may_loop).pending
         through.ledger += found.ledger
         return found.weights
 
@@ -172,12 +177,15 @@ class _Parts:
         self, through: Pull, at_gate: AtGate, gradients: Tensors, part: Part, starts: Tensors | None
     ) -> Yield:
         """`starts` are the rows that the parts before this one have given, for each result."""
-        with interception.changed(repeating=True):
+        # A backend that keeps such state has no loops, and one that has loops keeps none.
+        is_listed = isinstance(part.index, int) and part.index < len(self._as_before)
+        modules, generators = self._as_before[part.index if is_listed else 0]
+        with modules(), generators(), interception.changed(repeating=True):
             pullback, passed = forward.differentiate_body(self.route, part, self._body)
         assert passed.layout is not None
         assert passed.objective.results is not None
-        flat, has_rows = passed.objective.results, self.results.has_rows
-        sizes = [tensors.rows(v) if rows else 0 for v, rows in zip(flat, has_rows, strict=True)]
+        again, has_rows = passed.objective.results, self.results.has_rows
+        sizes = [tensors.rows(v) if rows else 0 for v, rows in zip(again, has_rows, strict=True)]
 
         def own(place: int, whole: Tensor) -> Tensor:
             if whole is None or not has_rows[place]:
@@ -186,31 +194,19 @@ class _Parts:
             return micro.take_rows(whole, starts[place] if starts else 0, sizes[place])
 
         seeds = Objective(results=list(itertools.starmap(own, enumerate(gradients))))
-        outer = through.part, through.ledger, through.losses, through.output_gradient
-        share = (
-            tensors.cast(part.rows, "float32")
-            / tensors.cast(tensors.rows(through.part.x), "float32")
-            if through.losses
-            else None
-        )
-        through.part, through.ledger = part, upstream.check(pullback, passed)
-        through.losses, through.output_gradient = scaled(through.losses, share), None
-        try:
-            with self.route.pulled_by(through, at_gate):
-                seeded = None, seeds, recorder.seeds(passed.tokens)
-                weights, _, _ = passed.layout.pull(pullback, seeded, keep=False)
-            ledger = through.ledger
-        finally:
-            through.part, through.ledger, through.losses, through.output_gradient = outer
+        ledger = upstream.check(pullback, passed)
+        with _in_part(through, part) as of_hooks, self.route.pulled_by(through, at_gate):
+            seeded = None, seeds, recorder.seeds(passed.tokens)
+            weights, _, _ = passed.layout.pull(pullback, seeded, keep=False)
         plan = self.route.plan
         if not backend.compiler.is_pure() or any(one.uses_host for one in plan.participants):
             places = [place for place, rows in enumerate(has_rows) if rows]
-            first, again = ([own(p, self.flat[p]) for p in places], [flat[p] for p in places])
-            rounding = recompute.rounding_of(plan.model)
-            fault = recompute.differ(_numbers(first), _numbers(again), rounding)
+            runs = [own(p, self.flat[p]) for p in places], [again[p] for p in places]
+            fault = recompute.differ(_numbers(runs[0]), _numbers(runs[1]), self._rounding)
             ledger.add("fault", self._refusal, fault)
-        updates, ledger = passed.updates, parts.ledger_of(part, ledger)
-        return Yield(Pending(weights, passed.weights, ledger=ledger, updates=updates), None, sizes)
+        ledger = parts.ledger_of(part, ledger + of_hooks)
+        pending = Pending(weights, passed.weights, ledger=ledger, updates=passed.updates)
+        return Yield(pending, None, sizes)
 
     @property
     def _refusal(self) -> Refusal:
@@ -220,6 +216,23 @@ class _Parts:
             "gradients would be wrong. It may count its calls, or draw from NumPy or `tf.random`. "
             "Draw with a `keras.random.SeedGenerator`, or give the model `whole_batch=False`."
         )
+
+
+@contextlib.contextmanager
+def _in_part(pull: Pull, part: Part) -> Iterator[Ledger]:
+    """A context in which the hooks of `pull` see a micro-batch. Their entries are kept apart."""
+    outer, own = (pull.part, pull.ledger, pull.losses, pull.output_gradient), Ledger()
+    if pull.losses:
+        share = ops.divide_no_nan(
+            *map(backend.values.scalar, (part.rows, tensors.rows(pull.part.x)))
+        )
+        pull.losses = scaled(pull.losses, share)
+    pull.part, pull.ledger, pull.output_gradient = part, Ledger(), None
+    try:
+        yield own
+        own.entries = pull.ledger.entries
+    finally:
+        pull.part, pull.ledger, pull.losses, pull.output_gradient = outer
 
 
 def _numbers(results: Tensors) -> Tensors:

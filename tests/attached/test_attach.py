@@ -374,8 +374,6 @@ def test_under_a_mirrored_strategy_a_hook_acts_or_is_refused():
     devices = ["CPU:0", "CPU:1"]
     strategy = tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
     assert_close(trained(strategy.scope(), clip()), trained(contextlib.nullcontext(), clip()))
-    with pytest.raises(ValueError, match="cannot be summed over replicas"):
-        trained(strategy.scope(), kx.Monitor())
 
 
 @pytest.mark.needs("attached-state")

@@ -54,7 +54,7 @@ class Case:
 
         self.heads = list(HEADS)[: pick([2, 3])]
         self._draw_network()
-        kinds = ROW_MEANS if self.micro_batches > 1 else [*ROW_MEANS, "sum"]
+        kinds = [*ROW_MEANS, "sum"]
         self.losses = {head: pick(kinds) for head in self.heads}
         self.loss_weights = {head: pick([1.0, 1.0, 0.5, 2.0]) for head in self.heads}
         self.has_sample_weights = chance(0.4)

@@ -53,13 +53,13 @@ def whole(loss):
     return after_steps(kx.ExtGradModel(mlp(4, 1)), X, Y, loss=loss)
 
 
-@pytest.mark.parametrize(("train", "ignores"), [(in_parts, False), (scaled, False), (whole, True)])
+@pytest.mark.parametrize(("train", "ignores"), [(in_parts, True), (scaled, False), (whole, True)])
 def test_a_derivative_of_ones_own_trains_where_it_is_right(train, ignores):
     assert_close(train(squared_error(ignores)), after_steps(mlp(4, 1), X, Y))
 
 
-def test_it_is_refused_in_micro_batches_before_any_update(mode):
-    model = kx.ExtGradModel(mlp(4, 1), micro_batches=2)
+def test_it_is_refused_in_plain_accumulation_before_any_update(mode):
+    model = kx.ExtGradModel(mlp(4, 1), micro_batches=2, whole_batch=False)
     model.compile("sgd", squared_error(True), **mode)
     with pytest.raises(ValueError, match="ignores its upstream gradient"):
         model.fit(X, Y, verbose=0)

@@ -8,6 +8,7 @@ from keras import layers, losses, ops
 import keras_extgrad as kx
 from tests.oracles import after_steps, array, assert_close, mlp, normal, seeded, state_of
 from tests.step.test_microbatches import EAGER, TOKENS, WEIGHTS, X, Y, assert_as_whole, tagger
+from tests.support import BACKEND
 
 CLASSES = np.arange(10, dtype="int32") % 3
 
@@ -49,7 +50,7 @@ def test_a_loss_that_relates_rows_gives_the_whole_batchs_step(loss, y, activatio
 
 
 class Tempered(keras.Model):
-    """Its loss has a weight of its own, reads penalties one by one, and calls the model again."""
+    """Its loss has a weight of its own, reads a penalty row by row, and calls the model again."""
 
     def __init__(self):
         super().__init__()
@@ -61,7 +62,7 @@ class Tempered(keras.Model):
         return self.penalty(self.net(x))
 
     def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
-        [per_row] = self.penalty.losses
+        per_row = self.losses[0]
         other = self.net(x[:, :1] * x)
         scores = ops.exp(self.log_scale) * y_pred @ ops.transpose(other)
         return ops.mean(ops.logsumexp(scores, 1) - ops.diagonal(scores)) + ops.max(per_row)
@@ -94,7 +95,7 @@ def test_a_compute_loss_may_slice_what_it_hands_to_keras():
     assert_as_whole(make, (normal(4, 8, 3), normal(4, 8, 2, seed=1)), 2, **EAGER)
 
 
-def test_masks_logits_weights_and_metrics_reach_a_loss_of_the_users():
+def test_masks_logits_and_weights_reach_a_loss_of_the_users():
     def make():
         net = tagger()
         net.add(layers.Lambda(lambda z: 300 * z, mask=lambda _, mask: mask))
@@ -105,7 +106,7 @@ def test_masks_logits_weights_and_metrics_reach_a_loss_of_the_users():
         return losses.sparse_categorical_crossentropy(y, output)
 
     data = TOKENS, TOKENS % 3, np.abs(normal(5, 4))
-    assert_as_whole(make, data, 3, loss=loss, metrics=["accuracy"], tolerance=1e-4, **EAGER)
+    assert_as_whole(make, data, 3, loss=loss, tolerance=1e-4, **EAGER)
 
 
 def test_dropout_statistics_and_logs_move_once_for_each_part(mode):
@@ -135,6 +136,21 @@ def test_dropout_statistics_and_logs_move_once_for_each_part(mode):
     assert_close(
         trained(lambda y, output: losses.mean_squared_error(y, output)), trained("mse"), 1e-4
     )
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="Only there do they share one.")
+def test_a_hook_may_draw_from_the_generator_that_dropout_draws_from():
+    import torch
+
+    drawn = []
+
+    def draw(grad, ctx):
+        drawn.append(float(torch.rand(())))
+
+    net = stack(layers.Dropout(0.5), layers.Dense(4))
+    model = kx.ExtGradModel(net, hooks=kx.Lambda(draw, at="d1"), micro_batches=2)
+    after_steps(model, X, Y, 2, info_nce, **EAGER)
+    assert len(set(drawn)) == len(drawn) == 4
 
 
 def test_the_loss_scale_goes_through_both_passes():

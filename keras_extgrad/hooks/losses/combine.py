@@ -31,9 +31,12 @@ class CombineLosses(GradientHook):
 
     Attributes:
         weighs_heads: Whether a weight that only one loss reaches gets that loss's factor too.
+        needs_whole_batch: Whether `factors` needs the whole batch's `gramian`. If not, it gets that
+            of one micro-batch or replica at a site, and `conflicts` is not logged.
     """
 
     weighs_heads = False
+    needs_whole_batch = True
 
     def factors(self, gramian: Tensor, ctx: Context) -> Tensor:
         """A vector with each loss's factor.
@@ -55,8 +58,9 @@ class CombineLosses(GradientHook):
                 "trainable weight. Unfreeze the layers that they share, or remove the hook."
             )
         gramian: Tensor = sum(_gramian(c) for c, both in zip(columns, shared, strict=True) if both)
-        gramian, ctx, count = ops.sum(ctx.gather(gramian[None]), axis=0), ctx.whole, len(grads)
-        ctx.log("conflicts", ops.sum(ops.cast(gramian < 0, "float32")) / (count * (count - 1)))
+        if self.needs_whole_batch:
+            gramian, ctx = ops.sum(ctx.gather(gramian[None]), axis=0), ctx.whole
+            log_conflicts(gramian, ctx)
         found, like = self.factors(gramian, ctx), gramian[0]
         factors = ops.unstack(ctx.conform(found, like, "The vector of factors", optional=False))
 
@@ -68,6 +72,11 @@ class CombineLosses(GradientHook):
 
         like = next(iter(grads.values()))
         return keras.tree.pack_sequence_as(like, list(map(combined, columns, shared)))
+
+
+def log_conflicts(gramian: Tensor, ctx: Context) -> None:
+    count = gramian.shape[0]
+    ctx.log("conflicts", ops.sum(ops.cast(gramian < 0, "float32")) / (count * (count - 1)))
 
 
 def _gramian(column: tuple[Any, ...]) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad.hooks.losses.combine import CombineLosses
+from keras_extgrad.hooks.losses.combine import CombineLosses, log_conflicts
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.settings import NeededSetting
 from keras_extgrad.values.types import Tensor
@@ -29,6 +29,7 @@ class GradNorm(CombineLosses):
 
     alpha = NeededSetting(minimum=0)
     weighs_heads = True
+    needs_whole_batch = False
 
     def __init__(
         self, alpha: Any = 1.5, *, optimizer: Any = None, at: Any = None, name: str | None = None
@@ -47,13 +48,14 @@ class GradNorm(CombineLosses):
 
     def factors(self, gramian: Tensor, ctx: Context) -> Tensor:
         weights = ops.copy(self.loss_weights[: len(ctx.losses)])
-        ctx.accumulate("squares", ops.diagonal(gramian), degree=2)
+        ctx.accumulate("gramian", gramian, degree=2)
         ctx.log(list(ctx.losses), weights)
         return weights
 
     def on_update(self, totals: dict[str, Any], ctx: Context) -> None:
-        if "squares" not in totals:
+        if "gramian" not in totals:
             return
+        log_conflicts(totals["gramian"], ctx)
         count = len(ctx.losses)
         spare = [(0, self.loss_weights.shape[0] - count)]
         losses = ops.cast(ops.stack(list(ctx.losses.values())), self.dtype)
@@ -63,7 +65,10 @@ class GradNorm(CombineLosses):
         paces = ops.divide_no_nan(ratios, ops.mean(ratios)) ** self.value_of("alpha", ctx)
 
         # The derivative of `sum(abs(weights * norms - targets))`, with the targets held fixed.
-        before, norms = ops.copy(self.loss_weights[:count]), ops.sqrt(totals["squares"])
+        before, norms = (
+            ops.copy(self.loss_weights[:count]),
+            ops.sqrt(ops.diagonal(totals["gramian"])),
+        )
         targets = ops.mean(before * norms) * paces
         slope = ops.cast(ops.sign(before * norms - targets) * norms, self.dtype)
         self.optimizer.apply([ops.pad(slope, spare)], [self.loss_weights])

@@ -1,0 +1,159 @@
+"""Runs a model on a few rows, made-up or real, and changes nothing."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_extgrad import autodiff, backend, private
+from keras_extgrad.protocol.context import Part
+from keras_extgrad.protocol.hook import Participant
+from keras_extgrad.step import interception, probe
+from keras_extgrad.step.plan import Plan
+from keras_extgrad.step.pull import Route
+from keras_extgrad.step.recorder import Recorder
+from keras_extgrad.values import state, structure, tensors
+from keras_extgrad.values.types import Nested, Tensor, Tensors
+
+# The rows of the two pieces of a trial.
+ROWS = 3, 4
+# What a dimension that the data leave open is tried as.
+_OPEN_SIZE = 32
+
+
+class Unsplittable(ValueError):
+    """The model gives a result of which no micro-batch or replica can give its part."""
+
+
+class _Calm(Route):
+    """Runs Keras's own layers in inference mode, in which they draw nothing and keep rows apart."""
+
+    def around(self, recorder: Any, call: Callable[..., Nested]) -> Callable[..., Nested]:
+        def calm(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Nested:
+            is_stock = all(
+                map(private.is_stock, (layer, *private.sublayers(layer, recursive=True)))
+            )
+            is_foreign = isinstance(layer, Participant | keras.layers.TorchModuleWrapper)
+            if (is_stock or is_foreign) and private.takes_training(layer):
+                kwargs["training"] = False
+            return call(layer, *args, **kwargs)
+
+        return calm
+
+
+def run(route: Route, part: Part) -> tuple[Tensors, Tensors, state.Updates]:
+    """The output's tensors, the `add_loss` values, and the assignments, which are not made."""
+    plan = route.plan
+    recording = route.recording and not any(isinstance(p, Participant) for p in plan.layers)
+    calm = _Calm(plan, training=route.training, recording=recording)
+    part = Part(part.x, part.y, part.sample_weight, tensors.batch_size(part.x))
+    with (
+        interception.changed(repeating=True),
+        backend.autodiff.scope() as scope,
+        backend.autodiff.unrecorded(),
+        Recorder(calm, part).observing(),
+    ):
+        output = plan.network.call(part.x, route.training)
+    return structure.flatten(output)[0], list(scope.losses), scope.updates
+
+
+def totals(route: Route, part: Part) -> tuple[Tensors, state.Updates]:
+    """The results in at least float32, with those that have rows left as they are."""
+    outputs, added, updates = run(route, part)
+    added = [ops.sum(tensors.widen(value)) for value in added]
+    return autodiff.detach(
+        [tensors.widen(backend.values.entries(v)) for v in outputs] + added
+    ), updates
+
+
+# Made-up rows
+
+
+def specs(part: Part, rows: int) -> Nested:
+    def with_rows(leaf: Tensor) -> keras.KerasTensor:
+        spec = tensors.spec_of(leaf)
+        return tensors.reshaped(spec, (rows, *spec.shape[1:]) if spec.shape else ())
+
+    return structure.map_tensors(with_rows, (part.x, part.y, part.sample_weight))
+
+
+@contextlib.contextmanager
+def trying(plan: Plan) -> Iterator[None]:
+    """The context of a trial on made-up rows, which runs at once and may fail."""
+    with backend.compiler.outside_trace(), private.isolated(), backend.compiler.rehearsing():
+        try:
+            with state.Scope(_stand_ins(plan.model.variables)):
+                yield
+        except Unsplittable:
+            raise
+        except Exception:
+            return
+        finally:
+            probe.initialize_variables()
+
+
+def _stand_ins(variables: list[keras.Variable]) -> state.Values:
+    """Values for the variables that are all zero, and for what a `fit` on JAX has taken over."""
+    random = np.random.default_rng(0)
+
+    def is_blank(variable: keras.Variable) -> bool:
+        value = private.stored_value(variable)
+        return value is None or not ops.any(ops.not_equal(value, 0))
+
+    def value(variable: keras.Variable) -> Tensor:
+        values = random.normal(0, 0.1, variable.shape) if variable.trainable else 1
+        return tensors.cast(np.full(variable.shape, values), variable.dtype)
+
+    return [(variable, value(variable)) for variable in variables if is_blank(variable)]
+
+
+def made_up(part: Part, rows: int, scale: float) -> Part:
+    """Rows of unequal lengths, padded with zeros. At a `scale` of 1, they lie from 0 to 1."""
+    random = np.random.default_rng(rows)
+
+    def made_up(spec: keras.KerasTensor) -> Tensor:
+        shape = [size or _OPEN_SIZE for size in spec.shape]
+        values = np.ones(shape)
+        if tensors.is_float(spec):
+            values = (
+                random.uniform(0.05, 0.95, shape) if scale == 1 else random.normal(0, scale, shape)
+            )
+        if len(shape) > 1 and scale == 1:
+            # The pieces differ in their mean length, so that a mean over positions shows.
+            longest = shape[1] if rows == ROWS[0] else (shape[1] + 1) // 2
+            for row in range(rows):
+                values[row, max(longest - row, 1) :] = 0
+        return backend.values.from_dense(tensors.cast(values, spec.dtype), spec)
+
+    return Part(*structure.map_tensors(made_up, specs(part, rows)))
+
+
+def together(*parts: Part) -> Part:
+    def join(*leaves: Tensor) -> Tensor:
+        return backend.values.join_rows(leaves) if len(leaves[0].shape) else leaves[0]
+
+    return Part(*structure.map_tensors(join, *((p.x, p.y, p.sample_weight) for p in parts)))
+
+
+# Real rows
+
+
+def ends(part: Part, count: int, limit: int | None) -> tuple[Part, Part]:
+    """The first and the last of `count` pieces, with as many rows each and at most `limit`."""
+    counts = [tensors.rows(leaf) for leaf in structure.flatten(part.x)[0] if len(leaf.shape)]
+    minimum: Any = min if all(isinstance(rows, int) for rows in counts) else ops.minimum
+    rows = functools.reduce(minimum, counts)
+    size = (rows + count - 1) // count
+    size = size if limit is None else minimum(size, limit)
+    return Part(**taken(part, 0, size)), Part(**taken(part, rows - size, rows))
+
+
+def taken(part: Part, start: Any, stop: Any) -> dict[str, Nested]:
+    def take(leaf: Tensor) -> Tensor:
+        return backend.values.take_rows(leaf, start, stop) if len(leaf.shape) else leaf
+
+    return structure.map_tensors(take, {n: getattr(part, n) for n in ("x", "y", "sample_weight")})
