@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
@@ -9,6 +10,10 @@ if os.environ.get("KERAS_BACKEND") == "jax":
     # XLA optimises and fuses as ever, and writes the loops with its quicker code generator.
     _option = "xla_cpu_disable_new_fusion_emitters"
     os.environ.setdefault("XLA_FLAGS", f"--xla_backend_extra_options={_option}")
+
+# Split servers write their tokens below this folder, which is otherwise in the user's home.
+_state = tempfile.TemporaryDirectory(prefix="keras-extgrad-tests-")
+os.environ["XDG_STATE_HOME"] = _state.name
 
 gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
 
