@@ -110,7 +110,7 @@ def _add_serve(commands: Any) -> None:
     add("--token-file", help=f"a file with the token (default: ${_TOKEN_VARIABLE})")
     add("--certificate", help="a PEM certificate chain, which turns TLS on")
     add("--private-key", help="its PEM key")
-    add("--insecure", action="store_true", help="allow any address without TLS and a token")
+    add("--insecure", action="store_true", help="ask for no TLS and draw no token, on any address")
     add("--checkpoint-dir", help="where to write checkpoints, and resume from")
     add("--checkpoint-every", type=int, metavar="STEPS", help="also checkpoint this often")
     add("--keep-checkpoints", type=int, metavar="N", help="how many of the newest stay")

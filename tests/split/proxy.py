@@ -11,9 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from keras_extgrad.split import wire
+from keras_extgrad.split import token_files, wire
 
 PATH = f"/{wire.SERVICE}/{wire.METHOD}"
+
+
+def share_token(target, address):
+    """Lets clients of `address` find the token of the server at `target`. Returns the link."""
+    link = token_files.path_for(address)
+    link.unlink(missing_ok=True)
+    link.symlink_to(token_files.path_for(target))
+    return link
 
 
 class MessageProxy:
@@ -33,15 +41,19 @@ class MessageProxy:
         self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
 
     def __enter__(self):
+        self._link = share_token(self._target, self.address)
         self._server.start()
         return self
 
     def __exit__(self, *exception):
+        self._link.unlink()
         self._server.stop(None).wait()
 
     def _exchange(self, requests, context):
         with grpc.insecure_channel(self._target) as channel:
-            replies = channel.stream_stream(PATH)(self._relay("up", requests, context))
+            token = [pair for pair in context.invocation_metadata() if pair[0] == "authorization"]
+            relayed = self._relay("up", requests, context)
+            replies = channel.stream_stream(PATH)(relayed, metadata=token)
             context.add_callback(replies.cancel)
             try:
                 yield from self._relay("down", replies, context, quiet=False)
@@ -100,10 +112,12 @@ class SocketProxy:
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
 
     def __enter__(self):
+        self._link = share_token("{}:{}".format(*self._target), self.address)
         _spawn(self._accept)
         return self
 
     def __exit__(self, *exception):
+        self._link.unlink()
         _cut(*self._sockets)
         for sock in self._sockets:
             sock.close()

@@ -1,6 +1,9 @@
 import datetime
 import ipaddress
 import logging
+import os
+import socket
+import stat
 
 import grpc
 import pytest
@@ -9,7 +12,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from keras_extgrad import split
-from keras_extgrad.split import security
+from keras_extgrad.split import security, token_files
 from keras_extgrad.split.security import Token
 
 from .halves import connect, serve, train
@@ -37,6 +40,68 @@ def self_signed(folder):
 def test_the_server_listens_on_loopback_by_default():
     with serve() as server:
         assert server.address.startswith("127.0.0.1:")
+
+
+def port_of(server):
+    return int(server.address.rpartition(":")[2])
+
+
+def test_by_default_only_the_user_who_can_read_the_token_gets_in(tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.DEBUG)
+    monkeypatch.delenv("XDG_STATE_HOME")
+    monkeypatch.setenv("HOME", str(tmp_path / "owner"))
+    umask = os.umask(0)
+    try:
+        server = serve().start()
+    finally:
+        os.umask(umask)
+    with server:
+        (file,) = (tmp_path / "owner/.local/state/keras-extgrad").iterdir()
+        assert [stat.S_IMODE(path.stat().st_mode) for path in (file, file.parent)] == [0o600, 0o700]
+        train(connect(server.address), [0])
+        monkeypatch.setenv("HOME", str(tmp_path / "other"))
+        with pytest.raises(split.SplitError, match=r"token is wrong or missing.*same user"):
+            connect(server.address, retries=5).resume(("a", 0), force=True)
+        train(connect(server.address, token=Token(secret := file.read_text())), [1])
+    assert server.step == 2 and not file.exists()
+    assert str(file) in caplog.text and secret not in caplog.text
+
+
+def test_a_client_that_read_the_token_just_before_a_restart_reads_it_again(monkeypatch):
+    def find_and_restart(address):
+        monkeypatch.undo()
+        found = token_files.find(address)
+        server.stop()
+        server.start()
+        assert token_files.find(address)[1].metadata() != found[1].metadata()
+        return found
+
+    with serve() as server:
+        monkeypatch.setattr(token_files, "find", find_and_restart)
+        train(connect(server.address, retries=1), [0])
+        assert server.step == 1
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_the_token_goes_only_to_the_address_that_the_server_holds(host):
+    with serve(host=host) as server:
+        port = port_of(server)
+        assert token_files.find(f"localhost:{port}")[0] == f"127.0.0.1:{port}"
+        for other in ("[::1]", "127.0.0.2", "server.invalid"):
+            assert token_files.find(f"{other}:{port}")[1] is None
+        train(connect(f"localhost:{port}"), [0])
+
+
+def test_a_server_that_cannot_write_its_token_does_not_start(tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "file"))
+    with pytest.raises(OSError, match="Set XDG_STATE_HOME"):
+        serve(port=port).start()
+    with serve(port=port, insecure=True) as server:
+        train(connect(server.address), [0])
+        assert server.step == 1
 
 
 def test_tls_admits_only_a_client_that_trusts_the_certificate(tmp_path):

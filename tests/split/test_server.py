@@ -200,7 +200,8 @@ def test_no_field_of_a_request_can_break_the_server():
 def test_a_request_that_arrives_twice_gets_the_same_bytes():
     header = {"op": "step", "session": "s", "id": 1, "oldest": 1, "client": "a", "step": 0}
     request = wire.pack(wire.Message(header, {"activation.0": X, "labels": Y}))
-    with serve(top(10, nn.Dropout())) as server, grpc.insecure_channel(server.address) as channel:
+    server = serve(top(10, nn.Dropout()), insecure=True)
+    with server, grpc.insecure_channel(server.address) as channel:
         first, second = (next(channel.stream_stream(PATH)(iter([request]))) for _ in range(2))
         assert first == second
         assert server.open_steps == 1

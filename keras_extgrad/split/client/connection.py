@@ -12,7 +12,7 @@ from pathlib import Path
 
 import grpc
 
-from keras_extgrad.split import wire
+from keras_extgrad.split import token_files, wire
 from keras_extgrad.split.client.options import Options
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.limits import Limits
@@ -120,6 +120,8 @@ class Connection:
         except queue.Empty:
             raise SplitError(f"no reply in {self.endpoint.timeout:g} s", "unreachable") from None
         if isinstance(item, SplitError):
+            if item.code == "token" and self._open().has_outdated_token():
+                raise SplitError("the server has restarted with a new token", "unreachable")
             raise item
         try:
             reply = wire.unpack(item, self.endpoint.limits.decoded_bytes)
@@ -155,9 +157,11 @@ class _Stream:
     def __init__(self, endpoint: Endpoint) -> None:
         self.outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self.inbox: queue.SimpleQueue[bytes | SplitError] = queue.SimpleQueue()
-        channel = _channel(endpoint)
+        self._endpoint = endpoint
+        address, self._token = _credentials(endpoint)
+        channel = _channel(endpoint, address)
         replies = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")(
-            iter(self.outbox.get, None), metadata=endpoint.token and endpoint.token.metadata()
+            iter(self.outbox.get, None), metadata=self._token and self._token.metadata()
         )
         reader = threading.Thread(
             target=_read, args=(channel, replies, self.inbox), name="split-client", daemon=True
@@ -165,14 +169,27 @@ class _Stream:
         reader.start()
         self.close = weakref.finalize(self, _hang_up, channel, self.outbox)
 
+    def has_outdated_token(self) -> bool:
+        """Whether the token's file has changed since the stream read it."""
+        now = _credentials(self._endpoint)[1]
+        return (now and now.metadata()) != (self._token and self._token.metadata())
 
-def _channel(endpoint: Endpoint) -> grpc.Channel:
+
+def _credentials(endpoint: Endpoint) -> tuple[str, Token | None]:
+    """The address to dial, and the token to present there."""
+    if endpoint.token is not None:
+        return endpoint.address, endpoint.token
+    address, token = token_files.find(endpoint.address)
+    return endpoint.address if endpoint.tls else address, token  # A certificate is for a name.
+
+
+def _channel(endpoint: Endpoint, address: str) -> grpc.Channel:
     options = [
         ("grpc.max_receive_message_length", endpoint.limits.message_bytes),
         ("grpc.use_local_subchannel_pool", 1),  # A retry must not reuse the socket that failed.
         ("grpc.enable_http_proxy", 0),
     ]
-    target = f"dns:///{endpoint.address}"
+    target = f"dns:///{address}"
     if not endpoint.tls:
         return grpc.insecure_channel(target, options)
     roots = None if endpoint.tls is True else Path(endpoint.tls).read_bytes()

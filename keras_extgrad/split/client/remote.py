@@ -38,7 +38,8 @@ class Remote(links.Linked, GradientHook):
             with the weights.
         encoding: `"float16"`, `"int8"`, or `"topk:0.1"` to send a tenth of each row.
         gradient_encoding: The gradients' own encoding, or None for none.
-        token: The server's token. It is never saved.
+        token: The server's token. It is never saved. A server that this user has started on this
+            machine without one needs none.
         tls: True to trust gRPC's public authorities, or the path of a PEM file to trust instead.
         insecure: Allows a host other than loopback without TLS and a token. It is never saved.
         timeout: The seconds to wait for a reply before trying again.

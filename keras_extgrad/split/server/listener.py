@@ -1,16 +1,18 @@
 """The server's side of gRPC: the port, the token check, the streams and the health service."""
 
 import logging
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
+from pathlib import Path
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from keras_extgrad.split import wire
+from keras_extgrad.split import token_files, wire
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.limits import Limits
 from keras_extgrad.split.security import Token
@@ -31,15 +33,20 @@ _MID_STEP = ("step", "forward", "backward")
 
 
 class Listener:
-    """Serves `service` from when it is made until `stop`."""
+    """Serves `service` from when it is made until `stop`.
+
+    With `draws_token`, it takes a random token in place of `token`, and writes it to a file.
+    """
 
     def __init__(
         self,
         service: Service,
-        address: str,
+        host: str,
+        port: int,
         *,
         limits: Limits,
         token: Token | None,
+        draws_token: bool,
         tls: tuple[bytes, bytes] | None,
     ) -> None:
         self.sessions = Sessions(limits)
@@ -64,6 +71,9 @@ class Listener:
         self._health = health.HealthServicer()
         self._health.set(wire.SERVICE, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        # gRPC would settle for either address of "localhost", and the token's file names one.
+        host = "127.0.0.1" if draws_token and host == "localhost" else host
+        address = f"{host}:{port}"
         try:
             if tls is None:
                 self.port = self._grpc.add_insecure_port(address)
@@ -74,6 +84,16 @@ class Listener:
                 f"Could not listen on {address}. Check that the port is free"
                 + (", and that the certificate and its key are matching PEM files." if tls else ".")
             ) from None
+        self._token_file: Path | None = None
+        try:
+            if draws_token:  # Ahead of the first answer, so that a refused client finds the file.
+                self._token = Token(secret := secrets.token_urlsafe())
+                self._token_file = token_files.write(f"{host}:{self.port}", secret)
+                logger.info("The token is in %s", self._token_file)
+        except OSError:
+            self._grpc.start()  # Only a server that has started gives its port back.
+            self._grpc.stop(None).wait()
+            raise
         self._grpc.start()
         threading.Thread(target=self._expire, name="split-expiry", daemon=True).start()
 
@@ -91,6 +111,8 @@ class Listener:
         for session in self.sessions.all():  # Left to gRPC, this logs an error on each client.
             for hang_up in list(session.streams):
                 hang_up()
+        if self._token_file is not None:  # While the port is held, the file is no successor's.
+            self._token_file.unlink(missing_ok=True)
         self._grpc.stop(0.5).wait()
         self._pool.shutdown()
         self._service.rendezvous.closed = False  # Nobody is left, and the server may start again.
@@ -99,9 +121,7 @@ class Listener:
         session, peer = None, context.peer()
         try:
             if self._token and not self._token.admits(context.invocation_metadata()):
-                raise SplitError(
-                    "The token is wrong or missing. Pass the server's as `token=`.", "token"
-                )
+                raise self._without_token()
             for data in requests:
                 request = wire.unpack(data, self._limits.decoded_bytes)
                 if session is None:
@@ -119,6 +139,17 @@ class Listener:
         finally:
             if session is not None:
                 self.sessions.detach(session, context.cancel)
+
+    def _without_token(self) -> SplitError:
+        if self._token_file is not None and self._stopping.is_set():  # The file may be gone.
+            return SplitError("The server is stopping.", "unreachable")
+        message = "The token is wrong or missing. Pass the server's as `token=`."
+        if self._token_file is not None:
+            message += (
+                " This server has drawn its own, into the file that its log names. Clients find "
+                "that only if the same user runs them on the same machine, with no tunnel between."
+            )
+        return SplitError(message, "token")
 
     def _reply(self, session: Session, request: wire.Message) -> bytes | None:
         number, op = request.get("id", int), request.get("op", str)

@@ -54,10 +54,13 @@ class Server:
         measure_leaks: Whether to log what those gradients reveal of binary labels; see `leaks`.
         host: The address to listen on. Any but loopback needs TLS and a token.
         port: The port; 0 picks a free one, which `address` then shows.
-        token: A secret that clients must present.
+        token: A secret that clients must present. By default the server draws one each time it
+            starts, and keeps it in a file that only this user can read. That user's clients on
+            this machine find it there.
         certificate: The path of a PEM certificate chain, which turns TLS on.
         private_key: The path of its PEM key.
-        insecure: Allows an address other than loopback without TLS and a token.
+        insecure: Lets anyone in unless there is a `token`, and allows an address other than
+            loopback without TLS.
         checkpoint_dir: Where to keep checkpoints, and resume from the newest. One is written when
             a client ends an epoch and when the server stops. Without it, a model of up to 16 MiB
             keeps them in a temporary folder while the server runs.
@@ -112,7 +115,7 @@ class Server:
                 "that computes the loss. Pass `loss=` too."
             )
         self._host, self._port = f"[{host}]" if ":" in host else host, port
-        self._token = None if token is None else Token(token)
+        self._token, self._insecure = None if token is None else Token(token), insecure
         self._tls = _read_tls(certificate, private_key)
         self._limits = limits or Limits()
         self._top = as_top(top, loss, optimizer, _by_name(metrics), scheduler)
@@ -161,9 +164,11 @@ class Server:
             return self
         self._listener = Listener(
             self._service,
-            f"{self._host}:{self._port}",
+            self._host,
+            self._port,
             limits=self._limits,
             token=self._token,
+            draws_token=self._token is None and not self._insecure,
             tls=self._tls,
         )
         self._port = self._listener.port
