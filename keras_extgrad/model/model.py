@@ -27,7 +27,7 @@ from keras_extgrad.model.traces import Traces
 from keras_extgrad.model.wrapper import Wrapper, redefines
 from keras_extgrad.per_example import passes
 from keras_extgrad.protocol import config as configs
-from keras_extgrad.protocol.hook import GradientHook, learned_by, overrides
+from keras_extgrad.protocol.hook import GradientHook, Participant, learned_by, overrides
 from keras_extgrad.step import gates, interception, parts, recorder, train, update
 from keras_extgrad.step.backward import Result
 from keras_extgrad.step.logs import with_callbacks
@@ -199,6 +199,8 @@ class ExtGradModel(Wrapper):
         super().reset_metrics()
         for _, binding in submodels.bindings(self) if self._has_own_step else ():
             binding.reset_logs()
+        for part in self._host_users():
+            part._on_reset_metrics()
 
     @property
     def _has_own_step(self) -> bool:
@@ -513,20 +515,30 @@ class ExtGradModel(Wrapper):
             own = [submodels.Callbacks(*pair) for pair in found[1:]]
             own += [callback for part in participants for callback in part.callbacks()]
             with_callbacks(options, own, functools.partial(submodels.is_quiet, found))
+        self._announce_class_weight(options)
         try:
             with private.swapped(binding, is_fitting=True, phase="train"):
                 history = super().fit(**options)
             binding.warn_of_uncalled()
             return history
         finally:
+            for part in self._host_users():
+                part._on_fit_exit()
             if (hooks := self.__dict__.pop("_next_hooks", None)) is not None:
                 self.hooks = hooks
 
     def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > 1 or "class_weight" in kwargs:
+            given = inspect.signature(super().train_on_batch).bind(x, y, *args, **kwargs)
+            self._announce_class_weight(given.arguments)
         with private.swapped(self._binding, phase="train"):
             logs = super().train_on_batch(x, y, *args, **kwargs)
         self._warn_of_skips()
         return logs
+
+    def _announce_class_weight(self, options: dict[str, Any]) -> None:
+        for part in self._host_users() if options.get("class_weight") is not None else ():
+            part._on_class_weight(options.get("y"))
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with private.swapped(self._binding, phase="test"):
@@ -572,6 +584,9 @@ class ExtGradModel(Wrapper):
     def _all_hooks(self) -> list[GradientHook]:
         return [hook for _, binding in submodels.bindings(self) for hook in binding.hooks]
 
+    def _host_users(self) -> list[Participant]:
+        return loops.host_users(self, self._all_hooks())
+
     def make_train_function(self, force: bool = False) -> None:
         self._make("train", force)
 
@@ -597,7 +612,7 @@ class ExtGradModel(Wrapper):
             step = steps.announced(self, phase, bypass.guarded(self, lambda: binding.plan, step))
         with private.swapped(self, **{f"{phase}_step": step}):
             getattr(super(), f"make_{name}")(force=True)
-        uses_host = bool(loops.host_users(self, self._all_hooks()))
+        uses_host = bool(self._host_users())
         function = backend.training.guard(self, getattr(self, name), uses_host=uses_host)
 
         def in_phase(*args: Any) -> Any:

@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_extgrad import backend, private
 from keras_extgrad.protocol import copies
-from keras_extgrad.protocol.ledger import Ledger
+from keras_extgrad.protocol.ledger import Latest, Ledger
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 
@@ -27,6 +27,7 @@ class Part:
         replica: Which of the replicas has them.
         replicas: How many replicas there are.
         divisor: What Keras divides each loss by, on account of those.
+        all_y: In a micro-batch, the labels of all of this replica's micro-batches.
     """
 
     x: Nested = None
@@ -38,6 +39,7 @@ class Part:
     replica: Any = 0
     replicas: int = 1
     divisor: int = 1
+    all_y: Nested = None
 
     @property
     def is_whole(self) -> bool:
@@ -229,7 +231,8 @@ class Context:
     def accumulation(self) -> tuple[Tensor, int]:
         """This batch's place, from 0, among those of which the optimizer takes the mean gradient.
 
-        The second item is their number, its `gradient_accumulation_steps`. `on_update` only.
+        The second item is their number, its `gradient_accumulation_steps`. `confirm_update` and
+        `on_update` only.
         """
         return self._phase.accumulation or (ops.zeros((), "int32"), 1)
 
@@ -308,7 +311,7 @@ class Context:
         if not isinstance(key, list | tuple):
             label, value = f"{start}{key}", ops.mean(value) if len(value.shape) else value
         elif tuple(value.shape) == (len(key),):
-            label = tuple(start + one for one in key)
+            label = (Latest if isinstance(key, Latest) else tuple)(start + one for one in key)
         else:
             raise ValueError(
                 f"The log {self._where} has {len(key)} keys, but a value of shape "

@@ -58,6 +58,17 @@ class Participant:
         """
         return []
 
+    # A participant with `uses_host` is told of three events that Keras has no callback for.
+
+    def _on_class_weight(self, y: Any) -> None:
+        """Runs before Keras looks up the `class_weight` of the labels `y`."""
+
+    def _on_reset_metrics(self) -> None:
+        """Runs when the model's metrics start anew."""
+
+    def _on_fit_exit(self) -> None:
+        """Runs when `fit` returns or raises."""
+
 
 class ModelSpec:
     """What a model takes and gives, as nested `keras.KerasTensor`s.

@@ -26,6 +26,10 @@ class Refusal(str):
     """
 
 
+class Latest(tuple[str, ...]):
+    """Log keys whose values cover the epoch so far, so that each step's replace the last one's."""
+
+
 @dataclasses.dataclass
 class Ledger:
     """Tensors that add up over the calls, micro-batches and replicas of one step."""

@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from keras_extgrad import backend, private
-from keras_extgrad.protocol.ledger import Refusal
+from keras_extgrad.protocol.ledger import Latest, Refusal
 from keras_extgrad.values.types import Tensor
 
 SKIPPED = "skipped_steps"
@@ -85,12 +85,13 @@ class HookLogs(keras.metrics.Metric):
 
     def update_state(self, entries: dict[Any, Any], overflow: Tensor = None) -> None:
         """Takes the "log" entries of a ledger. What an `overflow` has spoilt is left out."""
-        if not entries:
-            return
-        key = (self.phase, tuple(entries))
-        if key not in self.groups:
-            self._add_group(key)
-        self.groups[key].assign_add(stacked(entries, overflow))
+        for replaces in (False, True):
+            if own := {k: v for k, v in entries.items() if isinstance(k[1], Latest) == replaces}:
+                key = (self.phase, tuple(own))
+                if key not in self.groups:
+                    self._add_group(key)
+                group = self.groups[key]
+                (group.assign if replaces else group.assign_add)(stacked(own, overflow))
 
     def _add_group(self, key: tuple[str, tuple[Any, ...]]) -> None:
         enrol(key[1], self.owners, self.quiet)

@@ -226,7 +226,7 @@ def _cut(whole: Part, rows: Any, count: int, index: int) -> Part:
     take = functools.partial(backend.values.take_rows, start=start, stop=stop)
     x, y, weights = structure.unflatten(skeleton, [take(v) if len(v.shape) else v for v in leaves])
     return dataclasses.replace(
-        whole, x=x, y=y, sample_weight=weights, rows=stop - start, index=index
+        whole, x=x, y=y, sample_weight=weights, rows=stop - start, index=index, all_y=whole.y
     )
 
 

@@ -104,6 +104,7 @@ def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[st
     gradients, finite = _for_optimizer(phase, gradients, weights, ledger)
 
     phase = new_phase()
+    phase.accumulation = _accumulation(update, gradients)
     agreed = confirm(update.participants, phase, ledger, finite)
     ledger += phase.ledger
 
