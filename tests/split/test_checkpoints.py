@@ -1,6 +1,8 @@
+import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.numpy
 import torch
@@ -9,7 +11,7 @@ from torch import nn
 from keras_extgrad import split
 from keras_extgrad.split.server import checkpoints
 
-from .halves import ask, assert_same, batch, connect, serve, train, weights
+from .halves import ask, assert_same, batch, connect, serve, top, train, weights
 from .proxy import MessageProxy, once
 
 pytestmark = pytest.mark.once
@@ -36,6 +38,36 @@ def after(steps, **options):
 def test_a_restarted_server_goes_on_as_if_it_had_not_stopped(tmp_path):
     after(range(3), checkpoint_dir=tmp_path)
     assert_same(after(range(3, 6), checkpoint_dir=tmp_path), after(range(6)))
+
+
+class Jitter(nn.Module):
+    def forward(self, x):
+        return x * (1 + random.random()) + np.random.normal()
+
+
+def test_a_restarted_server_goes_on_with_its_random_numbers(tmp_path):
+    def run(*stretches, **options):
+        gradients = []
+        for steps in stretches:
+            random.seed(0), np.random.seed(0)  # As the server's script does at each start.
+            module = top(10, nn.Dropout(), Jitter())
+            with serve(module, defense="max_norm", seed=0, **options) as server:
+                gradients += train(client := connect(server.address), steps)
+                if steps[-1] == 2:  # A pass that is never applied follows the last checkpoint.
+                    client.checkpoint()
+                    ask(client, batch(), 3), client.close()
+                    gradients += train(client, range(3, 6)) if len(stretches) == 1 else []
+        return gradients + weights(module)
+
+    assert_same(run(range(3), range(3, 6), checkpoint_dir=tmp_path), run(range(3)))
+
+
+def test_a_server_that_draws_no_random_numbers_leaves_those_of_its_process_alone(tmp_path):
+    after(range(2), checkpoint_dir=tmp_path)
+    module = nn.Sequential(nn.BatchNorm1d(10), nn.Linear(10, 10))
+    before = torch.get_rng_state()
+    assert split.Server(module, checkpoint_dir=tmp_path).step == 2
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
@@ -82,7 +114,8 @@ def test_the_server_goes_back_to_the_clients_step_only_when_asked(tmp_path):
         train(client, range(5))
         with pytest.raises(split.SplitError, match=r"disagree.* at step 3.* applied 5 steps"):
             ask(client, batch(), step=3)
-        client.resume(("a", 3))
+        with pytest.warns(UserWarning, match="gone from step 5 to step 3"):
+            client.resume(("a", 3))
         assert stateful(checkpoint_dir=tmp_path)[1].step == 3
         train(client, range(3, 6))
     assert_same(weights(module), after(range(6)))

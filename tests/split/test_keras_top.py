@@ -69,6 +69,18 @@ def test_a_mask_reaches_the_servers_layers():
     np.testing.assert_array_equal(answer.tensors[0].any(2), mask)
 
 
+def test_a_restart_goes_on_with_the_dropout_of_an_unbroken_run(tmp_path):
+    def run(*stretches, **options):
+        for steps in stretches:
+            keras.utils.set_random_seed(0)
+            top = keras.Sequential([keras.Input((10,)), layers.Dropout(0.5), dense(10, 10, 4)])
+            with serve(top, **options) as server:
+                train(connect(server.address), steps)
+        return top.get_weights()
+
+    assert_same(run([0], [1], checkpoint_dir=tmp_path), run([0, 1]))
+
+
 def test_bad_batches_are_refused_and_a_restart_goes_on_exactly(tmp_path):
     def adam(top, **options):
         return serve(top, optimizer=keras.optimizers.Adam(), **options)

@@ -66,7 +66,8 @@ def test_a_killed_client_resumes_in_step(tmp_path):
     with serve(module := top()) as server:
         with pytest.raises(Killed):
             three_epochs(server.address, keras.callbacks.BackupAndRestore(tmp_path), dies_at(1, 2))
-        actual = three_epochs(server.address, keras.callbacks.BackupAndRestore(tmp_path))
+        with pytest.warns(UserWarning, match="gone from step 7 to step 4"):
+            actual = three_epochs(server.address, keras.callbacks.BackupAndRestore(tmp_path))
         assert server.step == 12
     assert_same(actual + weights(module), uninterrupted(), 1e-7)
 
@@ -84,7 +85,8 @@ def test_a_run_resumes_in_step_after_sigkill_and_says_so_if_it_cannot(tmp_path):
         three_epochs(server.address, backup())
     with serve(module := top(), checkpoint_dir=tmp_path / "server") as server:
         assert server.step > 4
-        actual = three_epochs(server.address, backup())
+        with pytest.warns(UserWarning, match="gone from step . to step 4"):
+            actual = three_epochs(server.address, backup())
     assert_same(actual + weights(module), uninterrupted(), 1e-6)
 
 

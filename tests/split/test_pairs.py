@@ -46,6 +46,10 @@ class After(keras.callbacks.Callback):
         self.action(batch)
 
 
+def disk_full(descriptor):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
 def unbroken(x=X, y=Y, **options):
     with serve(module := top()) as server:
         fit(model := client(split.Remote(server.address)), x, y, **options)
@@ -139,7 +143,8 @@ def test_the_best_model_keeps_its_half_and_says_how_to_get_it(tmp_path):
         for read in (lambda: model.evaluate(*validation), lambda: model.predict(X)):
             with pytest.raises(split.SplitError, match=r"at step 4.*24 steps.*Call.*`resume\(\)`"):
                 read()
-        remote.resume()
+        with pytest.warns(UserWarning, match="gone from step 24 to step 4"):
+            remote.resume()
         assert model.evaluate(*validation, verbose=0) == pytest.approx(history["val_loss"][0])
 
 
@@ -157,12 +162,14 @@ def test_halves_from_two_runs_of_one_length_are_no_pair(make, tmp_path):
         model.save(tmp_path / "a.keras")
         expected = model.evaluate(X, Y, verbose=0)
         model.load_weights(start)
-        fit(model, X, 9 - Y)
+        with pytest.warns(UserWarning, match="gone from step 8 to step 4"):
+            fit(model, X, 9 - Y)
 
         model, linked = loaded(tmp_path / "a.keras", server)
         with pytest.raises(split.SplitError, match="8 steps with it, but in another run"):
             model.evaluate(X, Y, verbose=0)
-        linked.resume()
+        with pytest.warns(UserWarning, match="gone from step 8 to step 8"):
+            linked.resume()
         assert model.evaluate(X, Y, verbose=0) == pytest.approx(expected)
 
 
@@ -175,8 +182,79 @@ def test_only_the_last_files_keep_their_halves(tmp_path):
                 model.save(tmp_path / f"{name}.keras")
         with pytest.raises(split.SplitError, match=r"no checkpoint.*steps \[8, 12, 16\]"):
             loaded(tmp_path / "a.keras", server)[1].resume()
-        loaded(tmp_path / "b.keras", server)[1].resume()
+        with pytest.warns(UserWarning, match="gone from step 16 to step 8"):
+            loaded(tmp_path / "b.keras", server)[1].resume()
         assert server.step == 8
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("is_durable", [False, True])
+def test_a_look_at_early_clients_loses_none_of_the_servers_training(is_durable, tmp_path):
+    folder = tmp_path if is_durable else None
+    with serve(module := top(), checkpoint_dir=folder, keep_checkpoints=1, keep_saved=2) as server:
+        connected = connect(server.address)
+        for step in (1, 2):
+            train(connected, [step - 1])
+            connected.keep(("a", step), f"file {step}")
+        train(connected, range(2, 6))
+        newest = weights(module)
+        with pytest.warns(UserWarning) as told:
+            for step in (1, 2, 1, 2, 1):
+                connected.resume(("a", step))
+        assert "at its step 6, and call its hook's `resume()`" in str(told[0].message)
+        train(connected, [1])  # A branch from the early client, which prunes.
+        connected.checkpoint()
+        with pytest.warns(UserWarning, match="from step 2 to step 6"):
+            connected.resume(("a", 6))
+        assert_same(weights(module), newest)
+
+
+@pytest.mark.once
+def test_a_server_that_cannot_save_where_it_is_stays_there(monkeypatch):
+    with serve(module := top(), checkpoint_every=2) as server:
+        train(connected := connect(server.address), range(3))
+        before = weights(module)
+        monkeypatch.setattr("os.fsync", disk_full)
+        with pytest.raises(split.SplitError, match="would lose its step 3"):
+            connected.resume(("a", 2))
+        assert_same(weights(module), before)
+
+
+@pytest.mark.once
+def test_forcing_an_early_client_on_the_server_keeps_the_newest_pair():
+    with serve(module := top(), keep_checkpoints=1) as server:
+        train(connected := connect(server.address), range(5))
+        newest = weights(module)
+        connected.resume(("a", 1), force=True)
+        train(connected, [1])
+        connected.checkpoint()
+        with pytest.warns(UserWarning, match="from step 6 to step 5"):
+            connected.resume(("a", 5))
+        assert_same(weights(module), newest)
+
+
+@pytest.mark.once
+def test_no_copy_pulls_the_server_from_under_a_live_fit(tmp_path, monkeypatch):
+    def interfere(batch):
+        if batch == 2:
+            for call in (
+                remote.resume,
+                lambda: remote.resume(force=True),
+                lambda: fit(early, X, Y),
+            ):
+                with pytest.raises(split.SplitError, match=r"copy of client .* middle of `fit`"):
+                    call()
+
+    monkeypatch.setattr("keras_extgrad.split.server.fits._NOTICE_SECONDS", 0)
+    with serve(module := top()) as server:
+        fit(model := client(split.Remote(server.address)), X, Y)
+        model.save(tmp_path / "early.keras")
+        early, remote = loaded(tmp_path / "early.keras", server)
+        fit(model, X, Y, callbacks=[After(interfere)])
+        actual = as_torch(*model.layers) + weights(module)
+        with pytest.warns(UserWarning, match="from step 8 to step 4"):
+            remote.resume()
+    assert_same(actual, unbroken(epochs=2))
 
 
 def test_saving_warns_and_does_not_wait_if_the_server_is_gone(tmp_path):
@@ -210,14 +288,12 @@ def test_a_server_that_is_behind_advises_what_can_work(tmp_path):
         for call in (lambda: ask(connected, batch(), 19), lambda: connected.resume(("a", 19))):
             with pytest.raises(split.SplitError, match=advice):
                 call()
-        connected.resume(("a", 8))
+        with pytest.warns(UserWarning, match="gone from step 16 to step 8"):
+            connected.resume(("a", 8))
         train(connected, [8])
 
 
 def test_a_full_disk_stops_training_only_if_checkpoints_were_asked_for(tmp_path, monkeypatch):
-    def disk_full(descriptor):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     expected = unbroken(epochs=2)
     with serve(module := top()) as server, serve(checkpoint_dir=tmp_path) as durable:
         monkeypatch.setattr("os.fsync", disk_full)

@@ -180,6 +180,20 @@ def test_a_compiled_metric_that_would_score_the_cut_is_refused(server):
         fit(model, X, Y)
 
 
+@pytest.mark.once
+def test_class_weight_says_why_it_cannot_see_the_labels():
+    rows = {"rows": np.arange(len(X))}
+    for options, y, message in [
+        ({"labels": Y}, rows, "labels of 'remote' live on the server.*server's loss"),
+        ({}, {**rows, "labels": Y}, r"is a dict with the keys \['rows', 'labels'\].*sample_weight"),
+    ]:
+        with serve(**options) as server:
+            model = client(split.Remote(server.address))
+            for call in (model.fit, model.train_on_batch):
+                with pytest.raises(ValueError, match=message):
+                    call(X, y, class_weight={0: 2.0})
+
+
 def test_int8_cuts_the_logged_traffic_both_ways_and_barely_moves_the_step():
     x, y = data(256, 6)
     runs = []

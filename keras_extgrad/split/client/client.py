@@ -1,5 +1,6 @@
 """The protocol's requests as NumPy calls."""
 
+import collections
 import threading
 import warnings
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from keras_extgrad.split.client.connection import Connection, Endpoint, Request
+from keras_extgrad.split.client.tally import Tally
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.position import Position
 from keras_extgrad.split.wire import Message
@@ -19,15 +21,18 @@ class Rows:
     """What a client sends of one batch.
 
     Attributes:
-        extras: Any of the tensors `labels`, `rows`, `sample_weight` and `mask`.
+        extras: Any of the tensors `labels`, `rows`, `sample_weight`, `mask`, `all_labels` and
+            `all_rows`.
         share: The fraction of the whole batch that these rows are.
         training: The mode of the server's layers in a pass that gives gradients.
+        fields: More fields of the request.
     """
 
     activations: list[np.ndarray]
     extras: dict[str, np.ndarray] = field(default_factory=dict)
     share: float = 1.0
     training: bool = True
+    fields: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -53,6 +58,8 @@ class Client:
     Attributes:
         wait_for_commits: If false, `commit` returns once the request is on its way, and the next
             call that waits for a reply checks its outcome. That saves a round trip a step.
+        is_fitting: Whether requests tell the server that no copy of this client may move it.
+        tallies: Those of `"step"` and `"evaluate"`. Clearing them resets the metrics.
     """
 
     def __init__(
@@ -63,7 +70,8 @@ class Client:
         activation_encoding: str | None = None,
         gradient_encoding: str | None = None,
     ) -> None:
-        self.wait_for_commits = True
+        self.wait_for_commits, self.is_fitting = True, False
+        self.tallies = collections.defaultdict[str, Tally](Tally)
         self._connection = Connection(endpoint)
         self._party = party
         self._activation_encoding, self._gradient_encoding = activation_encoding, gradient_encoding
@@ -83,15 +91,28 @@ class Client:
         """Returns how many steps the server lets this client have open."""
         return Message(self.hello().get("limits", dict)).get("open_steps", int)
 
-    def start_step(self, position: Position, rows: Rows) -> Request:
+    def start_step(self, position: Position, rows: Rows, tally: Tally | None = None) -> Request:
         """Asks for the loss and its gradients, which `finish_step` collects."""
-        return self._open_step("step", self._message(rows, self._gradient_encoding), position)
+        return self._open_step(
+            "step", self._message(rows, self._gradient_encoding, tally), position
+        )
 
-    def finish_step(self, request: Request) -> Answer:
+    def finish_step(self, request: Request, tally: Tally | None = None) -> Answer:
+        if tally is not None:
+            tally.note_step(request.number, self._wait(request))
         return self._answer(request, "gradient")
 
-    def evaluate(self, rows: Rows, position: Position | None = None) -> Answer:
-        return self._answer(self._send("evaluate", self._message(rows, None), position), None)
+    def evaluate(
+        self, rows: Rows, position: Position | None = None, tally: Tally | None = None
+    ) -> Answer:
+        """With a `tally`, the answer has its metrics, or none while replicas are yet to come."""
+        with self._lock:
+            request = self._send("evaluate", self._message(rows, None, tally), position)
+            answer = self._answer(request, None)
+            if tally is not None:
+                tally.add(1, self._connection.wait(request))
+                answer.metrics = tally.values if tally.completes_batch(rows.share) else {}
+            return answer
 
     def predict(
         self, rows: Rows, position: Position | None = None, *, encode_output: bool = False
@@ -119,27 +140,49 @@ class Client:
         *,
         ready: bool = True,
         history: int | None = None,
+        accumulation: tuple[int, int] = (0, 1),
+        tally: Tally | None = None,
     ) -> bool:
         """Has the server take one optimizer step on the weighted sum of these open steps.
 
-        `history` is that of the position which follows.
+        `history` is that of the position which follows, and `accumulation` is that of `Context`.
 
         Returns:
             False if this client or another party is not `ready`. The steps are then dropped.
         """
         with self._lock:
-            if ready and self._committed == (position, tickets):  # Each replica asks for the step.
-                return True
-            fields = {"tickets": tickets, "weights": weights, "ready": ready}
-            request = self._send("commit", None, position, next_history=history, **fields)
+            if self._committed == (position, tickets, ready):  # Each replica asks for the step.
+                return ready
+            fields: dict[str, Any] = {"tickets": tickets, "weights": weights, "ready": ready}
+            fields.update(next_history=history, tally=tally and tally.name)
+            if accumulation[1] > 1:
+                self._check_accumulates(accumulation[1])
+                fields.update(accumulation=accumulation)
+            request = self._send("commit", None, position, **fields)
             for ticket in tickets:
                 self._open.pop(self._open.pop(ticket, None) or 0, None)
-            if self.wait_for_commits or self._party is not None:
-                ready = self._wait(request).get("applied", bool)
+            reply, applied = tally and tally.forecast(tickets), ready
+            # Another party may skip the step, and the server may refuse the parts of a batch.
+            may_fail = self._party is not None or len(tickets) > 1
+            if self.wait_for_commits or may_fail or (tally and not reply):
+                reply = self._wait(request)
+                applied = reply.get("applied", bool)
             else:
                 self._unconfirmed.append(request)
-            self._committed = (position, tickets) if ready else None
-            return ready
+            if tally and reply:
+                tally.add(len(tickets), reply)
+            self._committed = (position, tickets, ready) if tickets and applied == ready else None
+            return applied
+
+    def _check_accumulates(self, count: int) -> None:
+        if not self.hello().get("accumulates", bool, False):
+            raise SplitError(
+                f"The client's optimizer has `gradient_accumulation_steps={count}`, which the "
+                "server cannot follow: its Keras model has float8 weights or a layer with an "
+                "update of its own, or it is of an older release. Give its optimizer that setting "
+                "too, or use `micro_batches` and a larger batch.",
+                "batch",
+            )
 
     def confirm(self) -> None:
         """Waits until the server has applied every commit."""
@@ -147,10 +190,17 @@ class Client:
             while self._unconfirmed:
                 self._connection.wait(self._unconfirmed.pop(0))
 
-    def resume(self, position: Position, *, force: bool = False) -> None:
-        """Brings the server to the client's step."""
+    def resume(self, position: Position, *, force: bool = False, quiet: bool = False) -> None:
+        """Brings the server to the client's step. Unless `quiet`, it warns of what that leaves."""
         self._committed = None
-        self._wait(self._send("resume", None, position, force=force))
+        self._wait(self._send("resume", None, position, force=force), quiet=quiet)
+
+    def end_fit(self) -> None:
+        """Tells the server, without waiting for one that may be the reason why `fit` has raised."""
+        self.wait_for_commits = True
+        if self.is_fitting:
+            self.is_fitting = False
+            self._send("hello")
 
     def checkpoint(self) -> None:
         self._wait(self._send("checkpoint"))
@@ -173,9 +223,13 @@ class Client:
             finally:
                 self._connection.close()
 
-    def _message(self, rows: Rows, reply_encoding: str | None) -> Message:
+    def _message(
+        self, rows: Rows, reply_encoding: str | None, tally: Tally | None = None
+    ) -> Message:
         header = {"share": rows.share, "training": rows.training, "reply_encoding": reply_encoding}
-        message = Message(header, dict(rows.extras))
+        message = Message(
+            {**header, **rows.fields, "tally": tally and tally.name}, dict(rows.extras)
+        )
         message.put_series("activation", rows.activations, self._activation_encoding)
         return message
 
@@ -207,12 +261,18 @@ class Client:
         message = message or Message()
         if position is not None:
             fields.update(Position(*position).fields())
-        header = {"op": op, "party": self._party, **fields, **message.header}
+        header = {
+            "op": op,
+            "party": self._party,
+            "fitting": self.is_fitting or None,
+            **fields,
+            **message.header,
+        }
         message.header = {name: value for name, value in header.items() if value is not None}
         with self._lock:
             return self._connection.send(message)
 
-    def _wait(self, request: Request) -> Message:
+    def _wait(self, request: Request, *, quiet: bool = False) -> Message:
         with self._lock:
             try:
                 while self._unconfirmed and self._unconfirmed[0].number < request.number:
@@ -222,7 +282,7 @@ class Client:
                 if error.code != "unreachable":
                     self._open.pop(request.number, None)
                 raise
-        if warning := reply.get("warning", str, None):
+        if (warning := reply.get("warning", str, None)) and not quiet:
             warnings.warn(warning, stacklevel=2)
         return reply
 

@@ -18,6 +18,7 @@ from keras_extgrad.protocol.hook import Participant
 from keras_extgrad.split.client.client import Answer, Client
 from keras_extgrad.split.client.connection import Endpoint
 from keras_extgrad.split.client.options import Options
+from keras_extgrad.split.client.tally import Tally
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.limits import Limits
 from keras_extgrad.split.position import Position
@@ -61,6 +62,10 @@ class Link:
             tls=tls if isinstance(tls, bool) else os.fspath(tls),
         )
         self._insecure, self._client = insecure, None
+
+    @property
+    def is_connected(self) -> bool:
+        return self._client is not None
 
     @property
     def client(self) -> Client:
@@ -150,6 +155,9 @@ class Linked(Participant):
     def resume(self, *, force: bool = False) -> None:
         """Has the server load the half that belongs to this client's. `fit` does so itself.
 
+        The server keeps the state that it leaves, and a warning says how to get back to it. It
+        refuses while another copy of this client is in `fit`.
+
         Args:
             force: Whether to go on with the server's weights as they are, instead.
         """
@@ -171,16 +179,27 @@ class Linked(Participant):
             )
         ctx.log("bytes_sent", totals["traffic"][0])
         ctx.log("bytes_received", totals["traffic"][1])
-        link, trains = self._link, self.trainable
+        link, trains, (place, count) = self._link, self.trainable, ctx.accumulation
+        names = self._metric_names()
 
-        def commit(state: np.ndarray, tickets: np.ndarray, weights: np.ndarray, ready: Any) -> bool:
+        def commit(state: np.ndarray, tickets: Any, weights: Any, ready: Any, place: Any) -> Any:
             ready, real = bool(ready) and trains, tickets[:, 0] > 0
-            chosen = link.position(state), tickets[real, 0].tolist(), weights[real].tolist()
-            history = int(tickets[:, 1].max())
-            return link.client.commit(*chosen, ready=ready, history=history) or not ready
+            tally = self._tally("step")
+            applied = link.client.commit(
+                link.position(state),
+                tickets[real, 0].tolist(),
+                weights[real].tolist(),
+                ready=ready,
+                history=int(tickets[:, 1].max()),
+                accumulation=(int(place), count) if trains else (0, 1),
+                tally=tally,
+            )
+            return applied or not ready, in_order(tally.values if tally else {}, names)
 
-        arguments = self._state(), totals["tickets"], totals["weights"], ready
-        agreed = host.call(commit, arguments, keras.KerasTensor((), "bool"))
+        arguments = self._state(), totals["tickets"], totals["weights"], ready, place
+        like = keras.KerasTensor((), "bool"), keras.KerasTensor((len(names),), "float32")
+        agreed, metrics = host.call(commit, arguments, like)
+        self._log_metrics(metrics, 1, ctx)
         if link.party is not None:
             return agreed
         # It always holds, and makes the optimizer wait for a commit that may raise.
@@ -205,6 +224,24 @@ class Linked(Participant):
         if key in values and values[key].shape == (3,):  # It was saved without a history.
             values[key] = np.pad(values[key], (0, 1))
         super().load_own_variables(values)  # type: ignore[misc]
+
+    def _metric_names(self) -> list[str]:
+        """Those of the server's metrics that this client reports."""
+        return []
+
+    def _log_metrics(self, values: Any, weight: Any, ctx: Context) -> None:
+        """Reports them."""
+
+    def _tally(self, op: str) -> Tally | None:
+        return self._link.client.tallies[op] if self._metric_names() else None
+
+    def _on_reset_metrics(self) -> None:
+        if self._link.is_connected:
+            self._link.client.tallies.clear()
+
+    def _on_fit_exit(self) -> None:
+        if self._link.is_connected:
+            self._link.client.end_fit()
 
     def _state(self) -> Any:
         return ops.convert_to_tensor(self._position.value)
@@ -234,6 +271,10 @@ def from_config(construct: Any, config: dict[str, Any]) -> Any:
     return linked
 
 
+def in_order(metrics: dict[str, float], names: list[str]) -> np.ndarray:
+    return np.array([metrics.get(name, np.nan) for name in names], "float32")
+
+
 def is_overflow(error: SplitError, skips_overflow: bool) -> bool:
     """Whether a refusal only means that loss scaling has to skip this step."""
     return skips_overflow and error.code == "not_finite"
@@ -248,6 +289,7 @@ class _Epochs(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if not self._started:  # Not in `on_train_begin`, where a backup is yet to be restored.
+            self._linked._link.client.is_fitting = True
             self._linked.resume()
             self._started = True
         self._linked._link.client.wait_for_commits = False
@@ -268,8 +310,10 @@ class _FollowRestore(keras.callbacks.Callback):
         self._linked = linked
 
     def on_train_end(self, logs: Any = None) -> None:
-        try:
-            self._linked.resume()
+        client = self._linked._link.client
+        client.is_fitting = False
+        try:  # The user has asked for the best weights, and the client's last ones are gone.
+            client.resume(self._linked._position_now(), quiet=True)
         except SplitError as error:
             if error.code != "steps":
                 raise

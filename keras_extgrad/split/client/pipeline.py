@@ -59,43 +59,49 @@ def fit_pipelined(
     )
     model.stop_training = False
     logs: dict[str, Any] = {}
-    listeners.on_train_begin()
-    for epoch in range(private.take_initial_epoch(model), epochs):
-        model.reset_metrics()
-        data.on_epoch_begin()
-        listeners.on_epoch_begin(epoch)
-        batches = itertools.islice(data.get_numpy_iterator(), steps_per_epoch)
-        for step, (run, sent) in enumerate(_ahead(_start(model, remote, batches), depth)):
-            listeners.on_train_batch_begin(step)
-            with remote._answering(sent):
-                model.apply_gradients(run.backward())
-            logs = model.get_metrics_result()
-            listeners.on_train_batch_end(step, logs)
+    try:
+        listeners.on_train_begin()
+        for epoch in range(private.take_initial_epoch(model), epochs):
+            model.reset_metrics()
+            data.on_epoch_begin()
+            listeners.on_epoch_begin(epoch)
+            batches = itertools.islice(data.get_numpy_iterator(), steps_per_epoch)
+            for step, (run, sent) in enumerate(_ahead(_start(model, remote, batches), depth)):
+                listeners.on_train_batch_begin(step)
+                with remote._answering(sent):
+                    model.apply_gradients(run.backward())
+                logs = model.get_metrics_result()
+                listeners.on_train_batch_end(step, logs)
+                if model.stop_training:
+                    break
+            data.on_epoch_end()
+            if validation_data is not None:
+                held_out = keras.utils.unpack_x_y_sample_weight(validation_data)
+                scores = model.evaluate(
+                    *held_out[:2], batch_size, 0, sample_weight=held_out[2], return_dict=True
+                )
+                logs = {**logs, **{f"val_{name}": value for name, value in scores.items()}}
+            listeners.on_epoch_end(epoch, logs)
             if model.stop_training:
                 break
-        data.on_epoch_end()
-        if validation_data is not None:
-            held_out = keras.utils.unpack_x_y_sample_weight(validation_data)
-            scores = model.evaluate(
-                *held_out[:2], batch_size, 0, sample_weight=held_out[2], return_dict=True
-            )
-            logs = {**logs, **{f"val_{name}": value for name, value in scores.items()}}
-        listeners.on_epoch_end(epoch, logs)
-        if model.stop_training:
-            break
-    if getattr(model.optimizer, "built", False):
-        model.optimizer.finalize_variable_values(model.trainable_weights)
-    listeners.on_train_end(logs)
+        if getattr(model.optimizer, "built", False):
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+        listeners.on_train_end(logs)
+    finally:
+        for part in model._host_users():
+            part._on_fit_exit()
     return model.history
 
 
 def _start(model: ExtGradModel, remote: Remote, batches: Iterable[Any]) -> Iterator[Any]:
     """Runs each batch's forward pass, and sends its activations."""
+    sent = None
     for batch in batches:
         data = keras.utils.unpack_x_y_sample_weight(batch)
         run = model.record(*data, snapshot=True)
         mask = keras.tree.map_structure(private.get_mask, run.output)
-        yield run, remote._send_ahead(run.output, mask, *data)
+        sent = remote._send_ahead(run.output, mask, data, sent)
+        yield run, sent
 
 
 def _ahead(items: Iterable[Any], count: int) -> Iterator[Any]:

@@ -13,6 +13,7 @@ from keras import ops
 from keras_extgrad import host
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
+from keras_extgrad.protocol.ledger import Latest
 from keras_extgrad.split.client import link as links
 from keras_extgrad.split.client.client import Answer, Rows, check_gradients
 from keras_extgrad.split.client.connection import Request
@@ -20,6 +21,8 @@ from keras_extgrad.split.client.options import Options
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.limits import Limits
 from keras_extgrad.values import structure
+
+_SCALAR = keras.KerasTensor((), "float32")
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -96,29 +99,29 @@ class Remote(links.Linked, GradientHook):
         return self._predict(activation, ctx) if ctx.name in self.spec.output_sites else None
 
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
-        names, training, skips_overflow = self._metric_names(), ctx.training, ctx.skips_overflow
+        training, skips_overflow = ctx.training, ctx.skips_overflow
+        whole_batch = getattr(ctx, "whole_batch", True)
 
-        def step(activations: list, extras: dict, batch_size: Any, state: np.ndarray) -> Any:
-            rows = Rows(activations, extras, len(activations[0]) / float(batch_size), training)
+        def step(activations: list, extras: dict, size: Any, state: np.ndarray, call: Any) -> Any:
+            rows = Rows(activations, extras, len(activations[0]) / float(size), training)
+            if rows.share < 1:
+                rows.fields = {"whole_batch": whole_batch, "call": int(call or 0)}
             try:
-                answer = self._link.client.finish_step(self._request(state, rows))
+                request = self._request(state, rows)
+                answer = self._link.client.finish_step(request, self._tally("step"))
             except SplitError as error:
                 if not links.is_overflow(error, skips_overflow):
                     raise
                 nan = [np.full(activation.shape, np.nan) for activation in activations]
-                answer = Answer(nan, math.nan, dict.fromkeys(names, math.nan), 0, (0, 0))
-            return (
-                check_gradients(answer, [activation.shape for activation in activations]),
-                _scores(answer, names),
-                links.ticket_of(answer),
-                answer.traffic,
-            )
+                answer = Answer(nan, math.nan, {}, 0, (0, 0))
+            gradients = check_gradients(answer, [activation.shape for activation in activations])
+            return gradients, answer.loss, links.ticket_of(answer), answer.traffic
 
-        arriving = _leaves(grad)
-        like = arriving, _vector(1 + len(names)), links.TICKET, links.TRAFFIC
-        arguments = _leaves(ctx.output), _extras(ctx), ctx.batch_size, self._state()
-        gradients, scores, ticket, traffic = host.call(step, arguments, like)
-        self._report(scores, names, gradients[0], ctx)
+        extras = _extras(ctx) | (_of_whole_batch(ctx) if whole_batch else {})
+        like = _leaves(grad), _SCALAR, links.TICKET, links.TRAFFIC
+        arguments = _leaves(ctx.output), extras, ctx.batch_size, self._state(), ctx.call_index
+        gradients, loss, ticket, traffic = host.call(step, arguments, like)
+        ctx.report_loss(loss)
         self._note_step(ticket, traffic, ctx)
         ctx.check_finite(gradients, "The server's gradient")
         remote = ctx.pull_back(keras.tree.pack_sequence_as(grad, gradients))
@@ -137,14 +140,21 @@ class Remote(links.Linked, GradientHook):
 
     def _evaluate(self, activation: Any, ctx: Context) -> None:
         names = self._metric_names()
+        is_whole = ctx._phase.part.is_whole
 
-        def evaluate(activations: list, extras: dict, state: np.ndarray) -> Any:
-            rows, position = Rows(activations, extras), self._link.position(state)
-            return _scores(self._link.client.evaluate(rows, position), names)
+        def evaluate(activations: list, extras: dict, size: Any, state: np.ndarray) -> Any:
+            rows = Rows(activations, extras, 1.0 if is_whole else len(activations[0]) / float(size))
+            position, tally = self._link.position(state), self._tally("evaluate")
+            answer = self._link.client.evaluate(rows, position, tally)
+            if not answer.metrics:  # Only the last of the replicas has those of the whole batch.
+                return answer.loss, np.zeros(len(names)), 0.0
+            return answer.loss, links.in_order(answer.metrics, names), 1.0
 
-        leaves = _leaves(activation)
-        scores = host.call(evaluate, (leaves, _extras(ctx), self._state()), _vector(1 + len(names)))
-        self._report(scores, names, leaves[0], ctx)
+        arguments = _leaves(activation), _extras(ctx), ctx.batch_size, self._state()
+        like = _SCALAR, keras.KerasTensor((len(names),), "float32"), _SCALAR
+        loss, metrics, weight = host.call(evaluate, arguments, like)
+        ctx.report_loss(loss)
+        self._log_metrics(metrics, weight, ctx)
 
     def _predict(self, activation: Any, ctx: Context) -> Any:
         def predict(activations: list, extras: dict, state: np.ndarray) -> np.ndarray:
@@ -178,15 +188,29 @@ class Remote(links.Linked, GradientHook):
     def _metric_names(self) -> list[str]:
         return self._link.client.hello().get_list("metrics", str)
 
-    def _report(self, scores: Any, names: list[str], rows: Any, ctx: Context) -> None:
-        ctx.report_loss(scores[0])
-        prefix = bool(self.at) or self.name != "remote"
-        for index, name in enumerate(names, 1):
-            ctx.log(name, scores[index], weight=ops.shape(rows)[0], prefix=prefix)
+    def _log_metrics(self, values: Any, weight: Any, ctx: Context) -> None:
+        if names := self._metric_names():
+            prefix = bool(self.at) or self.name != "remote"
+            ctx.log(Latest(names), values, weight=weight, prefix=prefix)
+
+    def _on_class_weight(self, y: Any) -> None:
+        if self._link.client.hello().get("has_labels", bool, False):
+            raise ValueError(
+                f"`class_weight` needs each row's label, but the labels of '{self.name}' live on "
+                "the server, and `y` has only row numbers. Give the weights to the server's loss, "
+                "as in `torch.nn.CrossEntropyLoss(weight=...)`."
+            )
+        if isinstance(y, Mapping):
+            raise ValueError(
+                f"`class_weight` needs `y` to be the labels, but that of '{self.name}' is a dict "
+                f"with the keys {list(y)}. Where the labels are, pass each row's weight as "
+                "`sample_weight`, or give the weights to the server's loss."
+            )
 
     def _request(self, state: np.ndarray, rows: Rows) -> Request:
         if self._sent_ahead is None:
-            return self._link.client.start_step(self._link.position(state), rows)
+            position = self._link.position(state)
+            return self._link.client.start_step(position, rows, self._tally("step"))
         request, sent = self._sent_ahead
         for before, now in zip(sent, rows.activations, strict=True):
             if (
@@ -200,12 +224,16 @@ class Remote(links.Linked, GradientHook):
                 )
         return request
 
-    def _send_ahead(self, output: Any, mask: Any, x: Any, y: Any, sample_weight: Any) -> Any:
-        """Starts the step of a forward pass whose backward pass will run inside `_answering`."""
+    def _send_ahead(self, output: Any, mask: Any, data: tuple[Any, Any, Any], last: Any) -> Any:
+        """Starts the step of a forward pass whose backward pass will run inside `_answering`.
+
+        `last` is what this returned for the batch before, or None.
+        """
         activations = [ops.convert_to_numpy(leaf) for leaf in _leaves(output)]
-        extras = keras.tree.map_structure(ops.convert_to_numpy, _gather(x, y, sample_weight, mask))
-        rows = Rows(activations, extras)
-        return self._link.client.start_step(self._position_now(), rows), activations
+        extras = keras.tree.map_structure(ops.convert_to_numpy, _gather(*data, mask))
+        rows = Rows(activations, extras, fields={"after": last and last[0].number})
+        request = self._link.client.start_step(self._position_now(), rows, self._tally("step"))
+        return request, activations
 
     @contextlib.contextmanager
     def _answering(self, sent: Any) -> Iterator[None]:
@@ -248,6 +276,15 @@ def _extras(ctx: Context) -> dict[str, Any]:
     return _gather(ctx.x, ctx.y, ctx.sample_weight, ctx.mask)
 
 
+def _of_whole_batch(ctx: Context) -> dict[str, Any]:
+    """A micro-batch's whole batch's classes, which tell what a mean loss is to be divided by."""
+    part = ctx._phase.part
+    if part.all_y is None or part.replicas > 1:
+        return {}
+    found = _gather(None, part.all_y, None, None).items()
+    return {f"all_{name}": v for name, v in found if keras.backend.is_int_dtype(v.dtype)}
+
+
 def _gather(x: Any, y: Any, sample_weight: Any, mask: Any) -> dict[str, Any]:
     """What travels with the activations. Of `x`, that is the row ids and nothing else."""
     extras = dict(y) if isinstance(y, Mapping) else {"labels": y}
@@ -262,11 +299,3 @@ def _gather(x: Any, y: Any, sample_weight: Any, mask: Any) -> dict[str, Any]:
             + (f", and not {unknown}." if unknown else ".")
         )
     return {name: value for name, value in extras.items() if value is not None}
-
-
-def _scores(answer: Answer, names: list[str]) -> list[float]:
-    return [answer.loss, *(answer.metrics.get(name, math.nan) for name in names)]
-
-
-def _vector(length: int) -> keras.KerasTensor:
-    return keras.KerasTensor((length,), "float32")

@@ -36,6 +36,10 @@ def read(requests: list[Message], own_labels: np.ndarray | None, *, scored: bool
         batch.mask = batch.mask.astype(bool, copy=False)
     if scored:
         batch.labels = _labels(requests, own_labels)
+        batch.is_part = batch.share < 1 and requests[0].get("whole_batch", bool, True)
+        telling = "all_labels" if own_labels is None else "all_rows"
+        if batch.is_part and any(telling in request.tensors for request in requests):
+            batch.all_labels = _labels(requests, own_labels, "all_")
     count = len(batch.activations[0])
     for name in ("labels", "sample_weight", "mask"):
         if (array := getattr(batch, name)) is not None:
@@ -121,8 +125,8 @@ def _agreed(requests: list[Message], name: str) -> np.ndarray | None:
     return sent[0] if sent else None
 
 
-def _labels(requests: list[Message], own: np.ndarray | None) -> np.ndarray:
-    sent, rows = _agreed(requests, "labels"), requests[0].tensors.get("rows")
+def _labels(requests: list[Message], own: np.ndarray | None, prefix: str = "") -> np.ndarray:
+    sent, rows = _agreed(requests, f"{prefix}labels"), requests[0].tensors.get(f"{prefix}rows")
     if own is None:
         if sent is None:
             raise _refusal(

@@ -13,13 +13,32 @@ import safetensors.numpy
 FORMAT = 1
 
 
+class Pins:
+    """The checkpoints that stay for the last `most` labels, listed in the file `index`."""
+
+    def __init__(self, index: Path, most: int) -> None:
+        self._index, self._most = index, most
+        self._names = json.loads(index.read_text()) if index.exists() else {}  # The oldest first.
+
+    def __contains__(self, path: Path) -> bool:
+        return path.name in self._names.values()
+
+    def add(self, path: Path, label: str) -> None:
+        """Keeps a checkpoint in place of the one that the label had before."""
+        others = [pin for pin in self._names.items() if pin[0] != label]
+        names = dict([*others, (label, path.name)][-self._most :])
+        _write_whole(self._index, json.dumps(names, indent=1).encode())
+        self._names = names
+
+
 class Checkpoints:
     """A folder of numbered checkpoints.
 
     Args:
         folder: The folder.
         keep: How many of the newest stay.
-        keep_saved: How many more stay for the files that clients have saved last.
+        keep_saved: How many more stay for the files that clients have saved last, and how many
+            for the states that the server has left for another checkpoint.
         is_temporary: Whether no one has asked for the folder.
     """
 
@@ -27,11 +46,10 @@ class Checkpoints:
         self, folder: str | os.PathLike, keep: int, keep_saved: int, *, is_temporary: bool = False
     ) -> None:
         self.folder, self.is_temporary = Path(folder), is_temporary
-        self._keep, self._keep_saved = keep, keep_saved
+        self._keep = keep
         self.folder.mkdir(parents=True, exist_ok=True)
-        # For each file of a client, the oldest first, the name of its checkpoint.
-        self._index = self.folder / "saved.json"
-        self._pins = json.loads(self._index.read_text()) if self._index.exists() else {}
+        self.saved = Pins(self.folder / "saved.json", keep_saved)
+        self.left = Pins(self.folder / "left.json", keep_saved)
 
     def __iter__(self) -> Iterator[Path]:
         return iter(newest_first(self.folder))
@@ -55,17 +73,15 @@ class Checkpoints:
             "state": json.dumps(tree),
         }
         _write_whole(path, safetensors.numpy.save(tensors, metadata))
-        for stale in list(self)[self._keep :]:
-            if stale.name not in self._pins.values():
-                stale.unlink()
         return path
 
-    def pin(self, path: Path, label: str) -> None:
-        """Keeps a checkpoint for a client's file, in place of the one that the file had before."""
-        others = [pin for pin in self._pins.items() if pin[0] != label]
-        pins = dict([*others, (label, path.name)][-self._keep_saved :])
-        _write_whole(self._index, json.dumps(pins, indent=1).encode())
-        self._pins = pins
+    def is_pinned(self, path: Path) -> bool:
+        return path in self.saved or path in self.left
+
+    def prune(self) -> None:
+        for stale in list(self)[self._keep :]:
+            if not self.is_pinned(stale):
+                stale.unlink()
 
 
 def newest_first(folder: Path) -> list[Path]:

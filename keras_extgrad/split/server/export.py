@@ -17,7 +17,7 @@ def export(model: Any, folder: Path, out: Path, step: int | None = None) -> int:
             f"{folder} has no checkpoint{f' of step {step}' if steps else ''}. "
             + (others if steps else "Name the server's `--checkpoint-dir`.")
         )
-    top = as_top(model, None, None, {}, None)
+    top = as_top(model, None, None, {}, (), None)
     counts.load(top, path)
     top.export(out)
     return steps[path]

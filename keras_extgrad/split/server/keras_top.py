@@ -1,7 +1,7 @@
 """A Keras model as the server's half."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +9,21 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend, derivatives, private
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.model import ExtGradModel
 from keras_extgrad.model.run import Run
+from keras_extgrad.protocol.hook import Participant, overrides
 from keras_extgrad.split.errors import SplitError
-from keras_extgrad.split.server.top import Batch, Result, accuracy, check_classes
+from keras_extgrad.split.server import parts, randomness
+from keras_extgrad.split.server.accumulation import Accumulator, Turn
+from keras_extgrad.split.server.tallies import Score, keras_score
+from keras_extgrad.split.server.top import Batch, Result, check_classes
 from keras_extgrad.values import structure
 from keras_extgrad.values.types import Tensors
 
 
-@dataclass
+@dataclasses.dataclass
 class _Update:
     gradients: Gradients
     statistics: Tensors
@@ -55,8 +59,15 @@ class _Served(ExtGradModel):
 class KerasTop:
     """Implements `Top` on any backend. Moving statistics wait, with the gradients, for `apply`."""
 
+    tolerance = 1e-4
+
     def __init__(
-        self, top: keras.Model, loss: Any, optimizer: Any, metrics: Mapping[str, Any]
+        self,
+        top: keras.Model,
+        loss: Any,
+        optimizer: Any,
+        metrics: Mapping[str, Any],
+        weighted: Collection[str],
     ) -> None:
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
             raise ValueError(
@@ -67,30 +78,65 @@ class KerasTop:
         self._loss = None if loss is None else keras.losses.get(loss)
         self._model.compile(optimizer=optimizer, loss=self._loss, auto_scale_loss=False)
         self._metrics = {name: _metric(metric) for name, metric in metrics.items()}
+        cut = 0.0 if getattr(self._loss, "from_logits", False) else 0.5
+        self._accuracies = {
+            "binary": keras.metrics.MeanMetricWrapper(keras.metrics.binary_accuracy, threshold=cut),
+            "one_hot": keras.metrics.CategoricalAccuracy(),
+            "sparse": keras.metrics.SparseCategoricalAccuracy(),
+        }
+        self._weighted, self._accumulator = weighted, Accumulator()
         self._classes: dict[Any, int] = {}
         self._shapes: list[tuple[int, ...]] | None = None
         self.metric_names, self.has_loss = list(metrics), loss is not None
+        self.generators: dict[str, randomness.Generator] = {}
+        if keras.backend.backend() == "torch":  # There, a `Dropout` without a seed has no state.
+            self.generators = randomness.of_torch([ops.zeros(()).device])
+
+    @property
+    def accumulates(self) -> bool:
+        """Only gradients can be held back, and not what else a layer does in a step."""
+        layers = private.sublayers(self._top, recursive=True)
+        return self._accumulates_itself or not (
+            any(isinstance(one, Participant) and overrides(one, "on_update") for one in layers)
+            or any(weight.overwrite_with_gradient for weight in self._top.trainable_weights)
+        )
+
+    @property
+    def _accumulates_itself(self) -> bool:
+        return not self.trains or bool(self._model.optimizer.gradient_accumulation_steps)
 
     def infer(self, batch: Batch) -> Result:
         x = self._inputs(batch)
         output = self._model(x, training=False)
         if batch.labels is None:
             return Result(_array(output))
-        y, weights = (a if a is None else _tensor(a) for a in (batch.labels, batch.sample_weight))
+        y, weights = self._targets(batch)
         loss = self._model.compute_loss(x, y, output, weights, training=False)
         return Result(_array(output), float(_array(loss)), self._score(output, batch))
 
     def differentiate(self, batch: Batch) -> Result:
-        weights = batch.sample_weight
-        if getattr(self._loss, "reduction", None) == "sum":  # Undoes the scaling by `share` below.
-            weights = (
-                np.ones(len(batch.activations[0])) if weights is None else weights
-            ) / batch.share
-        run, statistics = self._record(batch, batch.labels, weights)
+        run, statistics = self._record(batch, *self._targets(batch))
         gradients = run.backward()
         result = _result(gradients, batch.share, statistics)
-        result.loss, result.metrics = float(_array(gradients.loss)), self._score(run.output, batch)
+        result.loss, result.scores = float(_array(gradients.loss)), self._score(run.output, batch)
+        if batch.is_part:
+            mask = private.get_mask(run.output)
+            output, mask = _array(run.output), None if mask is None else _array(mask)
+            result.part = dataclasses.replace(batch, activations=[output], mask=mask)
         return result
+
+    def loss_gradient(self, part: Batch) -> np.ndarray:
+        if self._model._borrows_loss:
+            raise parts.refusal("its model has a `compute_loss` of its own")
+        loss, (y, weights) = self._loss, self._targets(part)
+        loss = loss if isinstance(loss, keras.Loss) else private.LossFunctionWrapper(loss)
+
+        def share_of_loss(output: Any) -> Any:
+            if part.mask is not None:
+                private.set_mask(output, ops.convert_to_tensor(part.mask))
+            return loss(y, output, weights) * part.share
+
+        return _array(derivatives.grad(share_of_loss)(_tensor(part.activations[0])))
 
     def forward(self, batch: Batch) -> tuple[np.ndarray, Callable[[np.ndarray], Result]]:
         if batch.seed is not None:
@@ -105,12 +151,17 @@ class KerasTop:
 
         return _array(run.output), backward
 
-    def apply(self, updates: list[_Update], weights: list[float]) -> None:
+    def apply(self, updates: list[_Update], weights: list[float], turn: Turn) -> None:
         if not self.trains:
             return
         pairs = zip(updates, weights, strict=True)
         terms = [u.gradients if weight == 1 else u.gradients * weight for u, weight in pairs]
-        self._model.apply_gradients(sum(terms[1:], terms[0]))
+        total = sum(terms[1:], terms[0])
+        if turn.batches == 1 or self._accumulates_itself:
+            self._accumulator.sums.pop(turn.client, None)
+            self._model.apply_gradients(total)
+        else:
+            self._accumulate(total, turn)
         columns = zip(*(update.statistics for update in updates), strict=True)
         for variable, values in zip(self._statistics(), columns, strict=True):
             is_mean = len(values) > 1 and "float" in variable.dtype
@@ -126,12 +177,14 @@ class KerasTop:
             "shapes": self._shapes,
             "variables": [_array(variable) for variable in self._top.variables],
             "optimizer": [_array(slot) for slot in slots],
+            "accumulated": _map_sums(_array, self._accumulator.sums),
         }
 
     def load(self, state: Any) -> None:
         if state["shapes"] is not None:
             self._inputs(Batch([np.zeros(shape, "float32") for shape in state["shapes"]]))
         _assign(self._top.variables, state["variables"])
+        self._accumulator.sums = _map_sums(ops.convert_to_tensor, state.get("accumulated", {}))
         if self.trains and state["optimizer"]:
             if not self._model.optimizer.built:
                 self._model.optimizer.build(self._model.trainable_variables)
@@ -143,6 +196,20 @@ class KerasTop:
 
     def export(self, path: Path) -> None:
         (self._top.save_weights if path.name.endswith(".weights.h5") else self._top.save)(path)
+
+    def _accumulate(self, total: Gradients, turn: Turn) -> None:
+        dense = [*map(backend.values.dense, total.weights or ())]
+        found = {index: gradient for index, gradient in enumerate(dense) if gradient is not None}
+        if (means := self._accumulator.add(turn, found)) is not None:
+            self._model.apply_gradients(total.replace(weights=[*map(means.get, range(len(dense)))]))
+
+    def _targets(self, batch: Batch) -> tuple[Any, Any]:
+        """The labels and their weights, which undo the scaling of a summed loss by `share`."""
+        assert batch.labels is not None
+        weights = batch.sample_weight
+        if batch.share < 1 and getattr(self._loss, "reduction", "mean") in ("sum", "none", None):
+            weights = np.asarray((1.0 if weights is None else weights) / batch.share)
+        return _tensor(batch.labels), None if weights is None else _tensor(weights)
 
     def _inputs(self, batch: Batch) -> dict[str, Any]:
         x: dict[str, Any] = {"activations": [_tensor(array) for array in batch.activations]}
@@ -188,19 +255,23 @@ class KerasTop:
         weights = set(map(id, self._top.weights))
         return [v for v in self._top.variables if id(v) not in weights and v.shape == (2,)]
 
-    def _score(self, output: Any, batch: Batch) -> dict[str, float]:
+    def _score(self, output: Any, batch: Batch) -> dict[str, Score]:
         assert batch.labels is not None
+        output = output if len(output.shape) > 1 else output[:, None]
         scores = {}
         for name, metric in self._metrics.items():
             if metric is None:
-                threshold = 0.0 if getattr(self._loss, "from_logits", False) else 0.5
-                mask = batch.mask if len(output.shape) > 2 else None
-                value = accuracy(_array(output), batch.labels, mask, axis=-1, threshold=threshold)
-            else:
-                metric.reset_state()
-                value = float(_array(metric(_tensor(batch.labels), output)).mean())
-            scores[name] = value
+                metric = self._accuracy(output, batch.labels)
+            weights = batch.sample_weight if name in self._weighted else None
+            weights = None if weights is None else _tensor(weights)
+            scores[name] = keras_score(metric, _tensor(batch.labels), output, weights)
         return scores
+
+    def _accuracy(self, output: Any, labels: np.ndarray) -> keras.Metric:
+        """The one that `compile` would choose for these shapes."""
+        if output.shape[-1] == 1:
+            return self._accuracies["binary"]
+        return self._accuracies["one_hot" if labels.shape == tuple(output.shape) else "sparse"]
 
 
 def _metric(metric: Any) -> keras.Metric | None:
@@ -222,6 +293,10 @@ def _result(gradients: Gradients, share: float, statistics: Tensors) -> Result:
     below = [_array(gradient) for gradient in gradients.inputs["activations"]]
     gradients.inputs = gradients.output = None
     return Result(gradients=below, update=_Update(gradients, statistics))
+
+
+def _map_sums(convert: Callable[[Any], Any], sums: dict[str, dict]) -> dict[str, dict]:
+    return {client: {k: convert(v) for k, v in own.items()} for client, own in sums.items()}
 
 
 def _values(variables: list[keras.Variable]) -> Tensors:

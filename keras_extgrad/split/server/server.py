@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,13 @@ from numpy.typing import ArrayLike
 from keras_extgrad.split.limits import Limits
 from keras_extgrad.split.privacy import check_defense
 from keras_extgrad.split.security import Token, require_protection
+from keras_extgrad.split.server import randomness
 from keras_extgrad.split.server.checkpoints import Checkpoints
 from keras_extgrad.split.server.counts import Counts
 from keras_extgrad.split.server.listener import Listener
 from keras_extgrad.split.server.progress import Progress
 from keras_extgrad.split.server.service import Service
+from keras_extgrad.split.server.tallies import Tallies
 from keras_extgrad.split.server.top import Top
 
 logger = logging.getLogger("keras_extgrad.split")
@@ -43,8 +45,10 @@ class Server:
         loss: For PyTorch, a function of `(output, labels)`; for Keras, a loss or its name. The
             middle of a U needs none.
         optimizer: An optimizer of `top`'s framework. Without one the server is frozen.
-        metrics: A list, or a dict by name, of `"accuracy"`, functions of `(output, labels)` for
-            PyTorch, and Keras metrics for Keras. Each is computed batch by batch.
+        metrics: A list, or a dict by name, of `"accuracy"`, Keras metrics, and functions whose
+            mean is taken: of `(output, labels)` for PyTorch, and as in `compile` for Keras. Each
+            client gets them over all its batches of an epoch.
+        weighted_metrics: More of them, which take the sample weights, as in `compile`.
         scheduler: A PyTorch learning-rate scheduler, stepped after each step.
         labels: Labels that stay here. Clients then pass `y={"rows": row_numbers}`.
         parties: The names of the clients of a vertical split, in the order in which their
@@ -67,7 +71,8 @@ class Server:
         checkpoint_every: Also writes one every so many steps.
         keep_checkpoints: How many of the newest stay.
         keep_saved: For how many of the files that clients have saved last a checkpoint stays too.
-            A file that is saved again counts once.
+            A file that is saved again counts once. As many stay of the states that the server has
+            left to go back to a client's half.
         limits: What the server accepts.
         log_every: The steps between two lines of progress.
     """
@@ -79,6 +84,7 @@ class Server:
         loss: Any = None,
         optimizer: Any = None,
         metrics: Sequence[Any] | Mapping[str, Any] = (),
+        weighted_metrics: Sequence[Any] | Mapping[str, Any] = (),
         scheduler: Any = None,
         labels: ArrayLike | None = None,
         parties: Sequence[str] = (),
@@ -109,6 +115,9 @@ class Server:
         )
         if not 0 <= port < 2**16:
             raise ValueError(f"`port` must lie in 0 to 65535, got {port}.")
+        plain, weighted = _by_name(metrics), _by_name(weighted_metrics)
+        weighted = {f"weighted_{k}" if k in plain else k: v for k, v in weighted.items()}
+        metrics = plain | weighted
         if loss is None and (metrics or labels is not None or defense or measure_leaks or parties):
             raise ValueError(
                 "`metrics`, `labels`, `parties`, `defense` and `measure_leaks` are for a server "
@@ -118,10 +127,14 @@ class Server:
         self._token, self._insecure = None if token is None else Token(token), insecure
         self._tls = _read_tls(certificate, private_key)
         self._limits = limits or Limits()
-        self._top = as_top(top, loss, optimizer, _by_name(metrics), scheduler)
+        self._top = as_top(top, loss, optimizer, metrics, set(weighted), scheduler)
         self._keep = keep_checkpoints, keep_saved
         checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, *self._keep)
-        self._counts = Counts(self._top, checkpoints, checkpoint_every)
+        noise, generators = np.random.default_rng(seed), dict(self._top.generators)
+        if seed is not None:  # Noise without a seed is never to repeat, or to be read from a file.
+            generators["noise"] = randomness.of_numpy(noise)
+        drawn, tallies = randomness.Randomness(generators), Tallies(self._limits.clients)
+        self._counts = Counts(self._top, checkpoints, checkpoint_every, drawn, tallies)
         self._progress = Progress(log_every, measure_leaks)
         self._service = Service(
             self._top,
@@ -130,7 +143,7 @@ class Server:
             limits=self._limits,
             labels=None if labels is None else np.asarray(labels),
             parties=tuple(parties),
-            noise=np.random.default_rng(seed) if defense else None,
+            noise=noise if defense else None,
         )
         self._listener: Listener | None = None
         self._scratch: tempfile.TemporaryDirectory | None = None
@@ -203,7 +216,7 @@ class Server:
     def checkpoint(self) -> Path | None:
         """Writes a checkpoint now and returns its path, or None if there is no folder for it."""
         with self._service.lock:
-            return self._counts.save()
+            return self._counts.save(exact=True)
 
     def __enter__(self) -> "Server":
         return self.start()
@@ -212,7 +225,14 @@ class Server:
         self.stop()
 
 
-def as_top(top: Any, loss: Any, optimizer: Any, metrics: dict[str, Any], scheduler: Any) -> Top:
+def as_top(
+    top: Any,
+    loss: Any,
+    optimizer: Any,
+    metrics: Mapping[str, Any],
+    weighted: Collection[str],
+    scheduler: Any,
+) -> Top:
     # A model's framework is loaded already, and the other one should stay out of the process.
     keras, torch = sys.modules.get("keras"), sys.modules.get("torch")
     if keras is not None and isinstance(top, keras.Model):
@@ -220,11 +240,11 @@ def as_top(top: Any, loss: Any, optimizer: Any, metrics: dict[str, Any], schedul
             raise ValueError("`scheduler` is for PyTorch. Give a Keras optimizer a schedule.")
         from keras_extgrad.split.server.keras_top import KerasTop
 
-        return KerasTop(top, loss, optimizer, metrics)
+        return KerasTop(top, loss, optimizer, metrics, weighted)
     if torch is not None and isinstance(top, torch.nn.Module):
         from keras_extgrad.split.server.torch_top import TorchTop
 
-        return TorchTop(top, loss, optimizer, metrics, scheduler)
+        return TorchTop(top, loss, optimizer, metrics, weighted, scheduler)
     raise TypeError(f"`top` must be a torch.nn.Module or a keras.Model, got {type(top)}.")
 
 

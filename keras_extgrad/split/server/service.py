@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from typing import TypeVar
 
@@ -14,11 +15,14 @@ from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.limits import Limits
 from keras_extgrad.split.position import Position
 from keras_extgrad.split.privacy import max_norm_noise
-from keras_extgrad.split.server import batches
+from keras_extgrad.split.server import batches, parts
+from keras_extgrad.split.server.accumulation import Turn
 from keras_extgrad.split.server.counts import Counts
+from keras_extgrad.split.server.fits import Fits
 from keras_extgrad.split.server.progress import Progress
 from keras_extgrad.split.server.rendezvous import Rendezvous
 from keras_extgrad.split.server.sessions import OpenStep, Session
+from keras_extgrad.split.server.tallies import Pass, Tally
 from keras_extgrad.split.server.top import Batch, Result, Top
 from keras_extgrad.split.wire import Message, malformed
 
@@ -53,6 +57,20 @@ class Call:
         request = self.request
         return Position(self.client, request.get("step", int), request.get("history", int, 0))
 
+    @property
+    def turn(self) -> Turn:
+        pair = self.request.get_list("accumulation", int) or [0, 1]
+        if len(pair) != 2 or not 0 <= pair[0] < pair[1]:
+            raise malformed(f"its field 'accumulation' should be [place, count], not {pair!r:.80}")
+        return Turn(self.client, *pair)
+
+    def tally(self, op: str) -> tuple[str, str | None]:
+        """Where the metrics of this session's `op` requests are kept, and under which name."""
+        name = self.request.get("tally", str, None)
+        if len(name or "") > 200:
+            raise malformed("a tally's name has at most 200 characters")
+        return f"{self.request.get('session', str):.200} {op}", name
+
 
 class Service:
     """Answers requests, one at a time.
@@ -76,6 +94,7 @@ class Service:
         self.rendezvous = Rendezvous(parties, limits.join_seconds)
         self._top, self._counts, self._progress = top, counts, progress
         self._limits, self._labels, self._parties, self._noise = limits, labels, parties, noise
+        self._fits = Fits()
 
     def answer(self, call: Call) -> Message:
         """Returns the reply, or raises `SplitError` and leaves the model as it was."""
@@ -90,10 +109,21 @@ class Service:
             )
         for ticket in call.request.get_list("discard", int):
             call.session.steps.pop(ticket, None)
+        if not call.request.get("fitting", bool, False):
+            call.session.is_fitting = False
+        if op == "resume":
+            self._fits.wait(call.client, call.session)
 
         def run(calls: list[Call]) -> list[Message]:
             with self.lock:
-                return getattr(self, op)(calls)
+                if op in _JOINT and op != "commit":
+                    self._counts.has_drifted = True
+                with self._counts.randomness.watching() if op in _JOINT else nullcontext():
+                    replies = getattr(self, op)(calls)
+                for one in calls if op in ("resume", "step", "forward") else ():
+                    if one.request.get("fitting", bool, False):
+                        self._fits.note(one.client, one.session)
+                return replies
 
         if party is not None and op in _JOINT:
             return self.rendezvous.meet(party, op, call, run)
@@ -101,6 +131,7 @@ class Service:
 
     def hello(self, calls: list[Call]) -> list[Message]:
         fields = {"metrics": self._top.metric_names, "has_loss": self._top.has_loss}
+        fields.update(has_labels=self._labels is not None, accumulates=self._top.accumulates)
         return [Message({**fields, "limits": asdict(self._limits)})]
 
     def predict(self, calls: list[Call]) -> list[Message]:
@@ -110,23 +141,33 @@ class Service:
 
     def evaluate(self, calls: list[Call]) -> list[Message]:
         notes = list(map(self._check_pair, calls))
-        result = self._guarded(self._top.infer, self._batch(calls, scored=True))
-        return [Message(_scores(result) | note) for note in notes]
+        batch = self._batch(calls, scored=True)
+        result, replies = self._guarded(self._top.infer, batch), []
+        for call, note in zip(calls, notes, strict=True):
+            scores = self._scored(result, batch, self._counts.tallies.get(*call.tally("evaluate")))
+            tally = self._counts.tallies.add(*call.tally("evaluate"), call.number, [scores])
+            replies.append(Message({"loss": result.loss, **tally.fields(), **note}))
+        return replies
 
     def step(self, calls: list[Call]) -> list[Message]:
         self._check_may_open(calls)
         batch = self._batch(calls, scored=True)
         result = self._guarded(self._top.differentiate, batch)
         _check_result(result)
-        replies = []
+        replies, steps = [], []
         for call, clean in zip(calls, _share_out(result.gradients, calls), strict=True):
             sent = clean
             if self._noise is not None:
                 sent = [max_norm_noise(gradient, seed=self._noise) for gradient in clean]
             self._progress.gradient(clean[0], sent[0], batch.labels)
-            replies.append(self._reply(call, _scores(result), "gradient", sent))
-        for call in calls:
-            call.session.steps[call.number] = OpenStep(result.update, result.loss)
+            scores = self._scored(result, batch, self._tally_before(call))
+            header = {"loss": result.loss, **scores.total.fields()}
+            replies.append(self._reply(call, header, "gradient", sent))
+            step = OpenStep(result.update, result.loss, scores=scores, part=result.part)
+            step.call = call.request.get("call", int, 0)
+            steps.append(step)
+        for call, step in zip(calls, steps, strict=True):
+            call.session.steps[call.number] = step
         return replies
 
     def forward(self, calls: list[Call]) -> list[Message]:
@@ -168,27 +209,32 @@ class Service:
         return [reply]
 
     def commit(self, calls: list[Call]) -> list[Message]:
+        for call in calls:  # Whatever is malformed has to show before the step is applied.
+            call.tally("step")
+            call.request.get("next_history", int, 0)
         commits = {c.client: f"{c.request.get('session', str)}:{c.number}" for c in calls}
         ready = all(call.request.get("ready", bool, True) for call in calls)
-        if ready and not commits.items() <= self._counts.last_commits.items():
+        is_due = ready and not commits.items() <= self._counts.last_commits.items()
+        if is_due:
             self._check_steps(calls)
-            steps, weights = _committed(calls)
-            self._top.apply([step.update for step in steps], weights)
+            (steps, weights), turn = _committed(calls), self._turn(calls)
+            self._check_parts(calls, steps, weights)
+            self._top.apply([step.update for step in steps], weights, turn)
+        # A step that is skipped counts in the metrics too, as in Keras.
+        replies = [Message({"applied": ready, **self._close(call).fields()}) for call in calls]
+        if is_due:
             histories = {c.client: c.request.get("next_history", int, 0) for c in calls}
             self._counts.record(commits, histories)
             self._progress.step(self._counts.step, [step.loss for step in steps])
-        for call in calls:
-            for ticket in call.request.get_list("tickets", int):
-                if (step := call.session.steps.pop(ticket, None)) and step.parent is not None:
-                    call.session.steps.pop(step.parent, None)
-        return [Message({"applied": ready}) for _ in calls]
+        return replies
 
     def resume(self, calls: list[Call]) -> list[Message]:
-        if calls[0].request.get("force", bool, False):
-            self._counts.adopt(calls[0].position)
-        else:
-            self._counts.resume(calls[0].position, alone=not self._parties)
-        return [Message()]
+        (call,) = calls
+        self._fits.check(call.client, call.session)
+        if call.request.get("force", bool, False):
+            self._counts.adopt(call.position)
+            return [Message()]
+        return [Message({"warning": self._counts.resume(call.position, alone=not self._parties)})]
 
     def checkpoint(self, calls: list[Call]) -> list[Message]:
         if (label := calls[0].request.get("file", str, None)) is None:
@@ -199,6 +245,43 @@ class Service:
         if self._top.trains:
             self._counts.keep(calls[0].position, label)
         return [Message()]
+
+    def _scored(self, result: Result, batch: Batch, base: Tally) -> Pass:
+        return self._guarded(lambda _: Pass(result.scores, base), batch)
+
+    def _tally_before(self, call: Call) -> Tally:
+        """The metrics as they are going to be just before this step is committed."""
+        tally = self._counts.tallies.get(*call.tally("step"))
+        ahead = call.session.steps.get(call.request.get("after", int, 0))
+        if ahead and ahead.scores and ahead.scores.total.name == tally.name is not None:
+            return ahead.scores.total
+        return tally
+
+    def _close(self, call: Call) -> Tally:
+        """Frees a commit's steps, and returns its client's metrics with them."""
+        passes = [step.scores for step in _free(call) if step.scores is not None]
+        return self._counts.tallies.add(*call.tally("step"), call.number, passes)
+
+    def _turn(self, calls: list[Call]) -> Turn:
+        turns = {call.client: call.turn[1:] for call in calls}
+        if len(set(turns.values())) > 1:
+            raise SplitError(
+                f"The parties accumulate gradients differently: their places and counts are "
+                f"{turns}. Give all the same `gradient_accumulation_steps`, from the start.",
+                "unaligned",
+            )
+        if calls[0].turn.batches > 1 and not self._top.accumulates:
+            raise SplitError("The server's model cannot accumulate a client's gradients.", "batch")
+        return calls[0].turn
+
+    def _check_parts(self, calls: list[Call], steps: list[OpenStep], weights: list[float]) -> None:
+        pairs = sorted(zip(steps, weights, strict=True), key=lambda pair: pair[0].opened)
+        try:
+            parts.check(self._top, [((s.call, w), s.part) for s, w in pairs if s.part is not None])
+        except SplitError:
+            for call in calls:
+                _free(call)
+            raise
 
     def _check_pair(self, call: Call) -> dict[str, str]:
         """Checks a client that only reads, if its half was trained. Returns fields to reply."""
@@ -260,8 +343,14 @@ class Service:
         return reply
 
 
-def _scores(result: Result) -> dict:
-    return {"loss": result.loss, "metrics": result.metrics}
+def _free(call: Call) -> list[OpenStep]:
+    """Takes a commit's steps, and their forward passes, out of its session. Returns the steps."""
+    found = [call.session.steps.pop(t, None) for t in call.request.get_list("tickets", int)]
+    steps = [step for step in found if step is not None]
+    for step in steps:
+        if step.parent is not None:
+            call.session.steps.pop(step.parent, None)
+    return steps
 
 
 def _check_result(result: Result) -> None:

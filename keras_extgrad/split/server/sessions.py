@@ -8,7 +8,8 @@ from typing import Any
 
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.limits import Limits
-from keras_extgrad.split.server.top import Result
+from keras_extgrad.split.server.tallies import Pass
+from keras_extgrad.split.server.top import Batch, Result
 
 
 @dataclass
@@ -20,6 +21,9 @@ class OpenStep:
         backward: The backward pass of a `forward` request.
         output_shape: The shape of the gradient that `backward` takes.
         parent: The ticket of the `forward` request that a `backward` request followed.
+        scores: What its commit adds to the client's metrics.
+        part: Its `Result.part`.
+        call: Which call of the cut in the client's forward pass it is.
     """
 
     update: Any = None
@@ -27,6 +31,9 @@ class OpenStep:
     backward: Callable[..., Result] | None = None
     output_shape: tuple[int, ...] = ()
     parent: int | None = None
+    scores: Pass | None = None
+    part: Batch | None = None
+    call: int = 0
     opened: float = field(default_factory=time.monotonic)
 
 
@@ -39,6 +46,7 @@ class Session:
         self.streams: list[Callable[[], object]] = []  # For each connection, what ends it.
         self.active = time.monotonic()
         self.mid_step = False
+        self.is_fitting = False
         self._limits = limits
         self._replies: dict[int, bytes] = {}
         self._next = 0

@@ -8,6 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from keras_extgrad.split.errors import SplitError
+from keras_extgrad.split.server.accumulation import Turn
+from keras_extgrad.split.server.randomness import Generator
+from keras_extgrad.split.server.tallies import Score
 
 
 @dataclass
@@ -18,6 +21,8 @@ class Batch:
         share: The fraction of the client's whole batch that these rows are.
         training: The mode of the layers in a pass that gives gradients.
         seed: Where `Top.forward` starts the random layers.
+        is_part: Whether these rows are to add up with others to the step of their whole batch.
+        all_labels: The labels of that whole batch, if the client has sent them.
     """
 
     activations: list[np.ndarray]
@@ -27,6 +32,8 @@ class Batch:
     share: float = 1.0
     training: bool = True
     seed: int | None = None
+    is_part: bool = False
+    all_labels: np.ndarray | None = None
 
 
 @dataclass
@@ -36,33 +43,49 @@ class Result:
     Attributes:
         gradients: One for each activation.
         update: All that `Top.apply` needs to make the pass count.
+        part: If the rows are a part of a batch, they with the output in place of the activations.
     """
 
     output: np.ndarray | None = None
     loss: float | None = None
-    metrics: dict[str, float] = field(default_factory=dict)
+    scores: dict[str, Score] = field(default_factory=dict)
     gradients: list[np.ndarray] = field(default_factory=list)
     update: Any = None
+    part: Batch | None = None
 
 
 class Top(Protocol):
-    """The server's model. Only `apply` and `load` change its weights."""
+    """The server's model. Only `apply` and `load` change its weights.
+
+    Attributes:
+        tolerance: The relative error that rounding may leave in `loss_gradient`.
+        generators: The global generators that the model may draw from.
+    """
 
     metric_names: list[str]
     has_loss: bool
     trains: bool
+    tolerance: float
+    generators: dict[str, Generator]
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether `apply` can follow a client that accumulates gradients."""
 
     def infer(self, batch: Batch) -> Result:
-        """Gives the output in inference mode, with the loss and metrics if there are labels."""
+        """Gives the output in inference mode, with the loss and scores if there are labels."""
 
     def differentiate(self, batch: Batch) -> Result:
-        """Gives the loss, metrics, gradients and update."""
+        """Gives the loss, scores, gradients and update."""
 
     def forward(self, batch: Batch) -> tuple[np.ndarray, Callable[[np.ndarray], Result]]:
         """Gives the output, and its backward pass at the present weights."""
 
-    def apply(self, updates: list[Any], weights: list[float]) -> None:
-        """Takes one optimizer step on the weighted sum of the updates."""
+    def loss_gradient(self, part: Batch) -> np.ndarray:
+        """Gives the gradient at the output that `differentiate` takes for a `Result.part`."""
+
+    def apply(self, updates: list[Any], weights: list[float], turn: Turn) -> None:
+        """Takes one optimizer step on the weighted sum of the updates, or holds it for later."""
 
     def size(self) -> int:
         """Gives the bytes of the model's weights."""
@@ -88,18 +111,3 @@ def check_classes(labels: np.ndarray, count: int) -> None:
             f"{count} classes. Labels must lie in 0 to {count - 1}.",
             "batch",
         )
-
-
-def accuracy(
-    output: np.ndarray, labels: np.ndarray, mask: np.ndarray | None, *, axis: int, threshold: float
-) -> float:
-    """The share of right answers: binary for a single output, else over the classes on `axis`."""
-    if output.ndim == 1 or output.shape[axis] == 1:
-        right = (output > threshold) == (labels.reshape(output.shape) > 0.5)
-    else:
-        guesses = output.argmax(axis)
-        classes = labels.argmax(axis) if labels.shape == output.shape else labels
-        right = guesses == classes.reshape(guesses.shape)
-    if mask is not None and right.shape[: mask.ndim] == mask.shape:
-        right = right[mask]
-    return float(right.mean()) if right.size else 0.0

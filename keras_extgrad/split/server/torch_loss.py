@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -11,13 +12,12 @@ from torch import nn
 from torch.nn import functional as F
 
 from keras_extgrad.split.errors import SplitError
-from keras_extgrad.split.server.top import Batch
+from keras_extgrad.split.server.top import Batch, check_classes
 from keras_extgrad.split.server.torch_checks import RangeChecks
 
 _BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss, F.cross_entropy, F.nll_loss)
-_OF_PROBABILITY = (nn.BCELoss, F.binary_cross_entropy)
 _BY_ELEMENT = (
-    *_OF_PROBABILITY,
+    *(nn.BCELoss, F.binary_cross_entropy),
     *(nn.BCEWithLogitsLoss, F.binary_cross_entropy_with_logits),
     *(nn.MSELoss, F.mse_loss, nn.L1Loss, F.l1_loss),
     *(nn.HuberLoss, F.huber_loss, nn.SmoothL1Loss, F.smooth_l1_loss),
@@ -40,9 +40,7 @@ class TorchLoss:
         self._kind = loss.func if isinstance(loss, partial) else loss
         if isinstance(loss, nn.Module):
             self._kind = type(loss)
-        self.sums = self._options.get("reduction") == "sum"
-        self.class_axis = 1 if self._kind in _BY_CLASS else -1
-        self.threshold = 0.5 if self._kind in _OF_PROBABILITY else 0.0
+        self._sums = self._options.get("reduction") == "sum"
 
     def labels(self, labels: np.ndarray, output: torch.Tensor) -> torch.Tensor:
         """Checks the labels against the output, and returns them as the loss takes them."""
@@ -62,11 +60,14 @@ class TorchLoss:
         return torch.tensor(labels, dtype=dtype, device=output.device)
 
     def __call__(self, output: torch.Tensor, labels: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """Returns the loss, reduced as Keras reduces it."""
+        """Returns these rows' part of the whole batch's loss, reduced as Keras reduces it."""
         mask = batch.mask if batch.mask is not None and output.ndim > batch.mask.ndim else None
+        has_classes = self._kind in _BY_CLASS and not labels.is_floating_point()
         with RangeChecks():
-            if mask is None and batch.sample_weight is None:
-                return self._loss(output, labels).mean()
+            # PyTorch's own mean is NaN for a part in which all labels are ignored.
+            if mask is None and batch.sample_weight is None and not (has_classes and batch.is_part):
+                loss = self._loss(output, labels).mean()
+                return loss if self._sums or batch.share == 1 else loss * batch.share
             losses = self._unreduced(output, labels)
         if not losses.ndim:
             raise SplitError(
@@ -74,25 +75,42 @@ class TorchLoss:
                 "for the whole batch. Make it return one for each example.",
                 "batch",
             )
-        counted = self._counted(labels, losses)
-        if mask is not None and losses.shape[: mask.ndim] == mask.shape:
-            kept = _spread(mask, losses, "mask")
+        counted = self._counted(labels, losses) if has_classes else torch.ones_like(losses)
+        if is_masked := mask is not None and losses.shape[: mask.ndim] == mask.shape:
+            kept = spread(mask, losses, "mask")
             losses, counted = torch.where(kept > 0, losses, 0), counted * kept
         if batch.sample_weight is not None:
-            losses = losses * _spread(batch.sample_weight, losses, "sample weights")
-        if self.sums:
+            losses = losses * spread(batch.sample_weight, losses, "sample weights")
+        if self._sums:
             return losses.sum()
         if self._options.get("reduction") == "batchmean":
-            return losses.sum() / len(losses)
-        return losses.sum() / counted.sum().clamp(min=1e-12)
+            return losses.sum() / len(losses) * batch.share
+        if has_classes and batch.all_labels is not None and not is_masked:
+            return losses.sum() / self._divisor(batch.all_labels, output)
+        return losses.sum() / counted.sum().clamp(min=1e-12) * batch.share
 
-    def _counted(self, labels: torch.Tensor, losses: torch.Tensor) -> torch.Tensor:
-        """What each loss adds to the divisor of the mean, which PyTorch weights by class."""
-        if self._kind not in _BY_CLASS or labels.is_floating_point():
-            return torch.ones_like(losses)
+    def attempt(self, output: torch.Tensor, labels: torch.Tensor) -> float:
+        """The loss of made-up values, or NaN if it does not take them."""
+        try:
+            with torch.no_grad(), RangeChecks():
+                loss = (
+                    copy.deepcopy(self._loss) if isinstance(self._loss, nn.Module) else self._loss
+                )
+                return loss(output, labels).mean().item()
+        except Exception:
+            return math.nan
+
+    def _divisor(self, classes: np.ndarray, output: torch.Tensor) -> torch.Tensor:
+        """What the mean loss of a batch with these labels is divided by."""
+        check_classes(classes[classes != self._options.get("ignore_index", -100)], output.shape[1])
+        labels = torch.tensor(classes, dtype=torch.int64, device=output.device)
+        return self._counted(labels, output).sum().clamp(min=1e-12)
+
+    def _counted(self, labels: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        """What each label adds to the divisor of the mean, which PyTorch weights by class."""
         present = labels != self._options.get("ignore_index", -100)
         weight = getattr(self._loss, "weight", self._options.get("weight"))
-        return present.to(losses.dtype) * (1 if weight is None else weight[labels * present])
+        return present.to(like.dtype) * (1 if weight is None else weight[labels * present])
 
 
 def _without_reduction(loss: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -116,7 +134,7 @@ def _reshape(labels: np.ndarray, shape: tuple[int, ...], output: tuple[int, ...]
     return labels.reshape(shape)
 
 
-def _spread(factors: np.ndarray, losses: torch.Tensor, what: str) -> torch.Tensor:
+def spread(factors: np.ndarray, losses: torch.Tensor, what: str) -> torch.Tensor:
     if factors.ndim > 1 and factors.shape[-1] == 1:
         factors = factors[..., 0]
     if losses.shape[: factors.ndim] != factors.shape:

@@ -1,10 +1,10 @@
 """A `torch.nn.Module` as the server's half."""
 
 import contextlib
+import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,16 @@ import torch
 
 from keras_extgrad import pytorch
 from keras_extgrad.split.errors import SplitError
-from keras_extgrad.split.server.top import Batch, Result, accuracy
-from keras_extgrad.split.server.torch_checks import RangeChecks
+from keras_extgrad.split.server import randomness
+from keras_extgrad.split.server.accumulation import Accumulator, Turn
+from keras_extgrad.split.server.top import Batch, Result
 from keras_extgrad.split.server.torch_loss import TorchLoss
+from keras_extgrad.split.server.torch_metrics import LossCalls, TorchMetrics
 
 Tensors = dict[str, torch.Tensor]
 
 
-@dataclass
+@dataclasses.dataclass
 class _Update:
     gradients: Tensors
     buffers: Tensors
@@ -30,20 +32,26 @@ class _Update:
 class TorchTop:
     """Implements `Top`. A training pass works on copies of the buffers, which `apply` adopts."""
 
+    accumulates = True
+
     def __init__(
-        self, module: Any, loss: Any, optimizer: Any, metrics: Mapping[str, Any], scheduler: Any
+        self,
+        module: Any,
+        loss: Any,
+        optimizer: Any,
+        metrics: Mapping[str, Any],
+        weighted: Collection[str],
+        scheduler: Any,
     ) -> None:
         if optimizer is not None:
             _check_optimizer(optimizer, module)
-        for name, metric in metrics.items():
-            if metric != "accuracy" and not callable(metric):
-                raise ValueError(
-                    f"A PyTorch model's metric is 'accuracy' or a function of (output, labels); "
-                    f"got {metric!r} for {name!r}."
-                )
         self._module, self._optimizer, self._scheduler = module, optimizer, scheduler
         self._loss = None if loss is None else TorchLoss(loss)
-        self._metrics = metrics
+        self._metrics = self._loss and TorchMetrics(metrics, weighted, module, self._loss)
+        self._accumulator = Accumulator()
+        devices = {tensor.device for tensor in (*module.parameters(), *module.buffers())}
+        self.generators = randomness.of_torch(devices) | randomness.PYTHON_AND_NUMPY
+        self.tolerance = max(1e-4, 8 * torch.finfo(self._like().dtype).eps)
         self._takes_mask = "mask" in inspect.signature(module.forward).parameters
         self.metric_names = list(metrics)
         self.has_loss, self.trains = loss is not None, optimizer is not None
@@ -64,7 +72,16 @@ class TorchTop:
         objective, result = self._score(output, batch)
         result.gradients, gradients = _backward(objective, None, inputs, self._parameters())
         result.update = _Update(gradients, buffers)
+        if batch.is_part:
+            result.part = dataclasses.replace(batch, activations=[_array(output)])
         return result
+
+    @torch.enable_grad()
+    def loss_gradient(self, part: Batch) -> np.ndarray:
+        assert self._loss is not None and part.labels is not None
+        (output,) = self._inputs(part)
+        loss = self._loss(output.clone(), self._loss.labels(part.labels, output), part)
+        return _backward(loss, None, [output], {})[0][0]
 
     @torch.enable_grad()
     def forward(self, batch: Batch) -> tuple[np.ndarray, Callable[[np.ndarray], Result]]:
@@ -83,20 +100,21 @@ class TorchTop:
         return _array(output), backward
 
     @torch.no_grad()
-    def apply(self, updates: list[_Update], weights: list[float]) -> None:
+    def apply(self, updates: list[_Update], weights: list[float], turn: Turn) -> None:
         if self._optimizer is None:
             return
-        for name, parameter in self._module.named_parameters():
-            terms = [
-                update.gradients[name] if weight == 1 else update.gradients[name] * weight
-                for update, weight in zip(updates, weights, strict=True)
-                if name in update.gradients
-            ]
-            parameter.grad = sum(terms[1:], terms[0]) if terms else None
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        if self._scheduler is not None:
-            self._scheduler.step()
+        sums: Tensors = {}
+        for update, weight in zip(updates, weights, strict=True):
+            for name, gradient in update.gradients.items():
+                term = gradient if weight == 1 else gradient * weight
+                sums[name] = sums[name] + term if name in sums else term
+        if (gradients := self._accumulator.add(turn, sums)) is not None:
+            for name, parameter in self._module.named_parameters():
+                parameter.grad = gradients.get(name)
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+            if self._scheduler is not None:
+                self._scheduler.step()
         for name, buffer in self._module.named_buffers():
             values = [update.buffers[name] for update in updates]
             average = len(values) > 1 and buffer.is_floating_point()
@@ -108,13 +126,18 @@ class TorchTop:
 
     def state(self) -> Any:
         state = {name: part.state_dict() for name, part in self._parts().items()}
-        return _map(state, torch.Tensor, _array)
+        return _map({**state, "accumulated": self._accumulator.sums}, torch.Tensor, _array)
 
     def load(self, state: Any) -> None:
         state = _map(state, np.ndarray, torch.from_numpy)
         for name, part in self._parts().items():
             if name in state:
                 part.load_state_dict(state[name])
+        parameters = dict(self._module.named_parameters())
+        self._accumulator.sums = {
+            client: {name: total.to(parameters[name]) for name, total in sums.items()}
+            for client, sums in state.get("accumulated", {}).items()
+        }
 
     def named(self, state: Any) -> dict[str, np.ndarray]:
         return {name: v for name, v in state["model"].items() if isinstance(v, np.ndarray)}
@@ -138,8 +161,12 @@ class TorchTop:
     def _buffers(self) -> Tensors:
         return {name: buffer.clone() for name, buffer in self._module.named_buffers()}
 
+    def _like(self) -> torch.Tensor:
+        """A tensor with the dtype and the device that the module computes in."""
+        return next(self._module.parameters(), torch.empty(0))
+
     def _inputs(self, batch: Batch) -> list[torch.Tensor]:
-        like = next(self._module.parameters(), torch.empty(0))
+        like = self._like()
         return [torch.from_numpy(array).to(like).requires_grad_() for array in batch.activations]
 
     def _call(
@@ -165,21 +192,12 @@ class TorchTop:
 
     def _score(self, output: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, Result]:
         """Returns these rows' part of the whole batch's loss, and the figures to report."""
-        assert self._loss is not None and batch.labels is not None
-        labels = self._loss.labels(batch.labels, output)
-        loss = self._loss(output, labels, batch)
-        objective = loss if self._loss.sums or batch.share == 1 else loss * batch.share
-        result = Result(loss=objective.item() / batch.share)
-        for name, metric in self._metrics.items():
-            if metric == "accuracy":
-                axis, threshold = self._loss.class_axis, self._loss.threshold
-                mask = batch.mask if output.ndim > 2 else None
-                value = accuracy(_array(output), batch.labels, mask, axis=axis, threshold=threshold)
-            else:
-                with RangeChecks():
-                    value = torch.as_tensor(metric(output.detach(), labels)).float().mean().item()
-            result.metrics[name] = value
-        return objective, result
+        assert self._loss and self._metrics and batch.labels is not None
+        labels, calls = self._loss.labels(batch.labels, output), LossCalls(output)
+        with calls if self.metric_names else contextlib.nullcontext():
+            objective = self._loss(output, labels, batch)
+        scores = self._metrics.scores(output.detach(), labels, batch, calls)
+        return objective, Result(loss=objective.item() / batch.share, scores=scores)
 
 
 def _backward(
