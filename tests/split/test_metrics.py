@@ -1,5 +1,7 @@
 """A server's metrics are those of all the batches of an epoch."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from tests.native import replicas
 from .clients import client, fit
 from .halves import ask, connect
 
-once = pytest.mark.once
+once, needs_replicas = pytest.mark.once, pytest.mark.needs("parallel-split")
 
 # Sorted by class, so that most batches have one class only.
 Y = (np.arange(29) >= 24).astype("float32")[:, None]
@@ -23,7 +25,7 @@ W = np.linspace(0.1, 2, len(Y), dtype="float32")
 
 
 def identity():
-    return keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
+    return keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(1.0)])
 
 
 def auc(rows=slice(None), weights=None):
@@ -65,12 +67,22 @@ def test_a_keras_servers_metrics_are_those_of_stock_keras_in_every_batch():
         assert actual[name] == pytest.approx(values, rel=1e-5), name
 
 
-def test_each_epoch_and_each_evaluation_starts_anew():
-    with serve() as server:
+@pytest.mark.parametrize(
+    "scope", [contextlib.nullcontext, pytest.param(replicas, marks=needs_replicas)]
+)
+def test_a_metric_covers_one_epoch_or_one_evaluation_and_all_replicas(scope):
+    def mean(rows):
+        return pytest.approx(np.average(P[rows, 0], weights=W[rows]))
+
+    train, held_out = slice(16), slice(13, None)
+    with serve(metrics=(), weighted_metrics={"p": lambda p, _: p}) as server, scope():
         model = client(split.Remote(server.address), net=identity())
-        history = fit(model, P[5:], Y[5:], validation_data=(P[13:], Y[13:]), epochs=2)
-    assert history["auc"] == [auc(slice(5, None))] * 2
-    assert history["val_auc"] == [auc(slice(13, None))] * 2
+        validation = P[held_out], Y[held_out], W[held_out]
+        options = {"sample_weight": W[train], "validation_data": validation, "epochs": 2}
+        history = fit(model, P[train], Y[train], **options)
+        again = model.evaluate(P[train], Y[train], 8, 0, W[train], return_dict=True)
+    assert history["p"] + [again["p"]] == [mean(train)] * 3
+    assert history["val_p"] == [mean(held_out)] * 2
 
 
 @once
@@ -86,14 +98,6 @@ def test_metrics_cover_micro_batches_pipelined_batches_and_steps_by_hand():
         model.gradients(P, 1 - Y)
         model.apply_gradients(model.gradients(P[:20], Y[:20]) + model.gradients(P[20:], Y[20:]))
         assert float(model.get_metrics_result()["auc"]) == auc()
-
-
-@pytest.mark.needs("parallel-split")
-def test_metrics_cover_all_replicas():
-    with serve() as server, replicas():
-        model = client(split.Remote(server.address), net=identity())
-        history = fit(model, P[13:], Y[13:], validation_data=(P[13:], Y[13:]))
-    assert history["auc"] + history["val_auc"] == [auc(slice(13, None))] * 2
 
 
 @once

@@ -306,8 +306,10 @@ def test_a_full_disk_stops_training_only_if_checkpoints_were_asked_for(tmp_path,
     assert_same(as_torch(*model.layers) + weights(module), expected)
 
 
-@pytest.mark.parametrize("name", ["plain", "u_shaped"])
-def test_a_pair_that_release_0_1_0_stored_resumes(name, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["plain", "u_shaped", pytest.param("with_history", marks=pytest.mark.once)]
+)
+def test_a_pair_that_an_earlier_version_stored_resumes(name, tmp_path):
     # Each pair is from one epoch on `X` and `Y`. `after.npy` is the first kernel after another.
     shutil.copytree(Path(__file__).parent / "format_1_pairs" / name, tmp_path, dirs_exist_ok=True)
     with serve(torch.nn.Linear(10, 10), checkpoint_dir=tmp_path) as server:
