@@ -34,6 +34,10 @@ def arguments(module=None, **options):
     return {"top": module, **defaults, **options}
 
 
+def with_dropout():
+    return arguments(top(10, nn.Dropout()))
+
+
 def serve(module=None, **options):
     return split.Server(**arguments(module, **options))
 

@@ -8,7 +8,17 @@ from keras_extgrad import split
 from keras_extgrad.split import cli
 from keras_extgrad.split.security import Token
 
-from .halves import ask, batch, connect, eventually, serve, server_process, train
+from .halves import (
+    ask,
+    assert_same,
+    batch,
+    connect,
+    eventually,
+    server_process,
+    train,
+    weights,
+    with_dropout,
+)
 
 pytestmark = pytest.mark.once
 
@@ -20,7 +30,7 @@ def test_a_pytorch_server_runs_without_keras_and_finishes_its_step_at_sigterm(tm
 
     log = tmp_path / "log"
     command = ["-X", "importtime", "-m", "keras_extgrad.split.cli", "serve"]
-    command += ["tests.split.halves:arguments", "--port", 0, "--log-every", 2, "--grace", 60]
+    command += ["tests.split.halves:with_dropout", "--port", 0, "--log-every", 2, "--grace", 60]
     command += ["--checkpoint-dir", tmp_path, "--max-open-steps", 5]
     with (
         server_process(command, log, KERAS_EXTGRAD_TOKEN="sesame") as (process, address),
@@ -32,13 +42,17 @@ def test_a_pytorch_server_runs_without_keras_and_finishes_its_step_at_sigterm(tm
         client = connect(address, token=Token("sesame"))
         assert client.hello().header["limits"]["open_steps"] == 5
         train(client, range(2))
-        ticket = ask(client, batch(), step=2).ticket
+        ticket = ask(client, batch(2), step=2).ticket
         process.send_signal(signal.SIGTERM)
         eventually(lambda: health() == health_pb2.HealthCheckResponse.NOT_SERVING)
         client.commit(("a", 2), [ticket], [1.0])
         assert process.wait(60) == 0
 
-    assert serve(checkpoint_dir=tmp_path).step == 3
+    with split.Server(**(resumed := with_dropout()), checkpoint_dir=tmp_path) as server:
+        train(connect(server.address), [3])
+    with split.Server(**(unbroken := with_dropout())) as server:
+        train(connect(server.address), range(4))
+    assert_same(weights(resumed["top"]), weights(unbroken["top"]), 1e-7)
     text = log.read_text()
     assert "Step 2: loss" in text
     assert "sesame" not in text

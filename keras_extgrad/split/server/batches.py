@@ -37,8 +37,8 @@ def read(requests: list[Message], own_labels: np.ndarray | None, *, scored: bool
     if scored:
         batch.labels = _labels(requests, own_labels)
         batch.is_part = batch.share < 1 and requests[0].get("whole_batch", bool, True)
-        telling = "all_labels" if own_labels is None else "all_rows"
-        if batch.is_part and any(telling in request.tensors for request in requests):
+        name, senders = ("labels", requests) if own_labels is None else ("rows", requests[:1])
+        if batch.is_part and any(f"all_{name}" in request.tensors for request in senders):
             batch.all_labels = _labels(requests, own_labels, "all_")
     count = len(batch.activations[0])
     for name in ("labels", "sample_weight", "mask"):

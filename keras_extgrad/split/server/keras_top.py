@@ -1,6 +1,7 @@
 """A Keras model as the server's half."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -89,7 +90,8 @@ class KerasTop:
         self._shapes: list[tuple[int, ...]] | None = None
         self.metric_names, self.has_loss = list(metrics), loss is not None
         self.generators: dict[str, randomness.Generator] = {}
-        if keras.backend.backend() == "torch":  # There, a `Dropout` without a seed has no state.
+        # On the PyTorch backend, a `Dropout` without a seed draws from PyTorch's global generator.
+        if "torch" in sys.modules and isinstance(top, sys.modules["torch"].nn.Module):
             self.generators = randomness.of_torch([ops.zeros(()).device])
 
     @property
