@@ -89,7 +89,7 @@ def test_a_metric_covers_one_epoch_or_one_evaluation_and_all_replicas(scope):
 def test_metrics_cover_micro_batches_pipelined_batches_and_steps_by_hand():
     options = {"batch_size": 4, "shuffle": False, "verbose": 0}
     with serve() as server:
-        model = client(split.Remote(server.address), net=identity(), micro_batches=3)
+        model = client(split.Remote(server.address), net=identity(), micro_batches=2)
         assert fit(model, P, Y)["auc"] == [auc()]
         model = client(split.Remote(server.address), net=identity())
         split.fit_pipelined(model, P[::-1], Y[::-1], callbacks=[batches := Batches()], **options)

@@ -16,14 +16,15 @@ from .halves import RATE, ask, assert_same, batch, connect, data, serve, togethe
 once = pytest.mark.once
 
 X, Y = data(16, 6)
-Y[:5] = -100  # All of the first micro-batch.
+Y[:7] = -100  # All of the first micro-batch.
 WEIGHTED = nn.CrossEntropyLoss(torch.arange(1.0, 11), label_smoothing=0.1)
 
 
-@pytest.mark.parametrize("has_labels", [False, pytest.param(True, marks=once)])
+@once
+@pytest.mark.parametrize("has_labels", [False, True])
 def test_class_weights_and_ignored_labels_give_the_whole_batchs_step(has_labels):
     with serve(module := top(), loss=WEIGHTED, labels=Y if has_labels else None) as server:
-        model = client(split.Remote(server.address), micro_batches=4)
+        model = client(split.Remote(server.address), micro_batches=3)
         history = fit(model, X, {"rows": np.arange(16)} if has_labels else Y, batch_size=16)
     expected = nn.Sequential(twin(*bottom().layers), top())
     assert history["loss"] == pytest.approx(train_unsplit(expected, X, Y, 16, WEIGHTED)[:1])
