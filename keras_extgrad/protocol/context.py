@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_extgrad import backend, private
 from keras_extgrad.protocol import copies, gathering
-from keras_extgrad.protocol.ledger import Kind, Ledger, only_if
+from keras_extgrad.protocol.ledger import Kind, Latest, Ledger, only_if
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 
@@ -29,6 +29,7 @@ class Part:
         replicas: How many replicas there are.
         whole_batch: False if each part is a batch of its own, which counts by its rows.
         counts: For a replica's copy of the whole batch, whether it is the one that counts.
+        all_y: In a micro-batch, the labels of all of this replica's micro-batches.
     """
 
     x: Nested = None
@@ -42,6 +43,7 @@ class Part:
     replicas: int = 1
     whole_batch: bool = True
     counts: Tensor = None
+    all_y: Nested = None
 
     @property
     def is_whole(self) -> bool:
@@ -306,7 +308,8 @@ class Context:
     def accumulation(self) -> tuple[Tensor, int]:
         """This batch's place, from 0, among those of which the optimizer takes the mean gradient.
 
-        The second item is their number, its `gradient_accumulation_steps`. `on_update` only.
+        The second item is their number, its `gradient_accumulation_steps`. `confirm_update` and
+        `on_update` only.
         """
         return self._phase.accumulation or (ops.zeros((), "int32"), 1)
 
@@ -385,7 +388,7 @@ class Context:
         if not isinstance(key, list | tuple):
             label, value = f"{start}{key}", ops.mean(value) if len(value.shape) else value
         elif tuple(value.shape) == (len(key),):
-            label = tuple(start + one for one in key)
+            label = (Latest if isinstance(key, Latest) else tuple)(start + one for one in key)
         else:
             raise ValueError(
                 f"The log {self._where} has {len(key)} keys, but a value of shape "

@@ -39,6 +39,10 @@ def only_if(condition: Tensor, kind: Kind, value: Nested) -> Nested:
     return structure.map_tensors(empty, value)
 
 
+class Latest(tuple[str, ...]):
+    """Log keys whose values cover the epoch so far, so that each step's replace the last one's."""
+
+
 @dataclasses.dataclass
 class Ledger:
     """Tensors that add up over the calls, micro-batches and replicas of one step."""

@@ -174,7 +174,8 @@ def _model_and_loss(route: Route, part: Part, divisors: Divisors | None) -> tupl
 def adds_up(route: Route, part: Part, found: reductions.Reductions | None) -> bool:
     """Whether the parts' own losses are known to add up to that of the whole batch."""
     network = route.plan.network
-    if part.y is None and not (network.has_own_loss or route.loss):
+    has_labels = part.y is not None and private.compiled_loss(network.model) is not None
+    if not (has_labels or network.has_own_loss or route.loss is not None):
         return found is None or all(one.has_rows for one in found.outputs)
     rows = {leaf.shape[:1] for leaf in structure.flatten(part.x)[0]} | {(None,)}
     labels = structure.flatten((part.y, part.sample_weight))[0]

@@ -172,7 +172,7 @@ class Cuts:
         x, y, weights = structure.unflatten(skeleton, map(take, leaves, self._rows))
         first = self._inputs[0]
         rows = first / parts if self._may_be_empty else self._size(first, like)
-        place = {"rows": rows, "index": index, "count": self.count}
+        place = {"rows": rows, "index": index, "count": self.count, "all_y": whole.y}
         return dataclasses.replace(self.whole, x=x, y=y, sample_weight=weights, **place)
 
     def _singles(self) -> list[tuple[int, int]]:

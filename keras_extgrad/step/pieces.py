@@ -1,6 +1,7 @@
 """Runs a model on a few rows, made-up or real, and changes nothing."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -47,7 +48,8 @@ class _Calm(Route):
 
 def run(route: Route, part: Part) -> tuple[Tensors, Tensors, state.Updates]:
     """The output's tensors, the `add_loss` values, and the assignments, which are not made."""
-    plan = route.plan
+    plan = copy.copy(route.plan)  # A hook that talks to the host would take this for a step.
+    plan.forward = {k: [p for p in v if not p[0].uses_host] for k, v in plan.forward.items()}
     recording = route.recording and not any(isinstance(p, Participant) for p in plan.layers)
     calm = _Calm(plan, training=route.training, recording=recording)
     part = Part(part.x, part.y, part.sample_weight, tensors.batch_size(part.x))
