@@ -11,6 +11,10 @@ from tests.step.test_microbatches import EAGER, TOKENS, WEIGHTS, X, Y, assert_as
 from tests.support import BACKEND
 
 CLASSES = np.arange(10, dtype="int32") % 3
+# JAX compiles each operation of an eager step anew for each size of a part.
+eager = pytest.mark.long if BACKEND == "jax" else lambda test: test
+MODES = [pytest.param(EAGER, marks=[pytest.mark.long] * (BACKEND == "jax"), id="eager")]
+MODES += [pytest.param({}, marks=pytest.mark.needs("xla"), id="compiled")]
 
 
 def info_nce(_, z):
@@ -78,11 +82,13 @@ class Penalty(keras.Layer):
         return h
 
 
+@pytest.mark.parametrize("mode", MODES)
 def test_a_compiled_loss_may_have_weights_and_call_the_model_in_uneven_parts(mode):
     options = {"batch_size": 9, "tolerance": 1e-4}  # The last batch has one row.
     assert_as_whole(Tempered, (X, Y, None), 4, loss=None, **options, **mode)
 
 
+@eager
 def test_a_compute_loss_may_slice_what_it_hands_to_keras():
     class LastStep(keras.Model):
         def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
@@ -109,6 +115,7 @@ def test_masks_logits_and_weights_reach_a_loss_of_the_users():
     assert_as_whole(make, data, 3, loss=loss, tolerance=1e-4, **EAGER)
 
 
+@pytest.mark.parametrize("mode", MODES)
 def test_dropout_statistics_and_logs_move_once_for_each_part(mode):
     """With a mean over rows, the two passes have to give what the one pass gives."""
 
@@ -153,6 +160,7 @@ def test_a_hook_may_draw_from_the_generator_that_dropout_draws_from():
     assert len(set(drawn)) == len(drawn) == 4
 
 
+@eager
 def test_the_loss_scale_goes_through_both_passes():
     keras.config.set_dtype_policy("mixed_float16")
 
@@ -181,6 +189,7 @@ def assert_as_unsplit(make, hooks, y, loss, count=3, **mode):
     assert_close(*found, 1e-4)
 
 
+@eager
 def test_combined_losses_may_relate_rows():
     y = [normal(10, 4), normal(10, 4, seed=1)]
 
@@ -192,6 +201,7 @@ def test_combined_losses_may_relate_rows():
 
 @pytest.mark.parametrize("at", [None, "d2"])
 @pytest.mark.parametrize("host", [False, True])
+@eager
 def test_a_supplied_gradient_at_the_output_is_that_of_the_whole_batch(host, at):
     seen = []
 
@@ -251,6 +261,7 @@ def test_a_loss_that_reads_a_tensor_in_an_attribute_is_refused():
     assert_refused(kx.ExtGradModel(Stashing(), micro_batches=2), "reads `spread`", loss=None)
 
 
+@eager
 def test_a_model_that_gives_another_result_the_second_time_is_refused():
     noisy = layers.Lambda(lambda h: h + float(np.random.normal()), output_shape=(4,))
     model = kx.ExtGradModel(stack(noisy), micro_batches=2)
@@ -263,6 +274,7 @@ def test_an_output_with_a_column_for_each_row_is_refused():
     assert_refused(model, "compares rows.*as outputs", loss=lambda _, s: ops.logsumexp(s, 1))
 
 
+@eager
 def test_an_output_without_rows_counts_as_what_it_is():
     class Three(keras.Model):
         def __init__(self):
@@ -347,6 +359,7 @@ def test_a_penalty_that_compares_rows_is_refused(layer):
     assert_refused(model, "neither a sum nor a mean.*as outputs.*whole_batch=False")
 
 
+@pytest.mark.parametrize("mode", MODES)
 def test_one_that_does_so_only_on_the_real_rows_is_refused_too(mode):
     def over_positions(x):
         counted = ops.cast(x != -100, "float32")
@@ -354,12 +367,15 @@ def test_one_that_does_so_only_on_the_real_rows_is_refused_too(mode):
 
     net = keras.Sequential([keras.Input((3,)), Penalty(over_positions), layers.Dense(2)])
     x = np.where(np.arange(30).reshape(10, 3) % 3 < np.arange(10)[:, None] // 4, -100, X)
-    assert_refused(kx.ExtGradModel(net, micro_batches=2), "neither a sum nor", x=x, **mode)
+    assert_refused(
+        kx.ExtGradModel(net, micro_batches=2), "neither a sum nor", x=x, run_eagerly=bool(mode)
+    )
 
 
 # Plain accumulation
 
 
+@eager
 def test_without_whole_batch_each_part_is_a_batch_of_its_own_and_runs_once():
     calls = []
 
@@ -416,11 +432,13 @@ class Tasks(keras.Model):
     [("mse", None), (over_unpadded, None), ("mse", ops.mean)],
     ids=["one_pass", "two_passes", "mean"],
 )
+@eager
 def test_each_input_is_cut_by_its_own_rows(loss, penalty):
     data = (X[:2], X[3:]), (Y[:2] + 2, Y[3:])
     assert_as_whole(lambda: Tasks(penalty), data, 4, loss=[loss] * 2, **EAGER)
 
 
+@pytest.mark.once
 def test_that_holds_where_a_trace_leaves_the_rows_open():
     batches = [((X[:n], X[4:]), (Y[:n], Y[4:])) for n in (2, 3, 4)]
 
@@ -449,3 +467,13 @@ def test_equal_parts_are_traced_as_often_however_many_they_are(loss):
     (few, first), (many, second) = traces(4), traces(16)
     assert_close(few, many, 1e-4)
     assert first == second
+
+
+@pytest.mark.needs("graph")
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_hooked_model_may_return_its_input_in_parts_of_open_sizes(jit_compile):
+    inputs = keras.Input((2,))
+    model = kx.ExtGradModel(inputs, layers.Identity()(inputs), hooks=kx.Scale(0.5), micro_batches=3)
+    model.compile("sgd", lambda y, output: ops.max(y - output), jit_compile=jit_compile)
+    with pytest.warns(UserWarning, match="trainable weights"):
+        assert_close(model.fit(Y, Y + 1, batch_size=4, verbose=0).history["loss"], [1.0])

@@ -97,7 +97,7 @@ class Autodiff(interface.Autodiff):
     def attach(
         self, inputs: Tensors, outputs: Tensors, saved: Tensors, backward: interface.Backward
     ) -> Tensors:
-        converted = {id(value): tf.convert_to_tensor(value) for value in [*inputs, *outputs]}
+        converted = {id(value): _in_this_graph(value) for value in [*inputs, *outputs]}
         inputs, outputs = ([converted[id(value)] for value in part] for part in (inputs, outputs))
         saved = list(map(read, saved))
         # The outputs are arguments too, or tf.custom_gradient searches the graph behind them.
@@ -182,6 +182,13 @@ class Autodiff(interface.Autodiff):
         if logits is None and tf.is_symbolic_tensor(tensor):
             return tensor.op.inputs[0] if tensor.op.type in ("Softmax", "Sigmoid") else None
         return logits
+
+
+def _in_this_graph(value: Tensor) -> Tensor:
+    """A branch or a loop may be handed a tensor from outside, which `tf.custom_gradient` refuses."""
+    value = tf.convert_to_tensor(value)
+    is_outer = tf.is_symbolic_tensor(value) and value.graph is not graph.current()
+    return tf.identity(value) if is_outer else value
 
 
 def _noting(arrived: set[int], index: int, output: Tensor) -> Tensor:
