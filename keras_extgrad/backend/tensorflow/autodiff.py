@@ -185,7 +185,7 @@ class Autodiff(interface.Autodiff):
 
 
 def _in_this_graph(value: Tensor) -> Tensor:
-    """A branch or a loop may be handed a tensor from outside, which `tf.custom_gradient` refuses."""
+    """A branch or a loop may get a tensor from outside, which `tf.custom_gradient` refuses."""
     value = tf.convert_to_tensor(value)
     is_outer = tf.is_symbolic_tensor(value) and value.graph is not graph.current()
     return tf.identity(value) if is_outer else value

@@ -44,7 +44,7 @@ def count() -> int:
 
 
 def all_sum(values: Tensors) -> Tensors:
-    if count() == 1:
+    if count() == 1 and not isinstance(tf.distribute.get_strategy().extended, _Alone):
         return values
     # The values of one reduction may be packed into one tensor.
     kinds: dict[Any, dict[int, Tensor]] = collections.defaultdict(dict)
