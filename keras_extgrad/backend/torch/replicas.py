@@ -2,6 +2,9 @@
 
 They meet only in the steps of `fit` and `evaluate`. A call by hand elsewhere is one process's own
 affair, so that the first process can look at a gradient while the others wait.
+
+Under `ModelParallel` they are no replicas. Each tensor is then a `DTensor` with the shape of the
+whole batch, or a plain tensor that Keras takes to be the same in all, and the step is one device's.
 """
 
 import collections
@@ -14,10 +17,11 @@ from typing import Any, TypeVar
 import keras
 import torch
 from torch import distributed
+from torch.distributed.tensor import DTensor
 
-from keras_extgrad import private
-from keras_extgrad.values import state
-from keras_extgrad.values.types import Tensor, Tensors
+from keras_extgrad import private, pytorch
+from keras_extgrad.values import state, structure
+from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import interface
 
@@ -26,24 +30,71 @@ _Result = TypeVar("_Result")
 _group = contextvars.ContextVar[Any]("group", default=None)
 
 
+def is_sharded() -> bool:
+    """Whether the processes hold one model between them, as under `ModelParallel`."""
+    is_chosen = isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
+    return is_chosen and distributed.is_initialized()
+
+
+def batch_group() -> Any:
+    """The processes that get different rows, or `None` if no process group is open."""
+    if not distributed.is_initialized():
+        return None
+    if (distribution := keras.distribution.distribution()) is None:
+        return distributed.group.WORLD
+    return distribution.device_mesh.backend_mesh.get_group(distribution.batch_dim_name)
+
+
 @contextlib.contextmanager
-def meeting() -> Iterator[None]:
-    """A context in which the processes that stock `fit` would average over are replicas."""
-    distribution, group = keras.distribution.distribution(), None
-    if distribution is not None and not isinstance(distribution, keras.distribution.DataParallel):
-        raise ValueError(
-            f"ExtGradModel does not support {type(distribution).__name__} on the PyTorch backend. "
-            "Use `keras.distribution.DataParallel`, or give stages their devices."
-        )
-    if distributed.is_initialized():
-        group = distributed.group.WORLD
-        if distribution is not None:
-            group = distribution.device_mesh.backend_mesh.get_group(distribution.batch_dim_name)
+def _among(group: Any) -> Iterator[None]:
     token = _group.set(group)
     try:
         yield
     finally:
         _group.reset(token)
+
+
+@contextlib.contextmanager
+def meeting() -> Iterator[None]:
+    """A context in which the processes that stock `fit` would average over are replicas."""
+    with _among(None if is_sharded() else batch_group()):
+        yield
+
+
+def in_step(function: Callable[[list[Nested]], Any]) -> Callable[[list[Nested]], Any]:
+    """Makes all processes run one of Keras's functions, which takes a list of batches, as one."""
+
+    def run(batches: list[Nested]) -> Any:
+        if not is_sharded():
+            with meeting():
+                return function(batches)
+        with _among(distributed.group.WORLD):
+            batches = list(map(_whole, batches))
+            seed = Replicas()._from_each(int(torch.randint(2**62, ())))[0]
+        # With a seed for each process, a dropout would set the copies of a tensor apart.
+        with pytorch.seeded(seed, torch.empty(0, device=private.torch_device()).device):
+            return function(batches)
+
+    return run
+
+
+def _whole(batch: Nested) -> Nested:
+    """Keras makes each `DTensor` as if all processes had as many rows. If not, each gets all."""
+    replicas, group, (leaves, skeleton) = Replicas(), batch_group(), structure.flatten(batch)
+    if replicas._are_alike([tuple(leaf.shape) for leaf in leaves]):
+        return batch
+    own = [leaf.to_local() for leaf in leaves]
+    if replicas._are_alike([tuple(rows.shape[1:]) for rows in own]):
+        with _among(group):
+            joined = list(map(replicas.all_gather, own))
+        if replicas._are_alike(list(map(len, joined))):
+            mesh = leaves[0].device_mesh
+            return structure.unflatten(skeleton, [DTensor.from_local(x, mesh) for x in joined])
+    raise ValueError(
+        f"The data of the processes do not make up one batch. Process {replicas.index()} has the "
+        f"shapes {[tuple(rows.shape) for rows in own]}. Pad all to the same sizes behind the first "
+        "axis, and give the same rows to processes with the same `distribution.data_shard_id`."
+    )
 
 
 def _together(collective: Callable[[Tensor], Any], values: Tensors) -> Tensors:
@@ -67,13 +118,14 @@ class Replicas(interface.Replicas):
         return 1 if (group := _group.get()) is None else group.size()
 
     def processes(self) -> int:
-        return self.count()
+        return distributed.get_world_size() if is_sharded() else self.count()
 
     def index(self) -> int:
         return 0 if (group := _group.get()) is None else group.rank()
 
     def averages_gradients(self) -> bool:
-        return distributed.is_initialized() and distributed.get_world_size() > 1
+        is_one_of_many = distributed.is_initialized() and distributed.get_world_size() > 1
+        return is_one_of_many and not is_sharded()
 
     def all_sum(self, values: Tensors) -> Tensors:
         if self.count() == 1:
@@ -94,8 +146,11 @@ class Replicas(interface.Replicas):
         numbers[self.index()] = number
         return self.all_sum([numbers])[0].tolist()
 
+    def _are_alike(self, description: Any) -> bool:
+        return len(set(self._from_each(zlib.crc32(b"%a" % [description])))) == 1
+
     def check_alike(self, description: Any) -> None:
-        if self.count() > 1 and len(set(self._from_each(zlib.crc32(b"%a" % [description])))) > 1:
+        if self.count() > 1 and not self._are_alike(description):
             raise ValueError(
                 "The processes have taken different paths through the model or its hooks, so their "
                 f"results cannot be added up. Process {self.index()} has {description}. Use every "
@@ -103,10 +158,15 @@ class Replicas(interface.Replicas):
             )
 
     def align(self, variables: list[keras.Variable]) -> None:
+        if is_sharded() and _group.get() is None:
+            with _among(distributed.group.WORLD):
+                return self.align(variables)
         if self.count() == 1:
             return
         self.check_alike([tuple(variable.shape) for variable in variables])
-        values, options = list(map(private.stored_value, variables)), {"group": _group.get()}
+        # Keras has cut each sharded variable from the first process's value.
+        values = [x for x in map(private.stored_value, variables) if not isinstance(x, DTensor)]
+        options = {"group": _group.get()}
         firsts = _together(lambda part: distributed.broadcast(part, group_src=0, **options), values)
         for value, first in zip(values, firsts, strict=True):
             value.data.copy_(first)  # It is no change that an open run has to be told of.

@@ -88,12 +88,12 @@ class Trainer(interface.StatefulTrainer):
     def make_train_function(self, force: bool = False) -> None:
         with self._making():
             super().make_train_function(force)
-        self.train_function = replicas.meeting()(self.train_function)
+        self.train_function = replicas.in_step(self.train_function)
 
     def make_test_function(self, force: bool = False) -> None:
         with self._making():
             super().make_test_function(force)
-        self.test_function = replicas.meeting()(self.test_function)
+        self.test_function = replicas.in_step(self.test_function)
 
     def make_predict_function(self, force: bool = False) -> None:
         with self._making():
@@ -108,10 +108,12 @@ class Trainer(interface.StatefulTrainer):
             yield
 
     def get_metrics_result(self) -> dict[str, Any]:
-        if not torch.distributed.is_initialized() or not torch.distributed.get_rank():
+        if (group := replicas.batch_group()) is None or not group.rank():
             return super().get_metrics_result()
         # Keras sums every variable over the processes, also one that has the whole batch's value.
-        whole = [v for v in self.metrics_variables if v.aggregation == "only_first_replica"]
+        whole = self.metrics_variables
+        if not replicas.is_sharded():
+            whole = [v for v in whole if v.aggregation == "only_first_replica"]
         with state.Scope((v, torch.zeros_like(v.value)) for v in whole):
             return super().get_metrics_result()
 
