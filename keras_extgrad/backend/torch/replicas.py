@@ -66,7 +66,7 @@ def in_step(function: Callable[[list[Nested]], Any]) -> Callable[[list[Nested]],
 
     def run(batches: list[Nested]) -> Any:
         if not is_sharded():
-            with meeting():
+            with _among(batch_group()):
                 return function(batches)
         with _among(distributed.group.WORLD):
             batches = list(map(_whole, batches))
