@@ -18,7 +18,7 @@ nav:
       - Read gradients: [diagnose.md, explain.md, per-example.md]
       - Change them: [hooks.md, own-loop.md, toolbox.md, losses.md, privacy.md]
       - Supply them: [outside.md, derivatives.md, second-order.md]
-      - Spread the work: [whole-batch.md, stages.md, distribution.md, split-learning.md, split-deployment.md]
+      - Spread the work: [whole-batch.md, stages.md, distribution.md, sharding.md, split-learning.md, split-deployment.md]
       - Keep the result: [saving.md]
   - Notebooks:
       - notebooks/vanishing_gradients.ipynb

@@ -247,7 +247,9 @@ def _leaf(array: Any, own: torch.Tensor) -> torch.Tensor:
 
 
 def _to_torch(array: Any) -> torch.Tensor:
-    """Shares the array's memory."""
+    """Shares the array's memory, unless it is sharded."""
+    if hasattr(array, "full_tensor"):
+        return array.detach().full_tensor()
     if isinstance(array, torch.Tensor):
         return array.detach()
     return torch.from_dlpack(np.require(array, requirements="W"))

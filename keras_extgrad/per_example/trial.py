@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import keras
 import numpy as np
-from keras import ops
+from keras import distribution, ops
 
 from keras_extgrad import backend, private
 from keras_extgrad.per_example import layout, tracing
@@ -62,6 +62,10 @@ def _tried(plan: Plan, specs: Nested, options: dict[str, Any]) -> Layout:
     _check_suits(plan, specs)
     # A new thread is outside whatever trace, tape, scope or replica this one is in.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        if isinstance(own := distribution.distribution(), distribution.ModelParallel):
+            # PyTorch needs one to mix sharded and plain tensors. The layouts suit only real data.
+            bare = distribution.ModelParallel(layout_map=distribution.LayoutMap(own.device_mesh))
+            pool.submit(distribution.set_distribution, bare)
         outcome = pool.submit(_Trial(plan, specs, options).run)
     if (error := outcome.exception()) is not None:
         error.add_note("This was in a trial of the model on made-up batches of 1 and 3 examples.")

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 import torch
+from torch.distributed.tensor import DTensor
 
 from keras_extgrad import private
 from keras_extgrad.values.types import Tensor, Tensors
@@ -73,6 +74,9 @@ class Values(interface.Values):
         return tensor.is_cpu
 
     def measure(self, values: Tensors) -> Tensor:
+        if any(isinstance(x, DTensor) for x in values):  # Only one is gathered at a time.
+            whole = (x.full_tensor() if isinstance(x, DTensor) else x for x in values)
+            return torch.cat([self.measure([x]) for x in whole])
         values = [transforms.unwrapped(x) if transforms.is_wrapped(x) else x for x in values]
         with transforms.outside():
             rows = [_ordinary_measures(value.detach()) for value in values]
@@ -104,6 +108,17 @@ class Values(interface.Values):
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + self.here(b, a)
+
+    def take_rows(self, tensor: Tensor, start: Any, stop: Any) -> Tensor:
+        rows = tensor[start:stop]
+        if not isinstance(tensor, DTensor):
+            return rows
+        # A slice gives every process all its rows, and each would then do the others' work too.
+        mesh, placements = tensor.device_mesh, list(rows.placements)
+        for axis, placement in enumerate(tensor.placements):
+            if placement.is_shard(0) and len(rows) % mesh.size(axis) == 0:
+                placements[axis] = placement
+        return rows.redistribute(mesh, placements)
 
     def hold(self, value: Tensor, *, copy: bool) -> Tensor:
         return value.detach().clone() if copy else value

@@ -251,7 +251,7 @@ class Linked(Participant):
 
     def _note_step(self, ticket: Any, traffic: Any, ctx: Context) -> None:
         """Hands a ticket on to `confirm_update`, with the bytes that were sent and received."""
-        if backend.replicas.are_apart and (count := backend.replicas.count()) > 1:
+        if backend.replicas.are_apart and (count := backend.replicas.processes()) > 1:
             raise ValueError(
                 f"'{self.name}' is one client of its server, but the model trains in {count} "
                 "processes. Close the process group, and let each be a client of its own."
