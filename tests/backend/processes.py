@@ -16,6 +16,7 @@ from tests.backend.test_distribute import hooked, squared_error, tally
 from tests.oracles import mlp, normal, state_of
 from tests.per_example.test_factors import Bounded
 from tests.split.halves import serve
+from tests.step.test_whole_batch import Penalty, over_unpadded
 from tests.workers import Rows
 
 X, Y, WEIGHTS = normal(12, 3), normal(12, 2, seed=1), 1 + normal(12, seed=2) ** 2
@@ -53,6 +54,29 @@ def in_parts(rank):
     batches = [(ids[rows], (X[rows, :, None],) * 2) for rows in SHARES[rank]]
     history = model.fit((batch for batch in batches), shuffle=False, verbose=0).history
     return state_of(model), history
+
+
+def related(rank):
+    """Losses and hooks that need the rows of all processes, also in micro-batches."""
+
+    def make(*hooks, **options):
+        tokens = keras.Input((3,), dtype="int32")
+        hidden = layers.Embedding(4, 2, mask_zero=True, name="shared")(tokens)
+        hidden = Penalty(lambda h: ops.sum(h**2))(hidden)
+        net = keras.Model(tokens, [layers.Dense(1, "sigmoid", name=name)(hidden) for name in "ab"])
+        return hooked(*hooks, net=net, loss=[over_unpadded, "mse"], **options)
+
+    ids, states, logs = np.abs(X * 2).astype("int32") % 4, [], {}
+    batches = [(ids[rows], (1 + X[rows, :, None],) * 2) for rows in SHARES[rank]]
+    supply = kx.Supply(lambda outputs, ctx: [o - ops.mean(o) for o in outputs], mode="add")
+    inner = kx.PCGrad(at="shared", name="pcgrad"), kx.Clip(0.1, at="shared")
+    for place, model in enumerate([make(*inner), make(supply, micro_batches=2)]):
+        history = model.fit((batch for batch in batches), shuffle=False, verbose=0).history
+        states, logs = (
+            states + state_of(model),
+            logs | {f"{place}{k}": v for k, v in history.items()},
+        )
+    return states, logs
 
 
 def from_outside(rank):
@@ -113,13 +137,18 @@ def by_example(rank):
 
 JOBS = {
     job.__name__: job
-    for job in (regularized, in_parts, from_outside, by_hand, dealt_out, by_example)
+    for job in (regularized, in_parts, related, from_outside, by_hand, dealt_out, by_example)
 }
 
 
 class Listing(kx.ExtGradModel):
     def fit_step(self, x, y, sample_weight):
         self.apply_gradients(self.gradients(x, y).weights)
+
+
+def gathering(y, output):
+    torch.distributed.all_reduce(torch.ones(1))
+    return ops.mean(output**2)
 
 
 def refusals(rank, address):
@@ -131,9 +160,9 @@ def refusals(rank, address):
         "noise of its own": hooked(kx.DPSGD()),
         "one client": hooked(split.Remote(address)),
     }
-    found = {}
+    models["count them twice"], found = hooked(), {}
     for name, model in models.items():
-        model.compile("sgd", "mse")
+        model.compile("sgd", gathering if name == "count them twice" else "mse")
         before = model.get_weights()
         try:
             model.train_on_batch(X, Y)

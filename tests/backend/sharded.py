@@ -70,11 +70,15 @@ def in_parts():
     return model, logs | {f"val_{key}": value for key, value in tested.items()}
 
 
+def relative(y, output):
+    return ops.sum((y - output) ** 2) / ops.sum(1 + output**2)
+
+
 def small():
-    """The core of `in_parts`."""
+    """The core of `in_parts`, with a loss that relates rows."""
     options = {"optimizer": keras.optimizers.SGD(0.1, momentum=0.9), "micro_batches": 2}
     note = kx.Lambda(lambda grad, ctx: SEEN.append(local_shape(grad)), at="d1")
-    model = hooked(tally(), note, metrics=[Magnitude(name="magnitude")], **options)
+    model = hooked(tally(), note, metrics=[Magnitude(name="magnitude")], loss=relative, **options)
     logs = fit(model, X[:9], Y[:9])  # Half of the processes get no row of the second batch.
     return model, logs | {"tested": model.evaluate(batches(X[:9], Y[:9]), verbose=0)}
 

@@ -45,7 +45,15 @@ def test_both_processes_end_with_the_state_and_the_logs_of_one(results, job):
 
 
 @pytest.mark.parametrize(
-    "reason", ["not finite", "different paths", "plain list", "noise of its own", "one client"]
+    "reason",
+    [
+        "not finite",
+        "different paths",
+        "plain list",
+        "noise of its own",
+        "one client",
+        "count them twice",
+    ],
 )
 def test_what_goes_wrong_in_one_process_stops_both_before_the_update(results, reason):
     for result in results:
