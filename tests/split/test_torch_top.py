@@ -49,6 +49,15 @@ def test_unit_sample_weights_change_nothing_for_a_loss_with_class_weights():
     assert_same(weighted.tensors, plain.tensors, atol=1e-7)
 
 
+@pytest.mark.parametrize(
+    "options", [{"ignore_index": 0}, {"weight": torch.arange(10.0), "label_smoothing": 0.1}]
+)
+def test_a_batch_in_which_no_label_counts_has_no_loss_and_no_gradient(options):
+    with serve(loss=nn.CrossEntropyLoss(**options), metrics=["accuracy"]) as server:
+        answer = ask(connect(server.address), batch(labels=np.zeros(8, "int64")))
+    assert answer.loss == 0 and not answer.tensors[0].any()
+
+
 def test_sample_weights_are_refused_by_a_loss_that_cannot_take_them():
     with (
         serve(loss=lambda output, y: F.cross_entropy(output, y)) as server,

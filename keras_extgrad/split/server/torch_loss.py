@@ -64,10 +64,11 @@ class TorchLoss:
         mask = batch.mask if batch.mask is not None and output.ndim > batch.mask.ndim else None
         has_classes = self._kind in _BY_CLASS and not labels.is_floating_point()
         with RangeChecks():
-            # PyTorch's own mean is NaN for a part in which all labels are ignored.
             if mask is None and batch.sample_weight is None and not (has_classes and batch.is_part):
                 loss = self._loss(output, labels).mean()
-                return loss if self._sums or batch.share == 1 else loss * batch.share
+                # PyTorch's own mean is NaN if all labels are ignored, or have the weight 0.
+                if not (has_classes and loss.isnan()):
+                    return loss if self._sums or batch.share == 1 else loss * batch.share
             losses = self._unreduced(output, labels)
         if not losses.ndim:
             raise SplitError(
@@ -86,8 +87,8 @@ class TorchLoss:
         if self._options.get("reduction") == "batchmean":
             return losses.sum() / len(losses) * batch.share
         if has_classes and batch.all_labels is not None and not is_masked:
-            return losses.sum() / self._divisor(batch.all_labels, output)
-        return losses.sum() / counted.sum().clamp(min=1e-12) * batch.share
+            return _mean(losses, self._divisor(batch.all_labels, output))
+        return _mean(losses, counted.sum()) * batch.share
 
     def attempt(self, output: torch.Tensor, labels: torch.Tensor) -> float:
         """The loss of made-up values, or NaN if it does not take them."""
@@ -104,13 +105,18 @@ class TorchLoss:
         """What the mean loss of a batch with these labels is divided by."""
         check_classes(classes[classes != self._options.get("ignore_index", -100)], output.shape[1])
         labels = torch.tensor(classes, dtype=torch.int64, device=output.device)
-        return self._counted(labels, output).sum().clamp(min=1e-12)
+        return self._counted(labels, output).sum()
 
     def _counted(self, labels: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         """What each label adds to the divisor of the mean, which PyTorch weights by class."""
         present = labels != self._options.get("ignore_index", -100)
         weight = getattr(self._loss, "weight", self._options.get("weight"))
         return present.to(like.dtype) * (1 if weight is None else weight[labels * present])
+
+
+def _mean(losses: torch.Tensor, divisor: torch.Tensor) -> torch.Tensor:
+    """Zero if nothing counts, as in Keras."""
+    return losses.sum() / torch.where(divisor == 0, math.inf, divisor)
 
 
 def _without_reduction(loss: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
