@@ -133,6 +133,18 @@ class Squash(nn.Module):
         return torch.sigmoid(x)
 
 
+@once
+def test_a_metric_with_several_values_is_refused_and_not_averaged():
+    def precision(*thresholds):
+        metrics = {"p": keras.metrics.Precision([*thresholds])}
+        with serve(metrics=metrics) as server:
+            return ask(connect(server.address), Rows([P], {"labels": Y})).metrics["p"]
+
+    assert precision(0.4) == pytest.approx(Y[P > 0.4].mean())
+    with pytest.raises(split.SplitError, match="gives 2 values"):
+        precision(0.4, 0.6)
+
+
 def by_hand(p, y):
     return -torch.where(y == 1, p[:, 0], 1 - p[:, 0]).clamp(min=1e-7).log()
 

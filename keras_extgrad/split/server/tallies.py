@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from keras_extgrad.split.errors import SplitError
+
 State = list[np.ndarray]
 
 # Adds one batch to a metric's state, which is None at first. Returns the new state and its value.
@@ -24,7 +26,7 @@ def mean_score(total: float, count: float) -> Score:
 
 def keras_score(metric: Any, labels: Any, output: Any, weights: Any) -> Score:
     """One batch's part in a `keras.Metric`. All clients share the object, and not its state."""
-    from keras import ops
+    from keras import ops, tree
 
     def add(state: State | None) -> tuple[State, float]:
         if state is None:
@@ -35,8 +37,16 @@ def keras_score(metric: Any, labels: Any, output: Any, weights: Any) -> Score:
             for variable, value in zip(metric.variables, state, strict=True):
                 variable.assign(value)
         metric.update_state(labels, output, sample_weight=weights)
-        result = float(np.mean(ops.convert_to_numpy(metric.result())))
-        return [np.array(variable.numpy()) for variable in metric.variables], result
+        values = [*map(ops.convert_to_numpy, tree.flatten(metric.result()))]
+        if (count := sum(value.size for value in values)) != 1:
+            raise SplitError(
+                f"The server's metric {metric.name!r} gives {count} values, and a server reports "
+                "one for each metric. Give it an `average`, or make a metric for each threshold "
+                "or class.",
+                "batch",
+            )
+        state = [np.array(variable.numpy()) for variable in metric.variables]
+        return state, float(values[0].item())
 
     return add
 
