@@ -32,6 +32,7 @@ def stock(*parts, **options):
     return model
 
 
+@pytest.mark.filterwarnings("error:.*unbuilt state")
 def test_both_halves_and_their_logs_equal_stock_keras():
     def metrics():
         return ["accuracy", keras.metrics.SparseTopKCategoricalAccuracy(3, name="top3")]

@@ -46,6 +46,7 @@ class _Served(ExtGradModel):
     def __init__(self, top: keras.Model) -> None:
         super().__init__(top, name="served")
         self.masked = _Masked(dtype=top.dtype_policy, name="masked")
+        self.masked.build(None)  # Keras warns of a layer that stays unbuilt, as without a mask.
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:  # type: ignore[override]
         first, *others = inputs["activations"]
