@@ -85,6 +85,17 @@ def test_a_metric_covers_one_epoch_or_one_evaluation_and_all_replicas(scope):
     assert history["val_p"] == [mean(held_out)] * 2
 
 
+@needs_replicas
+@pytest.mark.skipif(keras.backend.backend() != "jax", reason="Only JAX's devices would wait")
+@pytest.mark.parametrize("is_keras", [False, True])
+def test_a_distributed_client_refuses_a_distributed_server_of_its_own_process(is_keras):
+    with replicas():
+        server = split.Server(identity(), loss="mse", metrics=["acc"]) if is_keras else serve()
+        model = client(split.Remote(server.start().address), net=identity())
+    with server, pytest.raises(ValueError, match="outside the distribution"):
+        fit(model, P[:8], Y[:8])
+
+
 @once
 def test_metrics_cover_micro_batches_pipelined_batches_and_steps_by_hand():
     options = {"batch_size": 4, "shuffle": False, "verbose": 0}

@@ -15,6 +15,7 @@ from keras_extgrad import backend, host, private
 from keras_extgrad.model import saving
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import Participant
+from keras_extgrad.split import devices
 from keras_extgrad.split.client.client import Answer, Client
 from keras_extgrad.split.client.connection import Endpoint
 from keras_extgrad.split.client.options import Options
@@ -123,6 +124,7 @@ class Linked(Participant):
     trainable: bool
     _link: Link
     _position: keras.Variable
+    _is_distributed: bool
 
     def _set_link(self: Any, link: Link) -> None:
         self._link = link
@@ -135,6 +137,7 @@ class Linked(Participant):
             trainable=False,
             aggregation="only_first_replica",
         )
+        self._is_distributed = devices.are_distributed(self)
 
     @property
     def address(self) -> str:
@@ -244,6 +247,9 @@ class Linked(Participant):
             self._link.client.end_fit()
 
     def _state(self) -> Any:
+        """The position as a tensor, which every request from inside a step takes along."""
+        if self._is_distributed or keras.distribution.distribution() is not None:
+            devices.check_server(self.address)
         return ops.convert_to_tensor(self._position.value)
 
     def _position_now(self) -> Position:

@@ -15,6 +15,7 @@ from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.model import ExtGradModel
 from keras_extgrad.model.run import Run
 from keras_extgrad.protocol.hook import Participant, overrides
+from keras_extgrad.split.devices import are_distributed
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.server import parts, randomness
 from keras_extgrad.split.server.accumulation import Accumulator, Turn
@@ -86,6 +87,8 @@ class KerasTop:
             "one_hot": keras.metrics.CategoricalAccuracy(),
             "sparse": keras.metrics.SparseCategoricalAccuracy(),
         }
+        used = [metric or self._accuracies["sparse"] for metric in self._metrics.values()]
+        self.is_distributed = are_distributed(top, self._model.optimizer, *used)
         self._weighted, self._accumulator = weighted, Accumulator()
         self._classes: dict[Any, int] = {}
         self._shapes: list[tuple[int, ...]] | None = None

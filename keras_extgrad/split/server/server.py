@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from keras_extgrad.split import devices
 from keras_extgrad.split.limits import Limits
 from keras_extgrad.split.privacy import check_defense
 from keras_extgrad.split.security import Token, require_protection
@@ -185,6 +186,8 @@ class Server:
             tls=self._tls,
         )
         self._port = self._listener.port
+        if self._top.is_distributed:
+            devices.distributed_ports.add(self._port)
         if self._counts.checkpoints is None and self._top.size() <= _SMALL_MODEL_BYTES:
             self._use_temporary_folder()
         logger.info("Listening on %s, at step %d", self.address, self.step)
@@ -205,6 +208,7 @@ class Server:
         if self._listener is None:
             return
         self._listener.stop(grace)
+        devices.distributed_ports.discard(self._port)
         self._listener = None
         if self._scratch is not None:
             self._counts.use(None)

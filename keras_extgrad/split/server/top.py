@@ -58,6 +58,7 @@ class Top(Protocol):
     """The server's model. Only `apply` and `load` change its weights.
 
     Attributes:
+        is_distributed: Whether the model or a metric computes on several JAX devices.
         tolerance: The relative error that rounding may leave in `loss_gradient`.
         generators: The global generators that the model may draw from.
     """
@@ -65,6 +66,7 @@ class Top(Protocol):
     metric_names: list[str]
     has_loss: bool
     trains: bool
+    is_distributed: bool
     tolerance: float
     generators: dict[str, Generator]
 

@@ -67,7 +67,7 @@ class TorchMetrics:
             weights = batch.sample_weight if name in self._weighted else None
             if metric == "accuracy":
                 scores[name] = _mean(*self._right(output, labels, calls), mask, weights)
-            elif _is_keras(metric):
+            elif is_keras(metric):
                 scores[name] = _of_keras(metric, output, labels, calls, mask, weights)
             else:
                 scores[name] = _of_function(name, metric, output, labels, mask, weights)
@@ -189,14 +189,14 @@ def _of_keras(
     return keras_score(metric, labels, values, weights)
 
 
-def _is_keras(metric: Any) -> bool:
+def is_keras(metric: Any) -> bool:
     return "keras" in sys.modules and isinstance(metric, sys.modules["keras"].Metric)
 
 
 def _check_metric(name: str, metric: Any) -> None:
     # Calling an object that has `compute` gives one batch's value, whose mean is not the metric.
     is_function = callable(metric) and not hasattr(metric, "compute")
-    if metric != "accuracy" and not is_function and not _is_keras(metric):
+    if metric != "accuracy" and not is_function and not is_keras(metric):
         raise ValueError(
             "A PyTorch model's metric is 'accuracy' or a function of (output, labels), whose mean "
             f"is taken, or a Keras metric such as `keras.metrics.AUC()`; got {metric!r} for "

@@ -13,12 +13,13 @@ import safetensors.torch
 import torch
 
 from keras_extgrad import pytorch
+from keras_extgrad.split.devices import are_distributed
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.server import randomness
 from keras_extgrad.split.server.accumulation import Accumulator, Turn
 from keras_extgrad.split.server.top import Batch, Result
 from keras_extgrad.split.server.torch_loss import TorchLoss
-from keras_extgrad.split.server.torch_metrics import LossCalls, TorchMetrics
+from keras_extgrad.split.server.torch_metrics import LossCalls, TorchMetrics, is_keras
 
 Tensors = dict[str, torch.Tensor]
 
@@ -54,6 +55,7 @@ class TorchTop:
         self.tolerance = max(1e-4, 8 * torch.finfo(self._like().dtype).eps)
         self._takes_mask = "mask" in inspect.signature(module.forward).parameters
         self.metric_names = list(metrics)
+        self.is_distributed = are_distributed(*filter(is_keras, metrics.values()))
         self.has_loss, self.trains = loss is not None, optimizer is not None
         # Layers that were put in eval mode inside a training model (frozen statistics) stay so.
         self._frozen = [m for m in module.modules() if module.training and not m.training]
