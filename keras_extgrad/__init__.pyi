@@ -33,7 +33,7 @@ from .model.gradients import Gradients as Gradients
 from .model.model import ExtGradModel as ExtGradModel
 from .model.run import Run as Run
 from .model.standalone import StandaloneHook as StandaloneHook
-from .per_example.dpsgd import DPSGD as DPSGD
+from .privacy.dpsgd import DPSGD as DPSGD
 from .protocol.context import Context as Context
 from .protocol.hook import GradientHook as GradientHook
 from .protocol.settings import Setting as Setting

@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_extgrad import backend, private
 from keras_extgrad.hooks.seeds import checked_seed
-from keras_extgrad.per_example import accounting, sampling, vetting
+from keras_extgrad.privacy import accounting, sampling, vetting
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, read_only
 from keras_extgrad.protocol.settings import NeededSetting, Setting

@@ -10,7 +10,7 @@ import pytest
 from keras import layers, ops
 
 import keras_extgrad as kx
-from keras_extgrad.per_example import accounting
+from keras_extgrad.privacy import accounting
 from tests.native import replicas
 from tests.oracles import array, assert_close, mlp, normal, seeded, state_of
 from tests.per_example.models import SPARSE, Case, shaken, stack

@@ -1,0 +1,1 @@
+"""Training with differential privacy: the hook, its batches and its account."""
