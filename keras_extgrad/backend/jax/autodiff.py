@@ -55,10 +55,15 @@ class Values(interface.Values):
     def with_noise(
         self, values: Tensors, stddev: Tensor, key: np.ndarray, count: Tensor
     ) -> Tensors:
-        base = jax.random.fold_in(jax.random.wrap_key_data(key[:2], impl="threefry2x32"), count)
-        pairs = zip(jax.random.split(base, len(values)), values, strict=True)
+        # A key of JAX's has two words. The other two say where the generator's counter starts.
+        halves = [jax.random.wrap_key_data(half, impl="threefry2x32") for half in np.split(key, 2)]
+        words = [
+            jax.random.key_data(jax.random.split(jax.random.fold_in(half, count), len(values)))
+            for half in halves
+        ]
         return [
-            x + stddev.astype(x.dtype) * jax.random.normal(k, x.shape, x.dtype) for k, x in pairs
+            x + stddev.astype(x.dtype) * _normal(own, start, x)
+            for x, own, start in zip(values, *words, strict=True)
         ]
 
     def is_sparse(self, tensor: Tensor) -> bool:
@@ -80,6 +85,20 @@ class Values(interface.Values):
         if isinstance(parts[0], sparse.BCOO):
             return sparse.bcoo_concatenate(parts, dimension=0)
         return super().join_rows(parts)
+
+
+def _normal(key: Tensor, start: Tensor, like: Tensor) -> Tensor:
+    """Standard normal numbers in the shape and dtype of `like`, from two pairs of 32-bit words."""
+    counter = start[1] + jax.lax.iota("uint32", like.size)
+    first, second = jax.extend.random.threefry2x32_p.bind(
+        *jax.numpy.broadcast_arrays(key[0], key[1], start[0], counter)
+    )
+    # The middles of equal intervals, so that neither -1 nor 1 is among them.
+    if like.dtype == "float64":
+        uniform = (first.astype("float64") * 2**20 + (second >> 12) + 0.5) * 2.0**-51 - 1
+    else:
+        uniform = (((first ^ second) >> 9).astype("float32") + 0.5) * 2.0**-22 - 1
+    return (2**0.5 * jax.lax.erf_inv(uniform)).reshape(like.shape).astype(like.dtype)
 
 
 def _attach(

@@ -72,7 +72,8 @@ class Values(interface.Values):
     ) -> Tensors:
         words = key.view("uint64")
         # Philox counts up from the first word of its counter, so the second tells draws apart.
-        first = tf.bitcast(words[1], tf.int64) + tf.cast(count, tf.int64) * len(values)
+        # Each step has a range of its own in that, however many weights train.
+        first = tf.bitcast(words[1], tf.int64) + tf.cast(count, tf.int64) * 2**24
 
         def noise(index: int, like: Tensor) -> Tensor:
             return tf.raw_ops.StatelessRandomNormalV2(
