@@ -7,7 +7,7 @@ import abc
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import keras
 import numpy as np
@@ -546,6 +546,22 @@ class Devices:
         return contextlib.nullcontext()
 
 
+class Dealing(NamedTuple):
+    """How `fit` deals out the batches of a `keras.utils.PyDataset`.
+
+    Attributes:
+        replicas: The number of replicas in all processes.
+        processes: The number of processes.
+        order: The replica that gets each of the equal slices of a batch of this process.
+        stride: This process takes only one in so many of the dataset's batches.
+    """
+
+    replicas: int = 1
+    processes: int = 1
+    order: tuple[int, ...] = (0,)
+    stride: int = 1
+
+
 class Replicas:
     """Replicas that each run the step on their own part of a batch."""
 
@@ -576,6 +592,14 @@ class Replicas:
 
     def all_gather(self, value: Tensor) -> Tensor:
         return value
+
+    def dealing(self, model: keras.Model | None) -> Dealing:
+        """How the batches of `model` reach its replicas. It is for use outside a step."""
+        return Dealing()
+
+    def from_processes(self, model: keras.Model | None, numbers: list[int]) -> list[list[int]]:
+        """The 64-bit integers that each process gives, outside a step. All have to call it."""
+        return [numbers]
 
     def averages_gradients(self) -> bool:
         """Whether a stock step would average its gradients with those of other processes."""

@@ -99,6 +99,23 @@ class Replicas(interface.Replicas):
         gathered.set_shape([None, *value.shape[1:]])
         return tf.cast(gathered, value.dtype)
 
+    def dealing(self, model: keras.Model | None) -> interface.Dealing:
+        if model is None or not isinstance(strategy := model.distribute_strategy, STRATEGIES):
+            return interface.Dealing()
+        total, local = strategy.num_replicas_in_sync, len(strategy.extended.worker_devices)
+        # The workers take the slices in turn, and each numbers its own replicas in a row.
+        order = [first + place for place in range(local) for first in range(0, total, local)]
+        return interface.Dealing(total, total // local, tuple(order))
+
+    def from_processes(self, model: keras.Model | None, numbers: list[int]) -> list[list[int]]:
+        if model is None or self.dealing(model).processes == 1:
+            return [numbers]
+        strategy = model.distribute_strategy
+        own = strategy.experimental_distribute_values_from_function(
+            lambda _: tf.constant([numbers], tf.int64)
+        )
+        return strategy.gather(own, 0).numpy()[:: len(strategy.extended.worker_devices)].tolist()
+
     def taking_turns(self) -> AbstractContextManager[Any]:
         return taking_turns()
 

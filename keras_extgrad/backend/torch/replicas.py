@@ -72,6 +72,17 @@ class Replicas(interface.Replicas):
     def index(self) -> int:
         return 0 if (group := _group.get()) is None else group.rank()
 
+    def dealing(self, model: keras.Model | None) -> interface.Dealing:
+        distribution = keras.distribution.distribution()
+        is_sharded = getattr(distribution, "auto_shard_dataset", False)
+        stride = distribution.num_data_shards if is_sharded else 1
+        with meeting():
+            return interface.Dealing(self.count(), self.count(), (self.index(),), stride)
+
+    def from_processes(self, model: keras.Model | None, numbers: list[int]) -> list[list[int]]:
+        with meeting():
+            return self.all_gather(torch.tensor([numbers], dtype=torch.int64)).tolist()
+
     def averages_gradients(self) -> bool:
         return distributed.is_initialized() and distributed.get_world_size() > 1
 
