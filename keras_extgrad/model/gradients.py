@@ -69,7 +69,7 @@ class Gradients:
         self._rest, self._model = Pending(None, from_outside=True), None
         # What the pass would have changed in the backend's own state.
         self._changes: list[Any] = []
-        # Each weight gradient as it was computed, and its version, if a hook is to combine losses.
+        # Each weight gradient as it was computed, and its version, by which an edit shows.
         self._computed: list[tuple[Tensor, int]] = []
 
     @property
@@ -117,14 +117,16 @@ class Gradients:
         return wrap(result, self.output, self._model, self._changes)
 
     def _pending(self) -> Pending:
-        if self._rest.by_loss:
-            computed, versions = zip(*self._computed, strict=True)
-            now = list(self.weights or ())
-            is_same = len(now) == len(computed) and all(map(operator.is_, now, computed))
-            is_same &= self._model is None or tuple(map(backend.values.version, now)) == versions
-            if not is_same:
-                raise _uncombined()
-        return dataclasses.replace(self._rest, weights=self.weights, loss=self.loss)
+        now, computed = list(self.weights or ()), [gradient for gradient, _ in self._computed]
+        is_same = len(now) == len(computed) and all(map(operator.is_, now, computed))
+        if is_same and self._model is not None:
+            is_same = all(backend.values.version(g) == version for g, version in self._computed)
+        if self._rest.by_loss and not is_same:
+            raise _uncombined()
+        is_edited = self._rest.is_edited or not is_same
+        return dataclasses.replace(
+            self._rest, weights=self.weights, loss=self.loss, is_edited=is_edited
+        )
 
     def __add__(self, other: Any) -> "Gradients":
         if isinstance(other, int) and other == 0:
@@ -132,6 +134,8 @@ class Gradients:
         if not isinstance(other, Gradients):
             return NotImplemented
         total = self._pending() + other._pending()
+        if _accumulators(self._rest) != _accumulators(other._rest):
+            total = dataclasses.replace(total, is_edited=True)
         if self._model is not None:
             _check_places(other._rest.variables, self._rest.variables, self._model)
         model = other._model if self._model is None else self._model
@@ -164,11 +168,17 @@ class Gradients:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_activations": {}, "_changes": [], **state})  # A pickle may lack them.
+        # A pickle may lack these.
+        vars(self).update({"_activations": {}, "_changes": [], "_computed": [], **state})
 
     def __repr__(self) -> str:
         count = "no" if self.weights is None else len(self.weights)
         return f"<Gradients of {count} weights, at={list(self._at)}, loss={self.loss}>"
+
+
+def _accumulators(pending: Pending) -> set[int]:
+    """The `id` of each hook that has accumulated something in the passes."""
+    return {owner for owner, *_ in pending.ledger.of("total")}
 
 
 def _uncombined() -> ValueError:
@@ -194,8 +204,7 @@ def wrap(result: Result, output: Nested, model: Any, changes: Sequence[Any] = ()
     gradients._rest = dataclasses.replace(pending, weights=None, loss=None)
     gradients._model, gradients._activations = model, result.activations
     gradients._changes = list(changes)
-    if pending.by_loss:
-        gradients._computed = [(g, backend.values.version(g)) for g in pending.weights]
+    gradients._computed = [(g, backend.values.version(g)) for g in pending.weights or ()]
     return gradients
 
 

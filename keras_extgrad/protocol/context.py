@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_extgrad import backend, private
 from keras_extgrad.protocol import copies
-from keras_extgrad.protocol.ledger import Ledger
+from keras_extgrad.protocol.ledger import Ledger, NotFinite
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 
@@ -63,6 +63,8 @@ class Phase:
         missed: What a hook has asked for and not got, to explain an error with.
         degree: That of collected values, unless a hook gives one.
         read: What hooks have asked for, of the things that a pass may not have.
+        totals: In an update, what the passes have left.
+        sealed_by: The name of a hook that lets only the weighed examples reach this update.
     """
 
     output_gradient: Nested = None
@@ -71,6 +73,9 @@ class Phase:
     hooks: tuple[Any, ...] | None = None
     statistics: tuple[str, ...] | None = None
     by_hand: bool | None = None
+    totals: Ledger | None = None
+    edited: bool | None = None
+    sealed_by: str | None = None
     accumulation: tuple[Tensor, int] | None = None
     degree = 1
 
@@ -119,7 +124,8 @@ class Phase:
             self.ledger.add("overflow", None, failed)
         else:
             message = f"{what} is not finite: it has NaN or infinite values. No weight was changed."
-            self.ledger.add("fault", f"{message} Check the code that computes it.", failed)
+            message = NotFinite(f"{message} Check the code that computes it.")
+            self.ledger.add("fault", message, failed)
 
 
 class Context:
@@ -212,6 +218,12 @@ class Context:
         In the backward pass of a micro-batch or a replica, these are its rows' part of the whole
         batch's. It is `None` if the step did not start from those losses.
         """
+        if (sealed_by := self._phase.sealed_by) is not None:
+            raise ValueError(
+                f"Hook '{self._owner.name}' reads `ctx.losses` in the update, which hook "
+                f"'{sealed_by}' lets the examples reach only by their weighed gradients. Go by "
+                "`grads` instead, or leave out one of the two hooks."
+            )
         losses = self._given("losses", self._phase.losses or None)
         return losses and {name: backend.autodiff.detach(value) for name, value in losses.items()}
 
@@ -247,6 +259,20 @@ class Context:
     def by_hand(self) -> bool | None:
         """Whether the result goes to a caller of `gradients`. `on_example_norms` only."""
         return self._phase.by_hand
+
+    @property
+    def totals(self) -> dict[str, Nested] | None:
+        """What the hook has accumulated and collected in the passes. In the update only."""
+        ledger = self._phase.totals
+        return None if ledger is None else copies.own(totals_of(self._owner, ledger))
+
+    @property
+    def edited(self) -> bool | None:
+        """Whether a caller has changed the gradients since the passes. In the update only.
+
+        Scaling them and adding up results of the same hooks do not count.
+        """
+        return self._phase.edited
 
     def seeds(self, seed: Any) -> keras.random.SeedGenerator:
         """A `seed` for `keras.random` that changes no state, and so suits a backward pass.
@@ -358,6 +384,8 @@ class Context:
 
         Compiled code that cannot raise skips the step and counts it in `skipped_steps`.
         """
+        if self.name is not None and hasattr(self._owner, "_settings"):
+            self._owner._settings.checks_passes = True
         self._phase.ledger.add("fault", message, 1 - _detached(condition, "float32"))
 
     def check_finite(self, value: Nested, what: str) -> None:
@@ -373,6 +401,13 @@ class Context:
     @property
     def _where(self) -> str:
         return f"of '{self._owner.name}'" + (f" at '{self.name}'" if self.name else "")
+
+
+def totals_of(owner: Any, ledger: Ledger) -> dict[str, Nested]:
+    """What a hook or a layer has accumulated and collected in `ledger`."""
+    gathered = {**ledger.of("total"), **ledger.of("list")}
+    own = {key: value for (found, key, _), value in gathered.items() if found == id(owner)}
+    return structure.map_tensors(backend.values.here, own)
 
 
 def conform(value: Any, like: Nested, what: str, ledger: Ledger, optional: bool = True) -> Nested:

@@ -26,6 +26,10 @@ class Refusal(str):
     """
 
 
+class NotFinite(str):
+    """The message of a fault that is a NaN or an infinity in a gradient from outside."""
+
+
 @dataclasses.dataclass
 class Ledger:
     """Tensors that add up over the calls, micro-batches and replicas of one step."""

@@ -72,9 +72,11 @@ class Settings:
         attached: The models whose compiled steps have it attached.
         attachments: The attachments that have it.
         version: How often a setting has changed in a way that a trace cannot follow.
+        checks_passes: Whether the hook has called `ctx.check` at a site.
     """
 
     def __init__(self) -> None:
+        self.checks_passes = False
         self.models: weakref.WeakSet[keras.Model] = weakref.WeakSet()
         self.attached: weakref.WeakSet[keras.Model] = weakref.WeakSet()
         self.attachments = weakref.WeakSet[Any]()

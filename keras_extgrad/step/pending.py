@@ -30,6 +30,7 @@ class Pending:
         is_chosen: Whether a caller has asked for some of the weights, and the rest are to stay.
         combined_by: The name of a hook that has combined them at a site.
         from_outside: Whether a user's code wrote the gradients, so that they need checking.
+        is_edited: Whether a user's code has changed them, or added some that missed a hook.
         losses: Each output's weighted loss by name, if a backward pass has started from them.
         idle: The `id` of each hook that has had no part in the step, and gets none in the update.
     """
@@ -47,6 +48,7 @@ class Pending:
     combined_by: str | None = None
     assignments: held.Assignments = dataclasses.field(default_factory=dict)
     is_chosen: bool = False
+    is_edited: bool = False
 
     def __add__(self, other: "Pending") -> "Pending":
         variables = self.variables or other.variables
@@ -67,6 +69,7 @@ class Pending:
             self.combined_by or other.combined_by,
             held.add(self.assignments, other.assignments),
             self.is_chosen or other.is_chosen,
+            self.is_edited or other.is_edited,
         )
 
     def __mul__(self, factor: Any) -> "Pending":

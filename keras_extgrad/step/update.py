@@ -13,9 +13,9 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol import copies
-from keras_extgrad.protocol.context import Part, Phase
+from keras_extgrad.protocol.context import Part, Phase, totals_of
 from keras_extgrad.protocol.hook import Participant, is_read_only, lend, optimizers_of, overrides
-from keras_extgrad.protocol.ledger import Ledger, Refusal
+from keras_extgrad.protocol.ledger import Ledger, NotFinite, Refusal
 from keras_extgrad.step import assignments, loss_scale, parts
 from keras_extgrad.step.logs import SKIPPED, HookLogs, failure
 from keras_extgrad.step.pending import Pending, scaled
@@ -87,10 +87,14 @@ def _track(plan: Plan, loss: Tensor, rows: Any) -> None:
 def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[str, Tensor]:
     """The step for the whole batch. `commit` makes the assignments of its forward pass."""
     plan, scaling, weights = update.plan, loss_scale.of(update.optimizer), list(pending.variables)
+    strict = next((hook for hook in plan.hooks if getattr(hook, "strict_examples", False)), None)
+    pending = pending if strict is None else _sealed(pending, strict)
 
     def new_phase() -> Phase:
         phase = Phase(Part(size=pending.rows), plan.network.step, **scaling)
-        phase.losses = pending.losses
+        phase.losses, phase.totals = pending.losses, pending.ledger
+        phase.edited = pending.is_edited or pending.from_outside
+        phase.sealed_by = None if strict is None else strict.name
         return phase
 
     phase = new_phase()
@@ -135,6 +139,17 @@ def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[st
         spoilt = failed if spoilt is None else ops.logical_or(spoilt, failed)
     update.log(ledger.of("log"), spoilt)
     return faults
+
+
+def _sealed(pending: Pending, hook: Any) -> Pending:
+    """The step without what would tell the update of single examples, past `hook`.
+
+    That is the number of rows, and a gradient that is not finite, which would skip the step.
+    """
+    entries = pending.ledger.without("overflow").entries
+    ledger = Ledger({key: v for key, v in entries.items() if not isinstance(key[1], NotFinite)})
+    rows = pending.rows if hook.expected_batch_size is None else int(hook.expected_batch_size)
+    return dataclasses.replace(pending, ledger=ledger, rows=rows)
 
 
 def _accumulation(update: Update, gradients: Tensors) -> tuple[Tensor, int] | None:
@@ -241,7 +256,7 @@ def confirm(
     ready = ops.all(ops.stack([*sound, ops.convert_to_tensor(True) if finite is None else finite]))
     agreed = None
     for part in asked:
-        totals = _totals(part, ledger)
+        totals = totals_of(part, ledger)
         totals = copies.own(totals) if overrides(part, "on_update") else totals
         answer = part.confirm_update(totals, ready, phase.context(part))
         if answer is not None:
@@ -284,10 +299,4 @@ def tell(participant: Participant, ledger: Ledger, phase: Phase) -> None:
     with contextlib.ExitStack() as stack:
         for optimizer in optimizers_of(participant) if backend.compiler.tracing() else ():
             stack.enter_context(backend.training.updating(optimizer, []))
-        participant.on_update(_totals(participant, ledger), phase.context(participant))
-
-
-def _totals(participant: Participant, ledger: Ledger) -> dict[str, Nested]:
-    gathered = {**ledger.of("total"), **ledger.of("list")}
-    own = {key: value for (owner, key, _), value in gathered.items() if owner == id(participant)}
-    return structure.map_tensors(backend.values.here, own)
+        participant.on_update(totals_of(participant, ledger), phase.context(participant))
