@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 from keras_extgrad import backend, private
-from keras_extgrad.attached import bypass, steps
+from keras_extgrad.attached import bypass, steps, watches
 from keras_extgrad.attached.attachment import Attachment, all_live, live
 from keras_extgrad.protocol.hook import GradientHook, supports_jit
 from keras_extgrad.step import interception, logs
@@ -26,6 +26,8 @@ def attachments_in(model: keras.Model) -> list[Attachment]:
 
 def is_stale(model: keras.Model, phase: str) -> bool:
     """Whether the model's function for a phase was made without hooks that are attached now."""
+    if phase == "train" and watches.unchecked(model):
+        return True
     paused = interception.state().paused
     return any(one.served.get(model, {}).get(phase) != paused for one in attachments_in(model))
 
@@ -46,8 +48,11 @@ def _making(make: Callable[..., Any], phase: str) -> Callable[..., Any]:
         is_made = getattr(model, name, None) is not None
         if is_made and not force and not is_stale(model, phase):
             return make(model, force)
-        if not attachments and not (phase == "train" and _holds_hooked_model(model)):
+        unchecked = watches.unchecked(model) if phase == "train" else []
+        if not (attachments or unchecked or (phase == "train" and _holds_hooked_model(model))):
             return make(model, force)
+        for watch in unchecked:
+            watch.checked.add(model)
         for attachment in attachments:
             attachment.served.setdefault(model, {})[phase] = interception.state().paused
             for hook in attachment.hooks:

@@ -11,7 +11,7 @@ import keras
 from keras import ops
 
 from keras_extgrad import backend, private
-from keras_extgrad.attached import bypass, steps
+from keras_extgrad.attached import bypass, steps, watches
 from keras_extgrad.attached.attachment import Attachment, all_live, among, live, on_change, removed
 from keras_extgrad.attached.inbox import Inbox, Left
 from keras_extgrad.protocol.hook import learned_by, overrides
@@ -30,7 +30,8 @@ Afterwards = Callable[[Callable[[], None]], None]
 
 def _is_watched() -> bool:
     # `torch.compile` has to break its graph at a context variable, so that comes last.
-    return bool(live or bypass.passed or bypass.is_guarding()) and not _is_applying.get()
+    is_wanted = live or bypass.passed or bypass.is_guarding() or watches.alert()
+    return bool(is_wanted) and not _is_applying.get()
 
 
 def _applying(apply: Callable[..., None]) -> Callable[..., None]:
@@ -84,6 +85,7 @@ def _apply(
     afterwards: Afterwards = operator.call,
 ) -> None:
     bypass.check(weights)
+    watches.note_update([w for w, g in zip(weights, gradients, strict=False) if g is not None])
     for attachment in reversed(all_live()):
         own = attachment.own_weights(weights)
         if own and not attachment.is_resting and _is_due(attachment, optimizer):
@@ -275,7 +277,7 @@ class _Listener:
 
 on_change.append(
     lambda: backend.training.listen(
-        _Listener() if _inboxes() or bypass.guards or bypass.passed else None
+        _Listener() if _inboxes() or bypass.guards or bypass.passed or watches.are_any() else None
     )
 )
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 
 from keras_extgrad import backend, private
-from keras_extgrad.attached import bypass, optimizers
+from keras_extgrad.attached import bypass, optimizers, watches
 from keras_extgrad.model import compiled
 from keras_extgrad.model.binding import Binding
 from keras_extgrad.model.traces import Traces
@@ -40,7 +40,7 @@ def apply(binding: Binding, traces: Traces, pending: Pending, *, is_from_pass: b
         resting = private.swapped(attachment, is_resting=True)
         ledger = pending.ledger + optimizers.left_for(attachment).ledger
         pending = dataclasses.replace(pending, ledger=ledger)
-    with bypass.applying(model, is_from_pass=is_from_pass), resting:
+    with bypass.applying(model, is_from_pass=is_from_pass), resting, watches.updating(plan.hooks):
         if in_place:
             faults = update.apply(plan, binding.logs, pending)
         else:

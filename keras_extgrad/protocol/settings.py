@@ -71,6 +71,7 @@ class Settings:
         models: The models that have the hook.
         attached: The models whose compiled steps have it attached.
         attachments: The attachments that have it.
+        steppers: The models with a step of their own that have it, or hold a model that has.
         version: How often a setting has changed in a way that a trace cannot follow.
         checks_passes: Whether the hook has called `ctx.check` at a site.
     """
@@ -80,6 +81,7 @@ class Settings:
         self.models: weakref.WeakSet[keras.Model] = weakref.WeakSet()
         self.attached: weakref.WeakSet[keras.Model] = weakref.WeakSet()
         self.attachments = weakref.WeakSet[Any]()
+        self.steppers = weakref.WeakSet[keras.Model]()
         self.version = 0
         self.values: dict[str, Any] = {}
         # Each number in Keras's float, and the two terms that this lacks of its float64 value.
