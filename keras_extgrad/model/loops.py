@@ -1,7 +1,8 @@
 """What `compile` and `fit` have to know of a model's hooks and layers."""
 
+import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ import keras
 from keras_extgrad import backend, private
 from keras_extgrad.protocol.hook import GradientHook, Participant, supports_jit
 from keras_extgrad.step import segments
+from keras_extgrad.values.types import Nested
 
 
 def as_hooks(value: Any) -> tuple[GradientHook, ...]:
@@ -28,6 +30,18 @@ def as_hooks(value: Any) -> tuple[GradientHook, ...]:
         if any(hook is other for other in hooks[:index]):
             raise ValueError(f"Hook '{hook.name}' is listed twice. List its sites in one `at`.")
     return hooks
+
+
+@contextlib.contextmanager
+def around_step(
+    model: keras.Model, hooks: Sequence[GradientHook], sample_weight: Nested
+) -> Iterator[Nested]:
+    """Enters each hook's `around_step`, and gives the sample weights that they leave."""
+    with contextlib.ExitStack() as stack:
+        for hook in hooks:
+            if hasattr(hook, "around_step"):
+                sample_weight = stack.enter_context(hook.around_step(model, sample_weight))
+        yield sample_weight
 
 
 def host_users(model: keras.Model, hooks: Sequence[GradientHook]) -> list[Participant]:

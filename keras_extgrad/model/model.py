@@ -163,7 +163,9 @@ class ExtGradModel(Wrapper):
         return _logs(self.compute_metrics(x, y, output, sample_weight), pending.loss)
 
     def _train_on(self, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
-        logs = self.fit_step(x, y, sample_weight)
+        hooks = self._all_hooks() if self._has_own_step else self._binding.hooks
+        with loops.around_step(self, hooks, sample_weight) as sample_weight:
+            logs = self.fit_step(x, y, sample_weight)
         if redefines(self, "fit_step", ExtGradModel) and isinstance(logs, dict) and "loss" in logs:
             is_applied = any(logs["loss"] is loss for loss in self._applied or ())
             self._binding.logs.__dict__["has_own_loss"] = not is_applied
@@ -495,6 +497,7 @@ class ExtGradModel(Wrapper):
         with backend.replicas.scope_of(self):
             super().compile(**options)
         self._binding.network.jit_request = jit_request
+        self._meet_hooks()
         self._binding.forget_shapes()
         self._traces.clear()
 
@@ -565,9 +568,14 @@ class ExtGradModel(Wrapper):
 
     def _settle_jit(self) -> None:
         """Hooks may have come since `compile`, and `predict` needs no `compile` at all."""
+        self._meet_hooks()
         demanded = self._binding.network.jit_request is True
         if not loops.may_jit(self, self._all_hooks(), demanded=demanded):
             self.jit_compile = False
+
+    def _meet_hooks(self) -> None:
+        for hook in self._all_hooks() if self._has_own_step else ():
+            hook._settings.steppers.add(self)
 
     def _all_hooks(self) -> list[GradientHook]:
         return [hook for _, binding in submodels.bindings(self) for hook in binding.hooks]
