@@ -295,6 +295,10 @@ def compiled_loss(model: keras.Model) -> Any:
     return model._compile_loss
 
 
+def compiled_metrics(model: keras.Model) -> Any:
+    return getattr(model, "_compile_metrics", None)
+
+
 def loss_tracker(model: keras.Model) -> keras.Metric:
     return model._loss_tracker
 
@@ -437,6 +441,20 @@ def borrowed_loss(
     # Keras takes an empty list for no override, and would bring the regularisers back.
     losses = lender.losses or [keras.ops.zeros(()) for _ in weight_penalties(model)[:1]]
     return swapped(model, _compile_loss=lender._compile_loss, _losses_override=losses)
+
+
+@contextlib.contextmanager
+def without_sample_weights(model: keras.Model) -> Iterator[None]:
+    """Makes the compiled loss and metrics ignore sample weights, which they can be built without."""
+
+    def unweighted(method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda y, output, sample_weight=None: method(y, output, None)
+
+    with contextlib.ExitStack() as stack:
+        for part, name in (compiled_loss(model), "call"), (compiled_metrics(model), "update_state"):
+            if part is not None:
+                stack.enter_context(swapped(part, **{name: unweighted(getattr(part, name))}))
+        yield
 
 
 def without_compiled_loss(model: keras.Model) -> contextlib.AbstractContextManager[None]:

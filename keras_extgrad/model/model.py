@@ -551,6 +551,9 @@ class ExtGradModel(Wrapper):
         if phase == "train" and (self._is_callable or all(layer.built for layer in self.layers)):
             binding.build_optimizer()
         build = build if self._is_callable else lambda _: None
+        if any(overrides(hook, "on_example_norms") for hook in binding.hooks):
+            # Their passes take one weight for a row of many positions, which Keras's build does not.
+            build = private.without_sample_weights(self)(build)
         with backend.replicas.scope_of(self), steps.running(self, phase):
             self._build_steps(batch, build, training=phase == "train")
         binding.prepared.add(phase)

@@ -114,7 +114,7 @@ def _reduced(
     mask = _mask_of(values, output)
     if not by_row:
         return private.reduce_loss(values, sample_weight, mask, dtype=dtype)
-    weighted = private.reduce_loss(values, sample_weight, mask, "none", dtype)
+    weighted = private.reduce_loss(values, _at_each_position(sample_weight, values), mask, "none", dtype)
     if mask is None:
         return ops.mean(weighted)
     return _mean_of_rows(weighted, _counted(values, None, mask))
@@ -141,19 +141,28 @@ def _of_rows(loss: Any) -> Callable[..., Tensor]:
     """Turns `loss` into the mean of what it would give for each row in a batch of its own."""
 
     def of_rows(y: Nested, output: Nested, sample_weight: Tensor) -> Tensor:
+        values, mask = _unreduced(loss, y, output)
+        sample_weight = _at_each_position(sample_weight, values)
         with private.swapped(loss, reduction="none"):
             weighted = loss(y, output, sample_weight)
         if not len(weighted.shape):
             return weighted
         if loss.reduction in _SUMS:
             return ops.mean(_row_sums(weighted))
-        values, mask = _unreduced(loss, y, output)
         if loss.reduction != "mean_with_sample_weight" or (mask is None and sample_weight is None):
             return _mean_of_rows(weighted, _counted(values, None, mask))
         like = ops.cast(sample_weight if mask is None else mask, weighted.dtype)
         return _mean_of_rows(weighted, _counted(like, sample_weight, mask))
 
     return of_rows if isinstance(loss, keras.Loss) else loss
+
+
+def _at_each_position(sample_weight: Tensor, values: Tensor) -> Tensor:
+    """Spreads one weight for each row over its positions. Keras would lay it along the last axis."""
+    if sample_weight is None or len(sample_weight.shape) != 1 or len(values.shape) < 2:
+        return sample_weight
+    column = ops.reshape(sample_weight, (-1, *[1] * (len(values.shape) - 1)))
+    return ops.broadcast_to(column, ops.shape(values))
 
 
 def _counted(values: Tensor, sample_weight: Tensor, mask: Tensor) -> Tensor:
@@ -257,7 +266,7 @@ def _compute_loss(
     if not compiled.built:
         scope = state.Scope()
         scope.losses = list(private.stateless_scope().losses)
-        with scope:
+        with scope, private.without_sample_weights(network.model):
             # An override may hand the compiled loss other tensors than the model's own.
             compute() if network.has_own_loss else compiled(part.y, output, part.sample_weight)
         if not compiled.built:
