@@ -16,7 +16,7 @@ import numpy as np
 
 from keras_extgrad import private
 from keras_extgrad.model import saving
-from keras_extgrad.protocol.hook import Participant
+from keras_extgrad.protocol.hook import GradientHook, Participant
 from keras_extgrad.values import state, tensors
 
 _TRAINED, _OTHERS = "trainable_variables", "non_trainable_variables"
@@ -59,6 +59,11 @@ def load(model: Any, tree: dict[str, Any]) -> None:
     if given.get(_OPTIMIZER) and model.built:
         model._binding.build_optimizer()
     groups = _groups(model)
+    for index, part in _savers(model):
+        # An older tree has these among its variables. The hook decides what to make of them.
+        for variable in _own_affairs(part):
+            if (value := given.get(_OTHERS, {}).pop(variable.path, None)) is not None:
+                notes.setdefault(f"{index}/{variable.name}", tensors.to_numpy(value))
     pairs = [
         pair
         for group, values in given.items()
@@ -102,7 +107,8 @@ def _matched(
 
 def _groups(model: Any) -> dict[str, dict[str, keras.Variable]]:
     """The variables of each group by their paths, which get a number if they are taken."""
-    left_out = set(map(id, [*_settings(model), *model._borrowed_variables()]))
+    kept = [variable for hook in model._all_hooks() for variable in _own_affairs(hook)]
+    left_out = set(map(id, [*_settings(model), *kept, *model._borrowed_variables()]))
     groups = {
         _TRAINED: model.trainable_variables,
         _OTHERS: [v for v in model.non_trainable_variables if id(v) not in left_out],
@@ -115,6 +121,14 @@ def _groups(model: Any) -> dict[str, dict[str, keras.Variable]]:
 def _settings(model: Any) -> list[keras.Variable]:
     """As in a weights file, they are no state: they stay what the hook was given."""
     return [variable for hook in model._all_hooks() for variable in hook._settings.variables]
+
+
+def _own_affairs(part: keras.Layer) -> list[keras.Variable]:
+    """Variables that a hook lists for its steps only, and saves and loads in a way of its own."""
+    if not isinstance(part, GradientHook):
+        return []
+    usual = set(map(id, GradientHook.variables.fget(part)))  # type: ignore[attr-defined]
+    return [variable for variable in part.variables if id(variable) not in usual]
 
 
 def _savers(model: Any) -> Iterator[tuple[int, keras.Layer]]:
