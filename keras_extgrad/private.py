@@ -299,6 +299,20 @@ def compiled_metrics(model: keras.Model) -> Any:
     return getattr(model, "_compile_metrics", None)
 
 
+def metric_lists(compiled: Any, y: Any, output: Any) -> list[Any]:
+    """Each output's lists of compiled metrics, which are built for these if they are not yet."""
+    if not compiled.built:
+        compiled.build(y, output)
+    return [one for one in (*compiled._flat_metrics, *compiled._flat_weighted_metrics) if one]
+
+
+def values_of_mean(metric: keras.Metric, y: Any, output: Any) -> Any:
+    """What `metric` would average, if it is Keras's mean of a function, and otherwise `None`."""
+    if type(metric).update_state is not keras.metrics.MeanMetricWrapper.update_state:
+        return None
+    return metric._fn(y, output, **metric._fn_kwargs)
+
+
 def loss_tracker(model: keras.Model) -> keras.Metric:
     return model._loss_tracker
 
@@ -445,7 +459,7 @@ def borrowed_loss(
 
 @contextlib.contextmanager
 def without_sample_weights(model: keras.Model) -> Iterator[None]:
-    """Makes the compiled loss and metrics ignore sample weights, which they can be built without."""
+    """Makes the compiled loss and metrics ignore sample weights, which building needs none of."""
 
     def unweighted(method: Callable[..., Any]) -> Callable[..., Any]:
         return lambda y, output, sample_weight=None: method(y, output, None)

@@ -205,12 +205,7 @@ FEATURES = {
     "parallel-split": Feature(
         "`Remote` and `RemoteLayer` under data parallelism", "yes", "yes", "no: an error"
     ),
-    "parallel-privacy": Feature(
-        "`DPSGD` under data parallelism",
-        "yes, in one process",
-        "yes, in one process",
-        "no: an error",
-    ),
+    "parallel-privacy": Feature("`DPSGD` over several processes", "yes", "no: an error", "yes"),
     "tf-distribute": Feature("`tf.distribute` strategies", "yes", "no", "no"),
     "data-parallel": Feature(
         "`keras.distribution.DataParallel` over the devices of one process",

@@ -1,5 +1,7 @@
 """The jobs that `test_multi_worker.py` runs in each worker process, and on one device."""
 
+import json
+import os
 import pickle
 import signal
 import sys
@@ -64,7 +66,17 @@ def supplied(folder):
     return state_of(model), logs
 
 
-JOBS = {job.__name__: job for job in (regularized, supplied)}
+def in_private(folder, seed=0):
+    """`DPSGD`. A worker's own secret must not count, so all but the first have another seed."""
+    task = json.loads(os.environ.get("TF_CONFIG", "{}")).get("task", {})
+    seed = task["index"] if task else seed
+    dp = kx.DPSGD(0.5, 1.0, seed, accountant="rdp", name="dp")
+    model = hooked(dp, metrics=["mae"])
+    logs = model.fit(dp.batches(X, Y, batch_size=4), epochs=2, verbose=0).history
+    return state_of(model), logs
+
+
+JOBS = {job.__name__: job for job in (regularized, supplied, in_private)}
 
 
 def run(name, folder):

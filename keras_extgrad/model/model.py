@@ -552,7 +552,7 @@ class ExtGradModel(Wrapper):
             binding.build_optimizer()
         build = build if self._is_callable else lambda _: None
         if any(overrides(hook, "on_example_norms") for hook in binding.hooks):
-            # Their passes take one weight for a row of many positions, which Keras's build does not.
+            # Their passes take one weight for a row of many positions. Keras's build does not.
             build = private.without_sample_weights(self)(build)
         with backend.replicas.scope_of(self), steps.running(self, phase):
             self._build_steps(batch, build, training=phase == "train")

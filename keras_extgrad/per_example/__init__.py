@@ -1,1 +1,1 @@
-"""Each example's own gradient, and private training on top of it."""
+"""Each example's own gradient."""

@@ -1,8 +1,11 @@
 """Training with differential privacy."""
 
+import contextlib
+import contextvars
 import math
 import numbers
 import secrets
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -10,14 +13,23 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad import backend, private
+from keras_extgrad.attached import watches
 from keras_extgrad.hooks.seeds import checked_seed
-from keras_extgrad.privacy import accounting, sampling, vetting
+from keras_extgrad.privacy import accounting, filling, sampling, tickets, vetting
+from keras_extgrad.privacy.account import Account
+from keras_extgrad.privacy.examples import Examples
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, read_only
 from keras_extgrad.protocol.settings import NeededSetting, Setting
 from keras_extgrad.values import tensors
 from keras_extgrad.values.arguments import check_counts
-from keras_extgrad.values.types import Tensor, Tensors
+from keras_extgrad.values.types import Nested, Tensor, Tensors
+
+# A pass accumulates how often it has used a drawn batch, and the batch's serial, mean size and the
+# most that one example adds to the gradient. Only the last changes if a caller scales the result.
+_DEGREES = 0, 0, 0, 1
+# The ticket of the step in progress, by the `id` of the hook that has read it.
+_tickets = contextvars.ContextVar[dict[int, tickets.Ticket]]("tickets")
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -37,7 +49,8 @@ class DPSGD(GradientHook):
 
     Args:
         clip_norm: The largest norm of one example's gradient: a number or a schedule.
-        noise_multiplier: The noise's standard deviation, in units of `clip_norm`. It is fixed.
+        noise_multiplier: The noise's standard deviation, in units of `clip_norm`: a number or a
+            schedule. Each step is accounted with the one that it has used.
         seed: Makes the noise and the batches repeatable, for anyone who can guess it. It is never
             saved. Without one, 128 bits come from the operating system.
         delta: The `delta` of the logged `epsilon`.
@@ -45,13 +58,15 @@ class DPSGD(GradientHook):
         name: The hook's name.
     """
 
+    strict_examples = True
     clip_norm = NeededSetting(minimum=0)
+    noise_multiplier = NeededSetting(minimum=0)
     expected_batch_size = Setting(minimum=1)
 
     def __init__(
         self,
         clip_norm: Any = 1.0,
-        noise_multiplier: float = 1.1,
+        noise_multiplier: Any = 1.1,
         seed: int | None = None,
         *,
         delta: float = 1e-5,
@@ -59,19 +74,14 @@ class DPSGD(GradientHook):
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
-        if not isinstance(noise_multiplier, numbers.Real) or not 0 <= noise_multiplier < math.inf:
-            raise ValueError(
-                f"`noise_multiplier` of hook '{self.name}' must be a finite number from 0, but is "
-                f"{noise_multiplier!r}."
-            )
         _check_accounting(delta, accountant)
-        self.clip_norm, self.expected_batch_size = clip_norm, None
+        self.clip_norm, self.noise_multiplier = clip_norm, noise_multiplier
+        self.expected_batch_size = None
         self.delta: float = delta
         self.accountant: str = accountant
-        self._multiplier: float = float(noise_multiplier)
         self._arguments.named.pop("seed", None)
         secret = secrets.randbits(128) if seed is None else checked_seed(seed, self)
-        vars(self)["_account"] = accounting.Account(secret)
+        self._account = Account(secret)
 
     @classmethod
     def for_budget(
@@ -111,27 +121,24 @@ class DPSGD(GradientHook):
         hook._settle(examples, batch_size)
         return hook
 
-    @property
-    def noise_multiplier(self) -> float:
-        """The noise's standard deviation, in units of `clip_norm`."""
-        return self._multiplier
-
     def batches(
         self, x: Any, y: Any = None, sample_weight: Any = None, *, batch_size: int = 256
     ) -> keras.utils.PyDataset:
         """The data for `fit`, in batches that take each example with the same probability.
 
-        Each batch is filled up with rows of sample weight 0, which add nothing to the gradient.
+        Each batch is filled up with rows without weight, which count in no gradient or metric.
 
         Args:
-            x: The inputs: arrays or tensors, in any structure.
+            x: The inputs: arrays or tensors, in any structure. Or a dataset with a `len`, whose
+                `[i]` is example `i`: its input, or without `y`, `(x, y)` or `(x, y, weight)`.
             y: The labels.
             sample_weight: Their weights, which count before the clipping.
-            batch_size: The mean number of examples in a batch. It is the same in every call.
+            batch_size: The mean number of examples in a batch.
         """
         check_counts(batch_size=batch_size)
-        found = sampling.PoissonBatches((x, y, sample_weight), batch_size, self._account.draw)
-        self._settle(found.examples, batch_size)
+        examples = Examples(x, y, sample_weight)
+        found = sampling.PoissonBatches(examples, batch_size, self)
+        self._settle(examples.count, batch_size)
         return found
 
     def epsilon(self, delta: float | None = None, *, accountant: str | None = None) -> float:
@@ -148,99 +155,139 @@ class DPSGD(GradientHook):
                 f"The privacy that hook '{self.name}' has spent is not known: {reason} Train a new "
                 "model with a new hook, by `model.fit(hook.batches(x, y, batch_size=...))` alone."
             )
-        rate = (self.expected_batch_size or 0) / (self._account.examples or 1)
-        steps = self._account.steps()[0]
-        return accounting.epsilon(rate, self.noise_multiplier, steps, delta, accountant)
+        return accounting.epsilon(self._account.entries(), delta, accountant)
 
     # The step
 
     def build(self, shapes: dict[str, Any]) -> None:
         self._account.build()
 
+    @contextlib.contextmanager
+    def around_step(self, model: keras.Model, sample_weight: Nested) -> Iterator[Nested]:
+        is_own = model in self._settings.steppers
+        ticket, weights = tickets.read(sample_weight, self._account.run, needs_fixed=is_own)
+        if ticket is None:
+            yield weights
+            return
+        size = None if is_own or not self.expected_batch_size else int(self.expected_batch_size)
+        token = _tickets.set({**_tickets.get({}), id(self): ticket})
+        try:
+            with filling.left_out(model, tensors.rows(weights), ticket.filling, size):
+                yield weights
+        finally:
+            _tickets.reset(token)
+
     @read_only
     def on_example_norms(self, norms: Tensor, ctx: Context) -> Tensor:
-        vetting.check(self, ctx)
-        limit = self.value_of("clip_norm", ctx, dtype=tensors.dtype_of(norms))
-        if callable(self.clip_norm):
-            ctx.check(limit >= 0, f"The `clip_norm` schedule of '{self.name}' fell below 0.")
-        counts = ops.isfinite(norms)
+        vetting.check(self, ctx, is_shared=self._account.is_shared)
+        dtype = tensors.dtype_of(norms)
+        limit = self._checked("clip_norm", ctx, dtype)
+        counts, factors = ops.isfinite(norms), ops.where(norms > limit, limit / norms, 1)
         if ctx.sample_weight is not None:
-            counts = ops.logical_and(counts, sampling.has_weight(ctx.sample_weight))
-            if self.expected_batch_size is not None and not ctx.by_hand:
-                ctx.accumulate("marks", sampling.marks(ctx.sample_weight))
-        return ops.where(counts, ops.where(norms > limit, limit / norms, 1), 0)
+            counts = counts & tickets.has_weight(ctx.sample_weight)
+        ticket = _tickets.get({}).get(id(self))
+        if ticket is None or ctx.sample_weight is None:
+            ctx.accumulate("uses", ops.zeros((4,), "float32"), degree=_DEGREES)
+            return ops.where(counts, factors, 0)
+        marks = tickets.marks(ctx.sample_weight)
+        # Only one micro-batch of a step has the mark. A call by hand without it is on other rows.
+        is_drawn = ticket.is_valid & (marks > 0) if ctx.by_hand else ticket.is_valid
+        rows = tensors.cast(ctx.batch_size, "float32")
+        size = ops.where(is_drawn, ticket.size, rows)
+        bound = tensors.cast(limit, "float32") / size
+        is_first = ticket.is_valid & (backend.replicas.index() == 0)
+        use = ops.stack([ops.ones_like(size), ticket.serial, size, bound])
+        ctx.accumulate("uses", ops.where(is_first & (marks > 0), marks * use, 0), degree=_DEGREES)
+        # The passes divide by their rows, whose number tells of the data.
+        return ops.where(counts, factors * tensors.cast(rows / size, dtype), 0)
 
     @read_only
     def on_weight_gradients(
         self, grads: Tensors, weights: list[keras.Variable], ctx: Context
-    ) -> Tensors | None:
-        if not self.noise_multiplier:
-            return None
-        size = tensors.cast(self.expected_batch_size or ctx.batch_size, "float32")
-        deviation = self.noise_multiplier * self.value_of("clip_norm", ctx, dtype="float32") / size
+    ) -> Tensors:
+        watches.watch(self, weights)
+        multiplier = self._checked("noise_multiplier", ctx, "float32")
+        ctx.accumulate("multiplier", multiplier)
+        bound = self.value_of("clip_norm", ctx, dtype="float32")
+        bound = bound / tensors.cast(1 if ctx.batch_size is None else ctx.batch_size, "float32")
+        if (uses := (ctx.totals or {}).get("uses")) is not None:
+            bound = ops.where(uses[0] == 1, uses[3], bound)
         dense, account = list(map(backend.values.dense, grads)), self._account
-        return backend.values.with_noise(dense, deviation, account.key, ops.sum(account.counts))
+        return backend.values.with_noise(
+            dense, multiplier * bound, account.key, account.steps.value
+        )
 
-    def on_update(self, totals: dict[str, Any], ctx: Context) -> None:
-        is_drawn = ops.cast(ops.equal(totals.get("marks", 0), 1), "int32")
-        self._account.counts.assign_add(ops.stack([is_drawn, 1 - is_drawn]))
+    def confirm_update(self, totals: dict[str, Nested], ready: Tensor, ctx: Context) -> None:
+        # A step that is skipped has drawn its noise too, and a later hook may have gone by that.
+        uses = totals["uses"] if "uses" in totals and not ctx.edited else ops.zeros((4,), "float32")
+        multiplier = ops.abs(totals["multiplier"])
+        self._account.note((uses[0] == 1) & ops.isfinite(multiplier), uses[1], uses[2], multiplier)
 
     def callbacks(self) -> list[keras.callbacks.Callback]:
         return [_LogEpsilon(self)]
 
+    def _checked(self, setting: str, ctx: Context, dtype: str) -> Tensor:
+        value = self.value_of(setting, ctx, dtype=dtype)
+        if callable(getattr(self, setting)):
+            ctx.check(value >= 0, f"The `{setting}` schedule of '{self.name}' fell below 0.")
+        return value
+
     # The account
 
     def _settle(self, examples: int, batch_size: int) -> None:
-        known = self._account.examples, int(self.expected_batch_size or batch_size)
-        if known not in ((0, batch_size), (examples, batch_size)):
+        if self._account.examples not in (0, examples):
             raise ValueError(
-                f"Hook '{self.name}' accounts for batches of {known[1]} out of {known[0]}, "
-                f"but is now to draw {batch_size} out of {examples}. Keep to the first two numbers."
+                f"Hook '{self.name}' accounts for {self._account.examples} examples, but is now to "
+                f"draw from {examples}. Keep to the same examples, or use a new model and hook."
             )
-        self._account.examples, self.expected_batch_size = int(examples), batch_size
+        self._account.examples = int(examples)
+        self._expect(batch_size)
+
+    def _expect(self, batch_size: int) -> None:
+        if self.expected_batch_size != batch_size:
+            self.expected_batch_size = None  # A trace holds the number, so it has to be made anew.
+            self.expected_batch_size = batch_size
+
+    def _sync(self) -> None:
+        for model in (*self._settings.models, *self._settings.steppers):
+            private.sync_state(model)
 
     def _why_unknown(self) -> str | None:
-        for model in self._settings.models:
-            private.sync_state(model)
-        drawn, others = self._account.steps()
-        if others:
-            return f"{others} of its {drawn + others} steps were not `fit`'s on its own `batches`."
-        if drawn > self._account.batches:
-            return f"it has taken {drawn} steps on {self._account.batches} batches."
-        return None
+        self._sync()
+        if path := watches.bypassed(self):
+            return f"an optimizer has updated '{path}' without it, after its first step."
+        return self._account.doubt()
 
     @property
     def variables(self) -> list[keras.Variable]:
-        return super().variables + ([self._account.counts] if self.built else [])
+        return super().variables + (self._account.variables if self.built else [])
 
     def save_own_variables(self, store: Any) -> None:
-        is_known = self._why_unknown() is None
-        drawn, others = self._account.steps()
-        store["steps"] = np.array([drawn, 0] if is_known else [0, drawn + others])
-        store["sampling"] = np.array(
-            [self._account.examples, self.expected_batch_size or 0], "int64"
-        )
-        store["batches"] = np.array(self._account.batches)
-        store["noise_multiplier"] = np.array(self.noise_multiplier)
+        is_known, account = self._why_unknown() is None, self._account
+        runs = account.runs() if is_known else {}
+        rows = [(run, *entry) for run, entries in runs.items() for entry in entries]
+        store["runs"] = np.array(rows, "float64").reshape(-1, 4)
+        store["steps"] = np.array([account.total(), 0] if is_known else [0, account.total() or 1])
+        store["sampling"] = np.array([account.examples, self.expected_batch_size or 0], "int64")
+        store["batches"] = np.array(account.batches)
 
     def load_own_variables(self, store: Any) -> None:
-        if "steps" not in set(store.keys()):
+        names = {"runs", "steps", "sampling", "batches", "noise_multiplier"} & set(store.keys())
+        found = {name: np.asarray(store[name]).tolist() for name in names}
+        if "steps" not in found:
             return  # The weights of a model without this hook.
-        names = "steps", "sampling", "batches", "noise_multiplier"
-        steps, sampled, batches, multiplier = (np.asarray(store[name]).tolist() for name in names)
-        try:
-            if sampled[0]:
-                self._settle(*sampled)
-            if sum(steps) and multiplier != self.noise_multiplier:
-                raise ValueError(
-                    f"Hook '{self.name}' has a `noise_multiplier` of {self.noise_multiplier}, but "
-                    f"the file's steps were taken with {multiplier}. Resume with that one."
-                )
-        except ValueError:
-            steps = [0, sum(steps)]  # Keras goes on to load the other weights.
-            raise
-        finally:
-            self._account.resume(steps, batches)
+        (listed, unlisted), (examples, size) = found["steps"], found.get("sampling", (0, 0))
+        if "runs" not in found and listed and examples:  # An older file has one kind of step.
+            found["runs"] = [(0, size / examples, found["noise_multiplier"], listed)]
+        runs: dict[int, list[accounting.Entry]] = {}
+        for run, rate, multiplier, steps in found.get("runs", ()):
+            runs.setdefault(int(run), []).append(accounting.Entry(rate, multiplier, int(steps)))
+        self._sync()
+        self._account.load(runs, unlisted if runs else listed + unlisted, found.get("batches", 0))
+        if examples and not self._account.examples:
+            self._settle(examples, size)
+        if listed:
+            watches.watch(self, ())
 
 
 class _LogEpsilon(keras.callbacks.Callback):
@@ -250,6 +297,7 @@ class _LogEpsilon(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         accounting.library()
+        self.hook._why_unknown()  # It notices variables that were put back, before noise repeats.
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self.hook._why_unknown() is None:

@@ -1,18 +1,23 @@
 """Batches in which each example takes part by its own coin toss (Poisson sampling)."""
 
 import math
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
-from keras_extgrad.values import structure, tensors
-from keras_extgrad.values.types import Nested, Tensor
+from keras_extgrad import backend
+from keras_extgrad.backend.interface import Dealing
+from keras_extgrad.privacy import tickets
+from keras_extgrad.privacy.account import Account
+from keras_extgrad.privacy.examples import Examples
+from keras_extgrad.values import structure
+from keras_extgrad.values.types import Nested
 
 # Every batch can be dealt out evenly to 2, 4 or 8 devices.
 _MULTIPLE = 8
+# A batch outgrows its fixed size with a chance below exp(-_RARITY), which is 1e-20.
+_RARITY = 46.1
 
 
 def steps_in_epoch(examples: int, batch_size: int) -> int:
@@ -22,85 +27,91 @@ def steps_in_epoch(examples: int, batch_size: int) -> int:
 class PoissonBatches(keras.utils.PyDataset):
     """Draws a new batch whenever one is asked for, whatever its index.
 
-    A batch is filled up to one of a few sizes with random examples of sample weight 0, so that a
-    compiled step is traced two or three times and is never empty. The last of those has the weight
-    -0.0, which counts as 0 everywhere, and by which a step can tell where its batch came from.
+    Each replica has a share of the examples to itself, so processes need not draw in step. Its
+    rows are filled up to one of a few sizes with repeats that have no weight, so that a compiled
+    step is traced two or three times and is never empty. For a step of the user's own there is only
+    one size: that step may make as many fake examples, whose number must not tell of the real ones.
 
     Args:
-        data: The inputs, labels and sample weights.
+        examples: The inputs, labels and sample weights.
         batch_size: The mean number of examples that are drawn.
-        random: Gives the generator for one batch.
+        hook: The `DPSGD` that they are for.
     """
 
-    def __init__(
-        self, data: tuple[Any, Any, Any], batch_size: int, random: Callable[[], np.random.Generator]
-    ) -> None:
+    def __init__(self, examples: Examples, batch_size: int, hook: Any) -> None:
         super().__init__()
-        x, y, weights = map(_arrays, data)
-        sizes = {leaf.shape[:1] for leaf in structure.present((x, y, weights))}
-        if len(sizes) != 1 or sizes == {()}:
+        if batch_size > examples.count:
             raise ValueError(
-                "`batches` takes arrays with one row for each example, but got first axes of "
-                f"{sorted(sizes)}. Pass arrays of one length, not a dataset or a loader."
-            )
-        [(self.examples,)] = sizes
-        if batch_size > self.examples:
-            raise ValueError(
-                f"`batch_size` is {batch_size}, but there are only {self.examples} examples. Use "
+                f"`batch_size` is {batch_size}, but there are only {examples.count} examples. Use "
                 "at most that many."
             )
-        weights = np.ones(self.examples) if weights is None else weights
-        # Adding zero turns any -0.0 of the user's into 0.0.
-        self._data = x, y, structure.map_present(lambda w: w.astype("float32") + 0, weights)
-        self._batch_size, self._random = batch_size, random
+        self._examples, self._batch_size, self._hook = examples, int(batch_size), hook
+        self._account: Account = hook._account
+        self._has_met = False
 
     def __len__(self) -> int:
-        return steps_in_epoch(self.examples, self._batch_size)
+        return steps_in_epoch(self._examples.count, self._batch_size) * self._dealing().stride
+
+    def on_epoch_begin(self) -> None:
+        self._hook._expect(self._batch_size)
 
     def __getitem__(self, index: int) -> Nested:
         if not -len(self) <= index < len(self):
             raise IndexError(f"An epoch has {len(self)} batches, so there is no batch {index}.")
-        random, rate = self._random(), self._batch_size / self.examples
-        drawn = random.choice(self.examples, random.binomial(self.examples, rate), replace=False)
-        spare = random.integers(self.examples, size=self._room_for(len(drawn)) - len(drawn))
-        rows = np.concatenate([drawn, spare])
-        x, y, weights = structure.map_present(lambda array: array[rows], self._data)
-        for array in structure.present(weights):
-            array[len(drawn) :], array[-1] = 0.0, -0.0
+        if self.use_multiprocessing:
+            raise ValueError(
+                "With `use_multiprocessing`, each worker would draw the same batches from its copy "
+                "of the secret. Leave it off: `workers` then reads the examples in threads."
+            )
+        dealing, total = self._dealing(), self._examples.count
+        if dealing.processes > 1 and not self._has_met:
+            self._meet()
+        serial, random = self._account.draw()
+        drawn = random.choice(total, random.binomial(total, self._batch_size / total), False)
+        shares = [drawn[drawn % dealing.replicas == replica] for replica in dealing.order]
+        room, is_fixed = self._room_for(max(map(len, shares)), dealing.replicas)
+        spare = random.integers(total, size=1)
+        rows = [np.resize(share if len(share) else spare, room) for share in shares]
+        x, y, weights = self._examples.take(np.concatenate(rows))
+        for place, replica in enumerate(dealing.order):
+            stamp = tickets.stamp(self._account.run, room, replica, dealing.replicas) + is_fixed
+            for array in structure.present(weights):
+                own = array[place * room : (place + 1) * room]
+                tickets.write(own, len(shares[place]), stamp, serial, self._batch_size)
         return x, () if y is None else y, weights  # TensorFlow's datasets cannot carry `None`.
 
-    def _room_for(self, count: int) -> int:
-        """More than `count`, and 1, 3, 5, ... standard deviations above the mean."""
-        deviation = math.sqrt(self._batch_size * (1 - self._batch_size / self.examples))
-        size, stride = _rounded_up(self._batch_size + deviation), _rounded_up(2 * deviation)
-        return size + stride * max(0, (count - size) // stride + 1)
+    def _room_for(self, count: int, replicas: int) -> tuple[int, bool]:
+        """The rows for `count` examples of one replica and a ticket, and whether they are fixed."""
+        most, rate = -(-self._examples.count // replicas), self._batch_size / self._examples.count
+        mean, variance = most * rate, most * rate * (1 - rate)
+        if self._hook._settings.steppers:
+            # Bernstein's inequality.
+            excess = _RARITY / 3 + math.sqrt(_RARITY**2 / 9 + 2 * _RARITY * variance)
+            if count <= (bound := min(most, math.ceil(mean + excess))):
+                return _rounded_up(bound + tickets.ROWS - 1), True
+        # About 1, 3, 5, ... standard deviations above the mean.
+        size, stride = _rounded_up(mean + math.sqrt(variance)), _rounded_up(2 * math.sqrt(variance))
+        return size + stride * max(0, -((size - count - tickets.ROWS) // stride)), False
+
+    def _model(self) -> keras.Model | None:
+        return next(iter(self._hook._settings.models), None)
+
+    def _dealing(self) -> Dealing:
+        return backend.replicas.dealing(self._model())
+
+    def _meet(self) -> None:
+        """Gives all processes the first one's secret, and checks that they have the same data."""
+        data = [self._examples.count, self._batch_size, self._examples.checksum()]
+        found = backend.replicas.from_processes(self._model(), [*data, *self._account.identity()])
+        if any(numbers[:3] != data for numbers in found):
+            raise ValueError(
+                "The processes have given `batches` different data: their numbers of examples, "
+                f"batch sizes and checksums are {[numbers[:3] for numbers in found]}. Give each "
+                "all the examples, in the same order. Each draws from a share of its own."
+            )
+        self._account.join(found[0][3:])
+        self._has_met = True
 
 
 def _rounded_up(size: float) -> int:
     return _MULTIPLE * (int(size) // _MULTIPLE + 1)
-
-
-def _arrays(value: Any) -> Nested:
-    if isinstance(value, Mapping):
-        return {key: _arrays(item) for key, item in value.items()}
-    if isinstance(value, list | tuple) and not tensors.is_nested_scalars(value):
-        return tuple(map(_arrays, value))
-    return None if value is None else tensors.to_numpy(value)
-
-
-# What a step can read from its sample weights
-
-
-def has_weight(sample_weight: Nested) -> Tensor:
-    """For each row, whether any of its weights is not zero."""
-    rows = [
-        ops.any(w != 0, tuple(range(1, len(w.shape)))) for w in structure.present(sample_weight)
-    ]
-    return ops.any(ops.stack(rows), axis=0)
-
-
-def marks(sample_weight: Nested) -> Tensor:
-    """The number of rows that are marked as the last of a drawn batch."""
-    weights = structure.present(sample_weight)[0]
-    weights = ops.cast(weights[(slice(None), *[0] * (len(weights.shape) - 1))], "float32")
-    return ops.sum(ops.cast(ops.logical_and(weights == 0, ops.signbit(weights)), "int32"))

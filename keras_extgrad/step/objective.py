@@ -114,7 +114,9 @@ def _reduced(
     mask = _mask_of(values, output)
     if not by_row:
         return private.reduce_loss(values, sample_weight, mask, dtype=dtype)
-    weighted = private.reduce_loss(values, _at_each_position(sample_weight, values), mask, "none", dtype)
+    weighted = private.reduce_loss(
+        values, _at_each_position(sample_weight, values), mask, "none", dtype
+    )
     if mask is None:
         return ops.mean(weighted)
     return _mean_of_rows(weighted, _counted(values, None, mask))
@@ -158,7 +160,7 @@ def _of_rows(loss: Any) -> Callable[..., Tensor]:
 
 
 def _at_each_position(sample_weight: Tensor, values: Tensor) -> Tensor:
-    """Spreads one weight for each row over its positions. Keras would lay it along the last axis."""
+    """Spreads each row's weight over its positions. Keras would lay them along the last axis."""
     if sample_weight is None or len(sample_weight.shape) != 1 or len(values.shape) < 2:
         return sample_weight
     column = ops.reshape(sample_weight, (-1, *[1] * (len(values.shape) - 1)))

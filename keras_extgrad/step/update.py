@@ -20,8 +20,7 @@ from keras_extgrad.step import assignments, loss_scale, parts
 from keras_extgrad.step.logs import SKIPPED, HookLogs, failure
 from keras_extgrad.step.pending import Pending, scaled
 from keras_extgrad.step.plan import Plan
-from keras_extgrad.values import structure
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import Tensor, Tensors
 
 
 def build_optimizer(model: keras.Model) -> None:

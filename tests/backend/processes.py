@@ -16,7 +16,7 @@ from tests.backend.test_distribute import hooked, squared_error, tally
 from tests.oracles import mlp, normal, state_of
 from tests.per_example.test_factors import Bounded
 from tests.split.halves import serve
-from tests.workers import Rows
+from tests.workers import Rows, in_private
 
 X, Y, WEIGHTS = normal(12, 3), normal(12, 2, seed=1), 1 + normal(12, seed=2) ** 2
 
@@ -111,9 +111,25 @@ def by_example(rank):
     return fit(hooked(Bounded(name="bounded"), net=net), rank, X, Y, WEIGHTS)
 
 
+def private_dealt_out(rank):
+    """`keras.distribution` gives each process only every other batch of a dataset."""
+    keras.distribution.set_distribution(None if rank is None else keras.distribution.DataParallel())
+    found = in_private(None, seed=rank or 0)
+    keras.distribution.set_distribution(None)
+    return found
+
+
 JOBS = {
     job.__name__: job
-    for job in (regularized, in_parts, from_outside, by_hand, dealt_out, by_example)
+    for job in (
+        regularized,
+        in_parts,
+        from_outside,
+        by_hand,
+        dealt_out,
+        by_example,
+        private_dealt_out,
+    )
 }
 
 
@@ -139,6 +155,11 @@ def refusals(rank, address):
             model.train_on_batch(X, Y)
         except ValueError as error:
             found[name] = str(error), all(map(np.array_equal, before, model.get_weights()))
+    model = hooked(dp := kx.DPSGD())
+    try:
+        model.fit(dp.batches(X + rank, Y, batch_size=4), verbose=0)
+    except ValueError as error:
+        found["different data"] = str(error), not model.optimizer.iterations.numpy()
     return found
 
 
@@ -166,5 +187,6 @@ if __name__ == "__main__":
     with serve(torch.nn.Linear(2, 2), loss=torch.nn.MSELoss()) as server:
         refused = refusals(rank, server.address)
     results = {**run(rank), "alone": alone, "refusals": refused, "mean": statistics(rank)}
+    results["secret"] = in_private(None, seed=None)
     (folder / str(rank)).write_bytes(pickle.dumps(results))
     torch.distributed.destroy_process_group()

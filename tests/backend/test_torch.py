@@ -45,12 +45,26 @@ def test_both_processes_end_with_the_state_and_the_logs_of_one(results, job):
 
 
 @pytest.mark.parametrize(
-    "reason", ["not finite", "different paths", "plain list", "noise of its own", "one client"]
+    "reason",
+    [
+        "not finite",
+        "different paths",
+        "plain list",
+        "noise of its own",
+        "different data",
+        "one client",
+    ],
 )
 def test_what_goes_wrong_in_one_process_stops_both_before_the_update(results, reason):
     for result in results:
         message, is_unchanged = result["refusals"][reason]
         assert reason in message and is_unchanged
+
+
+def test_processes_without_a_seed_add_the_same_noise_and_know_their_epsilon(results):
+    (first, logs), (second, _) = (result["secret"] for result in results)
+    assert_close(first, second, 0)
+    assert logs["dp/epsilon"] == results[0]["alone"]["private_dealt_out"][1]["dp/epsilon"]
 
 
 def test_each_process_keeps_its_own_moving_statistics_as_in_stock_keras(results):

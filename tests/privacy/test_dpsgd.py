@@ -10,7 +10,6 @@ import pytest
 from keras import layers, ops
 
 import keras_extgrad as kx
-from keras_extgrad.privacy import accounting
 from tests.native import replicas
 from tests.oracles import array, assert_close, mlp, normal, seeded, state_of
 from tests.per_example.models import SPARSE, Case, shaken, stack
@@ -25,6 +24,18 @@ def private(*others, net=None, **options):
     model = kx.ExtGradModel(net or mlp(2), hooks=[dp, *others])
     model.compile(keras.optimizers.SGD(1.0), "mse")
     return model, dp
+
+
+def spent(*entries):
+    """The Rényi accountant's epsilon for entries of a rate, a multiplier and a number of steps."""
+    import dp_accounting as peer
+
+    accountant = peer.rdp.RdpAccountant()
+    for rate, multiplier, steps in entries:
+        accountant.compose(
+            peer.PoissonSampledDpEvent(rate, peer.GaussianDpEvent(multiplier)), steps
+        )
+    return pytest.approx(accountant.get_epsilon(1e-5), 1e-9)
 
 
 def flat(arrays):
@@ -63,7 +74,7 @@ def test_without_noise_a_step_is_that_of_opacus():
     [
         "one device",
         "micro-batches",
-        pytest.param("replicas", marks=pytest.mark.needs("parallel-privacy")),
+        pytest.param("replicas", marks=pytest.mark.needs("local-replicas")),
     ],
 )
 def test_the_noise_is_added_once_also_to_rows_of_an_embedding_that_were_not_used(spread):
@@ -79,7 +90,7 @@ def test_the_noise_is_added_once_also_to_rows_of_an_embedding_that_were_not_used
     first, second = np.diff(tables, axis=0) / (0.5 * 3.0 / 10)
     assert abs(first.std() - 1) < 0.02 and abs(first.mean()) < 0.03
     assert abs(np.mean(first**4) - 3) < 0.25 and abs(np.mean(first * second)) < 0.03
-    assert dp.epsilon(accountant="rdp") == accounting.epsilon(0.25, 3.0, 3, 1e-5, "rdp")
+    assert dp.epsilon(accountant="rdp") == spent((0.25, 3.0, 3))
 
 
 def test_each_weight_has_noise_of_its_own(mode):
@@ -164,10 +175,8 @@ def test_fit_takes_empty_batches_and_data_as_users_pass_it():
         model, dp = private(seed=3)
         history = model.fit(dp.batches(x, y, batch_size=1), epochs=2, verbose=0).history
         found.append(model.get_weights())
-    assert any(not weights.any() for *_, weights in private(seed=3)[1].batches(x, y, batch_size=1))
-    assert history["dp/epsilon"] == [
-        accounting.epsilon(1 / 6, 1.1, n, 1e-5, "rdp") for n in (6, 12)
-    ]
+    assert any(weights.max() <= 0 for *_, weights in private(seed=3)[1].batches(x, y, batch_size=1))
+    assert history["dp/epsilon"] == [spent((1 / 6, 1.1, n)) for n in (6, 12)]
     assert np.isfinite(history["loss"]).all()
     assert_close(*found, 0)
 
@@ -204,8 +213,7 @@ def test_a_model_without_labels_trains():
 def test_epsilon_has_the_known_values(setting, expected):
     rate, noise, steps = setting
     dp = kx.DPSGD(noise_multiplier=noise)
-    dp.batches(np.zeros(400), batch_size=round(400 * rate))
-    dp._account.resume([steps, 0], steps)
+    dp.load_own_variables({"steps": [steps, 0], "runs": [(1, rate, noise, steps)]})
     assert (dp.epsilon(1e-5), dp.epsilon(1e-5, accountant="rdp")) == pytest.approx(expected, 2e-3)
 
 
@@ -214,8 +222,8 @@ def test_for_budget_finds_the_least_noise_that_keeps_it():
     options = {"epsilon": 7.33, "delta": 1e-5, "examples": 5000, "batch_size": 200, "epochs": 90}
     dp = kx.DPSGD.for_budget(**options, clip_norm=1.0, accountant="rdp")
     assert dp.noise_multiplier == pytest.approx(1.5, abs=3e-3)
-    assert accounting.epsilon(0.04, dp.noise_multiplier, 2250, 1e-5, "rdp") <= 7.33
-    with pytest.raises(ValueError, match=r"200 out of 5000.*200 out of 4000"):
+    assert spent((0.04, dp.noise_multiplier, 2250)).expected <= 7.33
+    with pytest.raises(ValueError, match=r"5000 examples.*from 4000"):
         dp.batches(np.zeros(4000), batch_size=200)
 
 
@@ -257,15 +265,14 @@ def test_epsilon_survives_files_and_is_not_returned_by_earlier_weights(tmp_path)
     fresh.load_weights(tmp_path / "m.weights.h5")
     for resumed in (model, keras.saving.load_model(tmp_path / "m.keras"), fresh):
         [hook] = resumed.hooks
-        assert hook.epsilon() == accounting.epsilon(0.25, 1.1, 4, 1e-5, "rdp")
+        assert hook.epsilon() == spent((0.25, 1.1, 4))
         history = resumed.fit(hook.batches(X, Y, batch_size=10), verbose=0).history
-        assert history["dp/epsilon"] == [accounting.epsilon(0.25, 1.1, 8, 1e-5, "rdp")]
+        assert history["dp/epsilon"] == [spent((0.25, 1.1, 8))]
 
     other, hook = private(noise_multiplier=5.0)
-    with pytest.raises(ValueError, match=r"5\.0.*1\.1"):
-        other.load_weights(tmp_path / "m.weights.h5")
-    with pytest.raises(ValueError, match="is not known"):
-        hook.epsilon()
+    other.load_weights(tmp_path / "m.weights.h5")
+    other.fit(hook.batches(X, Y, batch_size=20), verbose=0)
+    assert hook.epsilon() == spent((0.25, 1.1, 4), (0.5, 5.0, 2))
 
 
 def test_only_a_seed_repeats_a_run_and_no_file_holds_it(tmp_path):

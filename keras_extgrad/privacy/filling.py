@@ -1,0 +1,127 @@
+"""Keeps the rows that fill up a batch out of the logged losses and metrics."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_extgrad import backend, private
+from keras_extgrad.values import state, structure, tensors
+from keras_extgrad.values.types import Nested, Tensor
+
+
+@contextlib.contextmanager
+def left_out(model: keras.Model, rows: Any, filling: Tensor, size: int | None) -> Iterator[None]:
+    """The context of a step whose last rows are not to count.
+
+    Args:
+        model: The model whose step it is.
+        rows: The number of this replica's rows.
+        filling: How many of them only fill up the batch, as a float.
+        size: What the step divides its loss by, or `None` if it is a step of the user's own.
+    """
+    compute, compiled = model.compute_metrics, private.compiled_metrics(model)
+    total = private.loss_tracker(model).total
+    before = None if size is None else backend.values.hold(total.value, copy=True)
+
+    def compute_metrics(*args: Any, **kwargs: Any) -> Any:
+        if size is not None:
+            _correct_losses(model, before, rows, filling, size)
+        return compute(*args, **kwargs)
+
+    def update_state(y: Nested, output: Nested, sample_weight: Nested = None) -> None:
+        with contextlib.ExitStack() as stack:
+            for group in private.metric_lists(compiled, y, output):
+                update = functools.partial(_update, group.metrics, rows, filling)
+                stack.enter_context(private.swapped(group, update_state=update))
+            type(compiled).update_state(compiled, y, output, sample_weight)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(private.swapped(model, compute_metrics=compute_metrics))
+        if compiled is not None:
+            stack.enter_context(private.swapped(compiled, update_state=update_state))
+        yield
+
+
+def _correct_losses(
+    model: keras.Model, before: Tensor, rows: Any, filling: Tensor, size: int
+) -> None:
+    """Makes each logged loss the mean over the examples that were drawn."""
+    loss, compiled = private.loss_tracker(model), private.compiled_loss(model)
+    # The step has added its loss, the examples' sum over `size`, once for each row.
+    excess = 1 - size / backend.replicas.count() / tensors.cast(rows, "float32")
+    loss.total.assign_sub((loss.total.value - before) * ops.where(filling > 0, excess, 0))
+    for mean in (loss, *(() if compiled is None else compiled.metrics)):
+        mean.count.assign_sub(filling)
+
+
+def _update(
+    metrics: list[keras.Metric],
+    rows: Any,
+    filling: Tensor,
+    y: Nested,
+    output: Nested,
+    sample_weight: Tensor = None,
+) -> None:
+    own, mask = tensors.rows(output), private.get_mask(output)
+    if sample_weight is not None and mask is not None:
+        sample_weight = _spread(sample_weight, mask)
+    # A step of the user's own may give its metrics other rows than those of its batch.
+    count = own - ops.cast(ops.where(ops.equal(own, rows), filling, 0), "int32")
+    for metric in metrics:
+        update = functools.partial(_update_rows, metric, (y, output, sample_weight))
+        if not backend.compiler.tracing():
+            if int(count):
+                update(lambda leaf: leaf[: int(count)])
+        elif (values := private.values_of_mean(metric, y, output)) is None:
+            if isinstance(own, int):
+                _in_pieces(update, own, count)
+            else:
+                backend.compiler.when(count > 0, functools.partial(update, lambda x: x[:count]))
+        elif len(values.shape):
+            counts = ops.cast(ops.arange(own) < count, "float32")
+            if sample_weight is None:
+                weights = counts if mask is None else _spread(counts, mask)
+            else:
+                weights = sample_weight  # It is zero for the filling.
+            metric.update_state(y, output, sample_weight=weights)
+        else:  # One number for a whole batch cannot be put together from pieces.
+            update(lambda leaf: leaf)
+
+
+def _spread(weights: Tensor, mask: Tensor) -> Tensor:
+    """A row's weight at each of its positions."""
+    if len(weights.shape) != 1:
+        return weights
+    return ops.broadcast_to(
+        ops.reshape(weights, (-1, *[1] * (len(mask.shape) - 1))), ops.shape(mask)
+    )
+
+
+def _update_rows(metric: keras.Metric, data: Nested, take: Callable[[Tensor], Tensor]) -> None:
+    def part(leaf: Tensor) -> Tensor:
+        taken = take(leaf)
+        if (mask := private.get_mask(leaf)) is not None:
+            private.set_mask(taken, take(mask))
+        return taken
+
+    y, output, weights = structure.map_present(part, data)
+    metric.update_state(y, output, sample_weight=weights)
+
+
+def _in_pieces(update: Callable[..., None], rows: int, count: Tensor) -> None:
+    """Updates with the first `count` rows, in a trace whose shapes cannot depend on `count`.
+
+    Metrics differ in the shapes of weights that they take, and some ignore them. So there is one
+    piece for each binary digit of `count`, and its update is kept if that digit is 1.
+    """
+    for digit in reversed(range(rows.bit_length())):
+        size = 2**digit
+        places = ops.minimum(count - count % (2 * size) + ops.arange(size), rows - 1)
+        with state.Scope() as scope:
+            update(functools.partial(ops.take, indices=places, axis=0))
+        for variable, value in scope.updates.values():
+            variable.assign(ops.where(count // size % 2 == 1, value, variable.value))

@@ -1,0 +1,117 @@
+"""How a drawn batch tells the step what it is, through the sample weights of its filling.
+
+Keras hands a compiled step nothing but the batch, and draws some batches that it never uses. So
+each batch carries a ticket: the weights of its last three rows are whole multiples of a unit too
+small to count. The step reads them, and sets them to zero before any loss sees them.
+
+    weights:  1  1  1  1  1  -0.0  -0.0  stamp  serial  size      as drawn
+              1  1  1  1  1   0.0   0.0    0.0     0.0  -0.0      in the step
+
+The -0.0 that is left is the mark. It goes wherever a step of the user's takes the weights, and so
+shows which passes have used the batch.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from keras import ops
+
+from keras_extgrad import backend
+from keras_extgrad.values import structure, tensors
+from keras_extgrad.values.types import Nested, Tensor
+
+ROWS = 3
+_UNIT = -(2.0**-100)
+# No number on a ticket is beyond this weight.
+_LIMIT = _UNIT * 2**30
+
+
+class Ticket(NamedTuple):
+    """What a step has read from its batch, as tensors.
+
+    Attributes:
+        is_valid: Whether each replica has its own rows of a batch that the hook has drawn.
+        serial: The batch's number.
+        size: The mean size of the batches that it is one of.
+        filling: The number of this replica's rows that only fill it up, or 0 if it is not valid.
+    """
+
+    is_valid: Tensor
+    serial: Tensor
+    size: Tensor
+    filling: Tensor
+
+
+def stamp(run: int, rows: Tensor, replica: Tensor, replicas: int) -> Tensor:
+    """An even number that ties some rows to a hook and to a replica. A float32 holds it exactly."""
+    return 2 * (run % 2**22 + rows + 1021 * replica + 509 * replicas)
+
+
+def write(weights: np.ndarray, drawn: int, *numbers: int) -> None:
+    """Makes all rows from `drawn` on filling, and gives the last ones the `numbers`."""
+    weights[drawn:] = -0.0
+    weights[-ROWS:].T[...] = np.array(numbers) * _UNIT
+
+
+def read(sample_weight: Nested, run: int, *, needs_fixed: bool) -> tuple[Ticket | None, Nested]:
+    """The ticket of a step's batch, and its weights without it.
+
+    Args:
+        sample_weight: This replica's weights. There is no ticket if they could not hold one.
+        run: The number of the hook's account.
+        needs_fixed: Whether the batch has to be of the one size that an odd stamp stands for.
+    """
+    leaves = structure.present(sample_weight)
+    if not leaves or not all(tensors.is_float(w) and len(w.shape) for w in leaves):
+        return None, sample_weight
+    replicas, column = backend.replicas, _column(leaves[0])
+    rows = tensors.rows(column)
+    tail = column[-ROWS:]
+    if not isinstance(rows, int) or rows < ROWS:
+        tail = ops.pad(tail, [[ROWS, 0]])[-ROWS:]
+    given, serial, size = ops.unstack(tail * (1 / _UNIT), ROWS)
+    odd = given - tensors.cast(stamp(run, rows, replicas.index(), replicas.count()), "float32")
+    is_valid = odd == 1 if needs_fixed else (odd == 0) | (odd == 1)
+    if replicas.count() > 1:
+        # Processes need not be at the same serial, since they draw from different examples.
+        found = replicas.all_gather(ops.stack([ops.cast(is_valid, "float32"), serial, size])[None])
+        is_valid = ops.all(found[:, 0] > 0) & ops.all(found[:, 2] == size)
+        serial = ops.max(found[:, 1])
+    filling = ops.sum(ops.cast(_is_filling(column) & is_valid, "float32"))
+    return Ticket(is_valid, serial, size, filling), structure.map_present(_cleared, sample_weight)
+
+
+def _column(weights: Tensor) -> Tensor:
+    """The first weight of each row."""
+    rank = len(weights.shape)
+    return tensors.cast(
+        weights[(slice(None), *[0] * (rank - 1))] if rank > 1 else weights, "float32"
+    )
+
+
+def _is_filling(weights: Tensor) -> Tensor:
+    return ops.signbit(weights) & (weights >= _LIMIT)
+
+
+def _cleared(weights: Tensor) -> Tensor:
+    # A compiler may take a constant -0.0 for 0.0, so the mark is made by a product.
+    is_filling = _is_filling(weights)
+    zeroed = weights * ops.cast(~is_filling, tensors.dtype_of(weights))
+    return ops.concatenate([ops.where(is_filling, ops.abs(zeroed), zeroed)[:-1], zeroed[-1:]])
+
+
+def has_weight(sample_weight: Nested) -> Tensor:
+    """For each row, whether any of its weights is not zero."""
+
+    def of(weights: Tensor) -> Tensor:
+        found, rank = (weights > 0) | (weights < _LIMIT), len(weights.shape)
+        return ops.any(found, tuple(range(1, rank))) if rank > 1 else found
+
+    first, *others = map(of, structure.present(sample_weight))
+    return ops.any(ops.stack([first, *others]), axis=0) if others else first
+
+
+def marks(sample_weight: Nested) -> Tensor:
+    """The number of rows that have the mark, as a float."""
+    column = _column(structure.present(sample_weight)[0])
+    return ops.sum(ops.cast(ops.signbit(column) & (column == 0), "float32"))
