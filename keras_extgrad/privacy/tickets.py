@@ -94,10 +94,10 @@ def _is_filling(weights: Tensor) -> Tensor:
 
 
 def _cleared(weights: Tensor) -> Tensor:
-    # A compiler may take a constant -0.0 for 0.0, so the mark is made by a product.
+    # Rounding up makes the mark. A compiler may give 0.0 for a constant -0.0, or for a product.
     is_filling = _is_filling(weights)
-    zeroed = weights * ops.cast(~is_filling, tensors.dtype_of(weights))
-    return ops.concatenate([ops.where(is_filling, ops.abs(zeroed), zeroed)[:-1], zeroed[-1:]])
+    last = ops.where(is_filling[-1:], ops.ceil(weights[-1:]), weights[-1:])
+    return ops.concatenate([ops.where(is_filling, 0, weights)[:-1], last])
 
 
 def has_weight(sample_weight: Nested) -> Tensor:

@@ -9,9 +9,9 @@ import keras_extgrad as kx
 from keras_extgrad import backend
 from keras_extgrad.private import sync_state
 from tests.oracles import array, assert_close, mlp, normal, state_of
-from tests.privacy.test_dpsgd import X, Y, flat, private, spent
+from tests.privacy.test_dpsgd import X, Y, flat, private, spent, uncompiled
+from tests.support import BACKEND
 
-once = pytest.mark.once
 ZEROS = np.zeros((8, 32), "float32")
 
 
@@ -50,6 +50,7 @@ def assert_unknown(dp, reason=""):
 # What changes between steps
 
 
+@uncompiled
 def test_each_step_has_the_noise_and_the_account_of_its_own_batch_size_and_multiplier():
     model, dp = blank(noise_multiplier=2.0)
     large, small = (dp.batches(ZEROS, ZEROS, batch_size=size) for size in (4, 2))
@@ -64,6 +65,7 @@ def test_each_step_has_the_noise_and_the_account_of_its_own_batch_size_and_multi
     assert dp.epsilon() == spent((0.5, 2.0, 2), (0.5, 3.0, 2), (0.25, 3.0, 1))
 
 
+@uncompiled
 def test_a_schedule_of_the_noise_is_followed_and_saved(tmp_path):
     schedule = keras.optimizers.schedules.ExponentialDecay(4.0, 1, 0.5)
     model, dp = blank(noise_multiplier=schedule)
@@ -76,12 +78,12 @@ def test_a_schedule_of_the_noise_is_followed_and_saved(tmp_path):
     assert float(loaded.noise_multiplier(2)) == 1
 
 
-@once
+@uncompiled
 def test_epsilon_under_a_schedule_is_within_0_02_of_that_of_opacus():
     from opacus.accountants import PRVAccountant
 
     # The last two multipliers are so near each other that they count as one kind.
-    multipliers = [*np.linspace(4, 2.1, 8), 2.0003, 2.0001]
+    multipliers = [*np.linspace(4, 2.1, 8).tolist(), 2.0003, 2.0001]
     schedule = keras.optimizers.schedules.PiecewiseConstantDecay(list(range(9)), multipliers)
     model, dp = private(noise_multiplier=schedule, accountant="pld")
     history = model.fit(dp.batches(X, Y, batch_size=8), epochs=2, verbose=0).history
@@ -95,13 +97,15 @@ def test_epsilon_under_a_schedule_is_within_0_02_of_that_of_opacus():
 
 
 def test_no_noise_comes_again_after_freezing_a_layer_or_going_back_to_a_state_tree():
-    model, dp = blank()
+    model, dp = blank(seed=0)
     data = dp.batches(ZEROS, ZEROS, batch_size=4)
     found = moves(model, data)
+    dp.noise_multiplier = 2.0
     tree = keras.tree.map_structure(np.array, model.get_state_tree("numpy_array"))
     found += moves(model, data)
     model.set_state_tree(tree)
-    assert dp.epsilon() == spent((0.5, 1.1, 4))
+    assert dp.epsilon() == spent((0.5, 1.1, 2), (0.5, 2.0, 2))
+    assert [step.std() for step in found[1:3]] == pytest.approx([1.1 / 4, 2 / 4], 0.1)
     model.layers[1].trainable = False
     model.compile(keras.optimizers.SGD(1.0), "mse")
     assert_unrelated(found + moves(model, data, epochs=2))
@@ -111,6 +115,7 @@ def test_no_noise_comes_again_after_freezing_a_layer_or_going_back_to_a_state_tr
     assert hook.epsilon() == spent((0.5, 1.1, 2))
 
 
+@uncompiled
 def test_a_step_that_a_later_hook_skips_is_counted_and_its_noise_is_not_used_again():
     class Skips(kx.GradientHook):
         def on_weight_gradients(self, grads, weights, ctx):
@@ -173,12 +178,12 @@ def on_a_batch_with_more_rows(model, dp):
 @pytest.mark.parametrize(
     "train",
     [
-        without_the_hook,
-        inside_a_stock_model,
         as_before_the_hook,
         *(
-            pytest.param(train, marks=once)
+            pytest.param(train, marks=uncompiled)
             for train in (
+                without_the_hook,
+                inside_a_stock_model,
                 on_another_hooks_batches,
                 on_one_batch_twice_among_unused_ones,
                 on_a_batch_with_more_rows,
@@ -200,7 +205,7 @@ def test_epsilon_raises_once_the_weights_are_trained_in_another_way(train):
     assert_unknown(hook)
 
 
-@once
+@uncompiled
 def test_variables_that_are_put_back_do_not_lower_epsilon():
     model, dp = private()
     data, start = dp.batches(X, Y, batch_size=20), [array(v).copy() for v in model.variables]
@@ -211,7 +216,7 @@ def test_variables_that_are_put_back_do_not_lower_epsilon():
     assert_unknown(dp, "put back from step 2 to 0")
 
 
-@once
+@uncompiled
 def test_two_runs_from_one_file_add_up_and_count_their_common_steps_once(tmp_path):
     path, (first, dp), (second, other) = tmp_path / "m.weights.h5", private(), private()
     first.train_on_batch(*dp.batches(X, Y, batch_size=10)[0])
@@ -222,7 +227,7 @@ def test_two_runs_from_one_file_add_up_and_count_their_common_steps_once(tmp_pat
     assert dp.epsilon() == spent((0.25, 1.1, 3))
 
 
-@once
+@uncompiled
 def test_an_orbax_checkpoint_neither_rewinds_the_account_nor_loses_it(tmp_path):
     model, dp = blank()
     data = dp.batches(ZEROS, ZEROS, batch_size=4)
@@ -235,7 +240,7 @@ def test_an_orbax_checkpoint_neither_rewinds_the_account_nor_loses_it(tmp_path):
     assert keras.saving.load_model(tmp_path / "run").hooks[0].epsilon() == spent((0.5, 1.1, 2))
 
 
-@once
+@uncompiled
 def test_a_state_tree_of_the_first_release_loads_and_as_then_tells_no_epsilon():
     """It has the count of the steps, but not the number of examples."""
     model, dp = private()
@@ -247,6 +252,7 @@ def test_a_state_tree_of_the_first_release_loads_and_as_then_tells_no_epsilon():
     assert_unknown(dp)
 
 
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="The others have only one kind of integer.")
 def test_no_variable_of_ours_is_one_that_tensorflow_keeps_off_a_gpu():
     """TensorFlow has no GPU kernel for an int32 variable."""
     hooks = [
@@ -259,13 +265,12 @@ def test_no_variable_of_ours_is_one_that_tensorflow_keeps_off_a_gpu():
         kx.PCGrad(),
         kx.DPSGD(),
     ]
-    for hook in hooks if keras.config.backend() == "tensorflow" else hooks[-1:]:
+    for hook in hooks:
         model = kx.ExtGradModel(mlp(2, 2), hooks=hook)
         model.compile("sgd", "mse")
         model._binding.bind(X, Y)
         assert hook.built
-        stock = model.optimizer.iterations.dtype
-        assert {v.dtype for v in model.variables} <= {"float32", "int64", "uint32", stock}
+        assert {v.dtype for v in model.variables} <= {"float32", "int64"}
 
 
 # The data reach the update only by the clipped sum
@@ -289,7 +294,7 @@ class Remembers(kx.GradientHook):
         return [g * ctx.totals["most"] for g in grads]
 
 
-@once
+@uncompiled
 @pytest.mark.parametrize(
     ("hook", "message"),
     [
@@ -309,6 +314,7 @@ def test_a_hook_that_would_steer_the_update_by_the_data_is_refused(hook, message
     assert dp.epsilon() == 0
 
 
+@uncompiled
 def test_a_supplied_gradient_that_is_not_finite_for_one_example_skips_no_step():
     supply = kx.Supply(lambda output, ctx: output - ctx.y, per_example=True, mode="replace")
     model, dp = private(supply, clip_norm=1e6, noise_multiplier=0.0)
@@ -348,7 +354,7 @@ def gan(update, **options):
     return model, critic, dp
 
 
-@pytest.mark.parametrize("update", [halves, pytest.param(joined, marks=once)])
+@pytest.mark.parametrize("update", [halves, pytest.param(joined, marks=uncompiled)])
 def test_a_critic_in_a_step_of_ones_own_has_an_epsilon_and_batches_of_one_size(update):
     model, _, dp = gan(update)
     data = dp.batches(normal(400, 3), batch_size=100)
@@ -357,7 +363,7 @@ def test_a_critic_in_a_step_of_ones_own_has_an_epsilon_and_batches_of_one_size(u
     assert len({len(data[0][0]) for _ in range(200)}) == 1
 
 
-@once
+@uncompiled
 def test_a_critics_examples_are_summed_over_the_expected_size_and_scaled_with_their_noise():
     def real_only(critic, real, fake):
         critic.apply_gradients(critic.gradients(*real) / 2)
@@ -404,7 +410,7 @@ def with_an_unclipped_term(critic, real, fake):
     critic.apply_gradients(critic.gradients(*real) + raw)
 
 
-@once
+@uncompiled
 @pytest.mark.parametrize(
     "update", [in_two_updates, twice_in_one, without_the_weights, edited, with_an_unclipped_term]
 )

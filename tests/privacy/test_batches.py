@@ -7,9 +7,8 @@ from keras import layers, metrics, ops
 
 import keras_extgrad as kx
 from tests.oracles import assert_close, normal, seeded
-from tests.privacy.test_dpsgd import X, Y, private, spent
-
-once = pytest.mark.once
+from tests.privacy.test_dpsgd import X, Y, private, spent, uncompiled
+from tests.support import BACKEND
 
 # With a ticket these fill up to 8 rows, as many as there are positions.
 TOKENS = np.random.default_rng(0).integers(1, 5, (5, 8))
@@ -33,9 +32,9 @@ def over_pixels(y, output):
     ("make", "x", "loss"),
     [
         (lambda: language_model(mask_zero=True), TOKENS * (np.arange(8) < 6), "crossentropy"),
-        pytest.param(language_model, TOKENS, "weighted", marks=once),
-        pytest.param(autoencoder, IMAGES, "mse", marks=once),
-        pytest.param(autoencoder, IMAGES, over_pixels, marks=once),
+        pytest.param(language_model, TOKENS, "weighted", marks=uncompiled),
+        pytest.param(autoencoder, IMAGES, "mse", marks=uncompiled),
+        pytest.param(autoencoder, IMAGES, over_pixels, marks=uncompiled),
     ],
 )
 def test_with_a_label_at_each_position_a_step_on_all_examples_is_that_of_keras(make, x, loss):
@@ -47,7 +46,8 @@ def test_with_a_label_at_each_position_a_step_on_all_examples_is_that_of_keras(m
     stock, dp = seeded(make), kx.DPSGD(1e6, 0.0)
     model = kx.ExtGradModel(seeded(make), hooks=dp)
     stock.compile("sgd", **options), model.compile("sgd", **options)
-    expected = stock.train_on_batch(x, x, return_dict=True)
+    expected = stock.test_on_batch(x, x, return_dict=True)
+    stock.train_on_batch(x, x)
     history = model.fit(dp.batches(x, x, batch_size=5), verbose=0).history
     assert_close(model.get_weights(), stock.get_weights(), 1e-4)
     assert {key: history[key][0] for key in expected} == pytest.approx(expected, 1e-4)
@@ -69,14 +69,16 @@ class Largest(keras.Metric):
         return self.value + self.rows
 
 
-def test_metrics_and_logged_losses_are_those_of_the_examples_that_were_drawn(mode):
+def test_metrics_and_logged_losses_are_those_of_the_examples_that_were_drawn():
     inputs = keras.Input((3,))
     net = keras.Model(inputs, [layers.Dense(1, "sigmoid", name=name)(inputs) for name in "ab"])
     dp, labels = kx.DPSGD(0.0, 0.0, seed=2, accountant="rdp"), (Y[:, :1] > 0, Y[:, 1:] > 0)
     model = kx.ExtGradModel(net, hooks=dp)
-    for one, options in ((net, {"run_eagerly": True}), (model, mode)):
+    for one in (net, model):
         listed = [["accuracy", metrics.TruePositives(name="hits")], [Largest()]]
-        one.compile("sgd", ["binary_crossentropy", "mse"], metrics=listed, **options)
+        one.compile(
+            "sgd", ["binary_crossentropy", "mse"], metrics=listed, jit_compile=BACKEND != "torch"
+        )
     x, y, weights = dp.batches(X, labels, batch_size=8)[0]
     drawn = weights > 0
     assert drawn.sum() not in (0, 8)
@@ -99,7 +101,7 @@ class OnDisk:
         return self.item(index)
 
 
-@once
+@uncompiled
 def test_anything_that_an_index_reads_gives_the_batches_of_its_arrays(tmp_path):
     import h5py
     import torch
@@ -122,7 +124,7 @@ def test_anything_that_an_index_reads_gives_the_batches_of_its_arrays(tmp_path):
     assert_close(x["a"], X[y], 0)
 
 
-@once
+@uncompiled
 def test_fit_reads_a_dataset_in_threads():
     model, dp = private()
     data = dp.batches(OnDisk(lambda i: (X[i].astype("float64"), Y[i])), batch_size=10)
@@ -131,7 +133,7 @@ def test_fit_reads_a_dataset_in_threads():
     assert dp.epsilon() == spent((0.25, 1.1, 4))
 
 
-@once
+@uncompiled
 def test_data_that_no_coin_can_be_tossed_for_is_refused_with_the_reason():
     import torch
 

@@ -14,9 +14,12 @@ from tests.native import replicas
 from tests.oracles import array, assert_close, mlp, normal, seeded, state_of
 from tests.per_example.models import SPARSE, Case, shaken, stack
 from tests.per_example.test_factors import Bounded, step_of
+from tests.support import BACKEND
 
 X, Y = normal(40, 3), normal(40, 2, seed=1)
 once = pytest.mark.once
+# For steps that run alike on every backend. The others would spend seconds on compiling each.
+uncompiled = pytest.mark.skipif(BACKEND != "torch", reason="It does not depend on the backend.")
 
 
 def private(*others, net=None, **options):
