@@ -6,9 +6,9 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
 from keras_extgrad import backend, private
+from keras_extgrad.privacy import numerics
 from keras_extgrad.privacy.accounting import Entry
 from keras_extgrad.values.types import Tensor
 
@@ -84,29 +84,30 @@ class Account:
     def variables(self) -> list[keras.Variable]:
         return [] if self.steps is None else [self.steps, self._kinds, self._used]
 
-    def note(self, is_sound: Tensor, serial: Tensor, size: Tensor, multiplier: Tensor) -> None:
-        """Counts a step. It is also listed if it `is_sound` and its batch has not been used."""
-        with backend.devices.for_seeds():
-            is_sound, serial, size, multiplier = map(
-                backend.values.here, (is_sound, serial, size, multiplier)
-            )
-            kinds, used = self._kinds.value, self._used.value
-            slot = ops.cast(ops.where(is_sound, serial, 0), "int32") % _WINDOW
-            last = ops.take(used, slot)
-            is_new = is_sound & (serial > last)
-            self._used.assign(ops.slice_update(used, [slot], ops.where(is_new, serial, last)[None]))
+    def note(self, use: Tensor, multiplier: Tensor) -> None:
+        """Counts a step. It is listed too if it has used one batch once, and that batch is new.
 
-            level = ops.floor(ops.log(multiplier + 1e-30) / _WIDTH)
-            fits = ((kinds[0] == size) & (kinds[1] == level)) | (kinds[3] == 0)
-            place = ops.argmax(ops.cast(fits, "int32"))
-            old = ops.take(kinds, place, axis=1)
-            least = ops.where((old[3] > 0) & (old[2] < multiplier), old[2], multiplier)
-            new = ops.where(
-                is_new & ops.any(fits), ops.stack([size, level, least, old[3] + 1]), old
-            )
-            self._kinds.assign(
-                ops.slice_update(kinds, [ops.zeros_like(place), place], new[:, None])
-            )
+        Args:
+            use: Starts with how often it has used a batch, and the batch's serial and mean size.
+            multiplier: That of its noise.
+        """
+        xp, use, multiplier, kinds, used = numerics.of(
+            use, multiplier, self._kinds.value, self._used.value
+        )
+        serial, size, multiplier = use[1], use[2], xp.abs(multiplier)
+        is_slot = xp.arange(_WINDOW, dtype="float32") == serial % _WINDOW
+        is_new = (use[0] == 1) & xp.isfinite(multiplier) & xp.all(~is_slot | (used < serial))
+
+        sizes, levels, least, steps = (kinds[row] for row in range(4))
+        level, places = xp.floor(xp.log(multiplier + 1e-30) / _WIDTH), xp.arange(_KINDS)
+        fits = ((sizes == size) & (levels == level)) | (steps == 0)
+        is_kind = is_new & (places == xp.min(xp.where(fits, places, _KINDS)))
+        least = xp.where((steps > 0) & (least < multiplier), least, multiplier)
+        zeros = xp.zeros_like(steps)
+        listed = xp.stack([zeros + size, zeros + level, least, steps + 1])
+        with backend.devices.for_seeds():
+            self._used.assign(xp.where(is_slot & is_new, serial, used))
+            self._kinds.assign(xp.where(is_kind, listed, kinds))
             backend.training.count(self.steps)
 
     # On the host

@@ -15,7 +15,7 @@ from keras import ops
 from keras_extgrad import backend, private
 from keras_extgrad.attached import watches
 from keras_extgrad.hooks.seeds import checked_seed
-from keras_extgrad.privacy import accounting, filling, sampling, tickets, vetting
+from keras_extgrad.privacy import accounting, filling, numerics, sampling, tickets, vetting
 from keras_extgrad.privacy.account import Account
 from keras_extgrad.privacy.examples import Examples
 from keras_extgrad.protocol.context import Context
@@ -182,22 +182,24 @@ class DPSGD(GradientHook):
         vetting.check(self, ctx, is_shared=self._account.is_shared)
         dtype = tensors.dtype_of(norms)
         limit = self._checked("clip_norm", ctx, dtype)
-        counts, factors = ops.isfinite(norms), ops.where(norms > limit, limit / norms, 1)
+        counts, factors = norms < math.inf, ops.where(norms > limit, limit / norms, 1)
         if ctx.sample_weight is not None:
             counts = counts & tickets.has_weight(ctx.sample_weight)
         ticket = _tickets.get({}).get(id(self))
         if ticket is None or ctx.sample_weight is None:
-            ctx.accumulate("uses", ops.zeros((4,), "float32"), degree=_DEGREES)
+            ctx.accumulate("uses", _use({}), degree=_DEGREES)
             return ops.where(counts, factors, 0)
         marks = tickets.marks(ctx.sample_weight)
         # Only one micro-batch of a step has the mark. A call by hand without it is on other rows.
         is_drawn = ticket.is_valid & (marks > 0) if ctx.by_hand else ticket.is_valid
-        rows = tensors.cast(ctx.batch_size, "float32")
-        size = ops.where(is_drawn, ticket.size, rows)
-        bound = tensors.cast(limit, "float32") / size
-        is_first = ticket.is_valid & (backend.replicas.index() == 0)
-        use = ops.stack([ops.ones_like(size), ticket.serial, size, bound])
-        ctx.accumulate("uses", ops.where(is_first & (marks > 0), marks * use, 0), degree=_DEGREES)
+        xp, limit, rows, is_first = numerics.of(
+            tensors.cast(limit, "float32"),
+            tensors.cast(ctx.batch_size, "float32"),
+            backend.replicas.index() == 0,
+        )
+        size = xp.where(is_drawn, ticket.size, rows)
+        use = marks * xp.stack([xp.ones_like(size), ticket.serial, size, limit / size])
+        ctx.accumulate("uses", xp.where(is_first & is_drawn, use, 0), degree=_DEGREES)
         # The passes divide by their rows, whose number tells of the data.
         return ops.where(counts, factors * tensors.cast(rows / size, dtype), 0)
 
@@ -208,10 +210,10 @@ class DPSGD(GradientHook):
         watches.watch(self, weights)
         multiplier = self._checked("noise_multiplier", ctx, "float32")
         ctx.accumulate("multiplier", multiplier)
-        bound = self.value_of("clip_norm", ctx, dtype="float32")
-        bound = bound / tensors.cast(1 if ctx.batch_size is None else ctx.batch_size, "float32")
-        if (uses := (ctx.totals or {}).get("uses")) is not None:
-            bound = ops.where(uses[0] == 1, uses[3], bound)
+        limit = self.value_of("clip_norm", ctx, dtype="float32")
+        rows = tensors.cast(1 if ctx.batch_size is None else ctx.batch_size, "float32")
+        xp, use, bound = numerics.of(_use(ctx.totals or {}), limit / rows)
+        bound = tensors.cast(xp.where(use[0] == 1, use[3], bound), "float32")
         dense, account = list(map(backend.values.dense, grads)), self._account
         return backend.values.with_noise(
             dense, multiplier * bound, account.key, account.steps.value
@@ -219,9 +221,7 @@ class DPSGD(GradientHook):
 
     def confirm_update(self, totals: dict[str, Nested], ready: Tensor, ctx: Context) -> None:
         # A step that is skipped has drawn its noise too, and a later hook may have gone by that.
-        uses = totals["uses"] if "uses" in totals and not ctx.edited else ops.zeros((4,), "float32")
-        multiplier = ops.abs(totals["multiplier"])
-        self._account.note((uses[0] == 1) & ops.isfinite(multiplier), uses[1], uses[2], multiplier)
+        self._account.note(_use({} if ctx.edited else totals), totals["multiplier"])
 
     def callbacks(self) -> list[keras.callbacks.Callback]:
         return [_LogEpsilon(self)]
@@ -302,6 +302,10 @@ class _LogEpsilon(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self.hook._why_unknown() is None:
             logs[f"{self.hook.name}/epsilon"] = self.hook.epsilon()
+
+
+def _use(totals: dict[str, Nested]) -> Tensor:
+    return totals["uses"] if "uses" in totals else ops.zeros((len(_DEGREES),), "float32")
 
 
 def _check_accounting(delta: float, accountant: str) -> None:

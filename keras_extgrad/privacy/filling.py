@@ -1,16 +1,26 @@
 """Keeps the rows that fill up a batch out of the logged losses and metrics."""
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_extgrad import backend, private
+from keras_extgrad.privacy import numerics
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
+
+_compute = contextvars.ContextVar[Callable[..., Any]]("compute_metrics")
+
+
+def _compute_metrics(*args: Any, **kwargs: Any) -> Any:
+    """The same function in each step. A new one on the model would look like a change of it."""
+    return _compute.get()(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -28,8 +38,7 @@ def left_out(model: keras.Model, rows: Any, filling: Tensor, size: int | None) -
     before = None if size is None else backend.values.hold(total.value, copy=True)
 
     def compute_metrics(*args: Any, **kwargs: Any) -> Any:
-        if size is not None:
-            _correct_losses(model, before, rows, filling, size)
+        _correct_losses(model, before, rows, filling, size)
         return compute(*args, **kwargs)
 
     def update_state(y: Nested, output: Nested, sample_weight: Nested = None) -> None:
@@ -40,22 +49,30 @@ def left_out(model: keras.Model, rows: Any, filling: Tensor, size: int | None) -
             type(compiled).update_state(compiled, y, output, sample_weight)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(private.swapped(model, compute_metrics=compute_metrics))
+        if size is not None:
+            stack.callback(_compute.reset, _compute.set(compute_metrics))
+            stack.enter_context(private.swapped(model, compute_metrics=_compute_metrics))
         if compiled is not None:
             stack.enter_context(private.swapped(compiled, update_state=update_state))
         yield
 
 
 def _correct_losses(
-    model: keras.Model, before: Tensor, rows: Any, filling: Tensor, size: int
+    model: keras.Model, before: Tensor, rows: Any, filling: Tensor, size: Any
 ) -> None:
     """Makes each logged loss the mean over the examples that were drawn."""
     loss, compiled = private.loss_tracker(model), private.compiled_loss(model)
+    xp, before, total = numerics.of(before, loss.total.value)
+    rows, weight = (
+        (max(rows, 1), -float(filling)) if xp is np else (ops.cast(rows, "float32"), -filling)
+    )
     # The step has added its loss, the examples' sum over `size`, once for each row.
-    excess = 1 - size / backend.replicas.count() / tensors.cast(rows, "float32")
-    loss.total.assign_sub((loss.total.value - before) * ops.where(filling > 0, excess, 0))
-    for mean in (loss, *(() if compiled is None else compiled.metrics)):
-        mean.count.assign_sub(filling)
+    excess = (total - before) * (1 - size / backend.replicas.count() / rows)
+    value = xp.where(filling > 0, excess / xp.maximum(filling, 1), 0)
+    # A negative weight takes the filling out of a mean. It has added nothing to an output's total.
+    backend.training.add_to_mean(loss, tensors.cast(value, loss.dtype), weight)
+    for mean in () if compiled is None else compiled.metrics:
+        backend.training.add_to_mean(mean, ops.zeros((), mean.dtype), weight)
 
 
 def _update(
@@ -70,12 +87,15 @@ def _update(
     if sample_weight is not None and mask is not None:
         sample_weight = _spread(sample_weight, mask)
     # A step of the user's own may give its metrics other rows than those of its batch.
-    count = own - ops.cast(ops.where(ops.equal(own, rows), filling, 0), "int32")
+    if is_traced := backend.compiler.tracing():
+        count = own - ops.cast(ops.where(ops.equal(own, rows), filling, 0), "int32")
+    else:
+        count = own - int(filling) * (own == rows)
     for metric in metrics:
         update = functools.partial(_update_rows, metric, (y, output, sample_weight))
-        if not backend.compiler.tracing():
-            if int(count):
-                update(lambda leaf: leaf[: int(count)])
+        if not is_traced:
+            if count:
+                update(lambda leaf: leaf[:count])
         elif (values := private.values_of_mean(metric, y, output)) is None:
             if isinstance(own, int):
                 _in_pieces(update, own, count)

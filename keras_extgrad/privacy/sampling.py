@@ -56,8 +56,8 @@ class PoissonBatches(keras.utils.PyDataset):
         self._hook._expect(self._batch_size)
 
     def __getitem__(self, index: int) -> Nested:
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"An epoch has {len(self)} batches, so there is no batch {index}.")
+        if not -(length := len(self)) <= index < length:
+            raise IndexError(f"An epoch has {length} batches, so there is no batch {index}.")
         if self.use_multiprocessing:
             raise ValueError(
                 "With `use_multiprocessing`, each worker would draw the same batches from its copy "

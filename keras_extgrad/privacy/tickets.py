@@ -11,12 +11,15 @@ The -0.0 that is left is the mark. It goes wherever a step of the user's takes t
 shows which passes have used the batch.
 """
 
-from typing import NamedTuple
+import functools
+import operator
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
 
 from keras_extgrad import backend
+from keras_extgrad.privacy import numerics
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 
@@ -27,7 +30,7 @@ _LIMIT = _UNIT * 2**30
 
 
 class Ticket(NamedTuple):
-    """What a step has read from its batch, as tensors.
+    """What a step has read from its batch, as tensors in a trace and otherwise in NumPy.
 
     Attributes:
         is_valid: Whether each replica has its own rows of a batch that the hook has drawn.
@@ -64,20 +67,20 @@ def read(sample_weight: Nested, run: int, *, needs_fixed: bool) -> tuple[Ticket 
     leaves = structure.present(sample_weight)
     if not leaves or not all(tensors.is_float(w) and len(w.shape) for w in leaves):
         return None, sample_weight
-    replicas, column = backend.replicas, _column(leaves[0])
-    rows = tensors.rows(column)
-    tail = column[-ROWS:]
-    if not isinstance(rows, int) or rows < ROWS:
-        tail = ops.pad(tail, [[ROWS, 0]])[-ROWS:]
-    given, serial, size = ops.unstack(tail * (1 / _UNIT), ROWS)
-    odd = given - tensors.cast(stamp(run, rows, replicas.index(), replicas.count()), "float32")
+    replicas, rows = backend.replicas, tensors.rows(leaves[0])
+    xp, column = numerics.of(_column(leaves[0]))
+    tail = xp.concatenate([xp.zeros((ROWS,), "float32"), column])[-ROWS:]
+    numbers = xp.where(_is_filling(xp, tail), tail, 0) * (1 / _UNIT)
+    due = stamp(run, rows, replicas.index(), replicas.count())
+    _, due = numerics.of(due if isinstance(due, int) else ops.cast(due, "float32"))
+    odd, serial, size = numbers[0] - due, numbers[1], numbers[2]
     is_valid = odd == 1 if needs_fixed else (odd == 0) | (odd == 1)
     if replicas.count() > 1:
         # Processes need not be at the same serial, since they draw from different examples.
-        found = replicas.all_gather(ops.stack([ops.cast(is_valid, "float32"), serial, size])[None])
-        is_valid = ops.all(found[:, 0] > 0) & ops.all(found[:, 2] == size)
-        serial = ops.max(found[:, 1])
-    filling = ops.sum(ops.cast(_is_filling(column) & is_valid, "float32"))
+        own = xp.stack([xp.where(is_valid, size, 0), serial])[None]
+        _, found = numerics.of(replicas.all_gather(ops.convert_to_tensor(own, "float32")))
+        is_valid, serial = is_valid & xp.all(found[:, 0] == size), xp.max(found[:, 1])
+    filling = _count(xp, _is_filling(xp, column) & is_valid)
     return Ticket(is_valid, serial, size, filling), structure.map_present(_cleared, sample_weight)
 
 
@@ -89,29 +92,37 @@ def _column(weights: Tensor) -> Tensor:
     )
 
 
-def _is_filling(weights: Tensor) -> Tensor:
-    return ops.signbit(weights) & (weights >= _LIMIT)
+def _is_filling(xp: Any, weights: Tensor) -> Tensor:
+    return xp.signbit(weights) & (weights >= _LIMIT)
+
+
+def _count(xp: Any, flags: Tensor) -> Tensor:
+    return xp.sum(xp.where(flags, np.float32(1), np.float32(0)))
 
 
 def _cleared(weights: Tensor) -> Tensor:
+    if tensors.dtype_of(weights) not in ("float32", "float64"):
+        return weights  # A ticket has been rounded away.
+    xp, weights = numerics.of(weights)
     # Rounding up makes the mark. A compiler may give 0.0 for a constant -0.0, or for a product.
-    is_filling = _is_filling(weights)
-    last = ops.where(is_filling[-1:], ops.ceil(weights[-1:]), weights[-1:])
-    return ops.concatenate([ops.where(is_filling, 0, weights)[:-1], last])
+    is_filling = _is_filling(xp, weights)
+    last = xp.where(is_filling[-1:], xp.ceil(weights[-1:]), weights[-1:])
+    cleared = xp.concatenate([xp.where(is_filling, 0, weights)[:-1], last])
+    return ops.convert_to_tensor(cleared, tensors.dtype_of(cleared))
 
 
 def has_weight(sample_weight: Nested) -> Tensor:
     """For each row, whether any of its weights is not zero."""
 
     def of(weights: Tensor) -> Tensor:
+        weights = weights if tensors.is_float(weights) else tensors.cast(weights, "float32")
         found, rank = (weights > 0) | (weights < _LIMIT), len(weights.shape)
         return ops.any(found, tuple(range(1, rank))) if rank > 1 else found
 
-    first, *others = map(of, structure.present(sample_weight))
-    return ops.any(ops.stack([first, *others]), axis=0) if others else first
+    return functools.reduce(operator.or_, map(of, structure.present(sample_weight)))
 
 
 def marks(sample_weight: Nested) -> Tensor:
     """The number of rows that have the mark, as a float."""
-    column = _column(structure.present(sample_weight)[0])
-    return ops.sum(ops.cast(ops.signbit(column) & (column == 0), "float32"))
+    xp, column = numerics.of(_column(structure.present(sample_weight)[0]))
+    return _count(xp, xp.signbit(column) & (column == 0))

@@ -228,6 +228,7 @@ def test_two_runs_from_one_file_add_up_and_count_their_common_steps_once(tmp_pat
 
 
 @uncompiled
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
 def test_an_orbax_checkpoint_neither_rewinds_the_account_nor_loses_it(tmp_path):
     model, dp = blank()
     data = dp.batches(ZEROS, ZEROS, batch_size=4)

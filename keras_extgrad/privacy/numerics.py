@@ -1,0 +1,20 @@
+"""Runs the few numbers of a step's bookkeeping in NumPy, where the step is not compiled.
+
+A call of `keras.ops` then costs far more than one of NumPy, and a small model would feel that.
+"""
+
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_extgrad import backend
+from keras_extgrad.values import tensors
+from keras_extgrad.values.types import Tensor
+
+
+def of(*values: Tensor) -> tuple[Any, ...]:
+    """`keras.ops` and the `values` in a trace, and otherwise `numpy` and their arrays."""
+    if backend.compiler.tracing():
+        return ops, *values
+    return np, *map(tensors.to_numpy, values)
