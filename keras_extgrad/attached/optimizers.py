@@ -30,16 +30,17 @@ Afterwards = Callable[[Callable[[], None]], None]
 
 def _is_watched() -> bool:
     # `torch.compile` has to break its graph at a context variable, so that comes last.
-    is_wanted = live or bypass.passed or bypass.is_guarding() or watches.alert()
-    return bool(is_wanted) and not _is_applying.get()
+    return bool(live or bypass.passed or bypass.is_guarding()) and not _is_applying.get()
 
 
 def _applying(apply: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(apply)
     def wrapper(optimizer: keras.Optimizer, grads: Any, trainable_variables: Any = None) -> Any:
-        if not _is_watched() or not len(grads):
-            return apply(optimizer, grads, trainable_variables)
         given = None if trainable_variables is None else list(trainable_variables)
+        if watches.are_any():
+            watches.note_update(optimizer, grads, given)
+        if not _is_watched() or not len(grads):
+            return apply(optimizer, grads, given)
         weights = private.optimized_variables(optimizer) if given is None else given
         return _apply(optimizer, list(grads), weights, lambda g: apply(optimizer, g, given))
 
@@ -54,6 +55,7 @@ def _applying_stateless(apply: Callable[..., Any]) -> Callable[..., Any]:
         groups = private.optimized_variables(optimizer), optimizer.variables
         given = trainable_variables, optimizer_variables
         fits = list(map(len, groups)) == list(map(len, given)) and len(grads) == len(groups[0])
+        watches.note_update(optimizer, grads)
         if not _is_watched() or not fits:
             return apply(optimizer, optimizer_variables, grads, trainable_variables)
 
@@ -85,7 +87,6 @@ def _apply(
     afterwards: Afterwards = operator.call,
 ) -> None:
     bypass.check(weights)
-    watches.note_update([w for w, g in zip(weights, gradients, strict=False) if g is not None])
     for attachment in reversed(all_live()):
         own = attachment.own_weights(weights)
         if own and not attachment.is_resting and _is_due(attachment, optimizer):
@@ -257,6 +258,7 @@ class _Listener:
     ) -> Callable[[], None]:
         waiting: list[Callable[[], None]] = []
         agreed: list[Tensors] = []
+        watches.note_update(optimizer, gradients, weights)
         if _is_watched():
             _apply(optimizer, gradients, weights, agreed.append, waiting.append)
             write(agreed[0] if agreed else [None] * len(gradients))

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from keras_extgrad import backend, private
 from keras_extgrad.attached.attachment import among, changed
 from keras_extgrad.protocol.hook import GradientHook
 
@@ -51,14 +52,6 @@ def are_any() -> bool:
     return bool(_watches)
 
 
-def alert() -> list[Watch]:
-    """Those that an optimizer would go past if it applied now."""
-    if not _watches:
-        return []
-    present = {id(hook) for hooks in _updating for hook in hooks}
-    return [w for hook, w in _watches.items() if id(hook) not in present and w.bypassed is None]
-
-
 @contextlib.contextmanager
 def updating(hooks: Sequence[GradientHook]) -> Iterator[None]:
     """The context of an update that runs `hooks`."""
@@ -69,10 +62,14 @@ def updating(hooks: Sequence[GradientHook]) -> Iterator[None]:
         _updating.remove(hooks)
 
 
-def note_update(weights: list[Any]) -> None:
-    """An optimizer is about to update `weights`."""
-    for found in alert():
-        for weight in among(weights, list(found.weights.values())).values():
+@backend.compiler.opaque
+def note_update(optimizer: Any, gradients: Any, weights: Any = None) -> None:
+    """`optimizer` is about to update `weights`, or else those that it was built for."""
+    present = {id(hook) for hooks in _updating for hook in hooks}
+    for found in [one for hook, one in _watches.items() if id(hook) not in present]:
+        weights = private.optimized_variables(optimizer) if weights is None else weights
+        moved = [w for w, g in zip(weights, gradients, strict=False) if g is not None]
+        for weight in among(moved, list(found.weights.values())).values():
             found.bypassed = found.bypassed or weight.path
 
 

@@ -103,11 +103,12 @@ def _count(xp: Any, flags: Tensor) -> Tensor:
 def _cleared(weights: Tensor) -> Tensor:
     if tensors.dtype_of(weights) not in ("float32", "float64"):
         return weights  # A ticket has been rounded away.
+    rows = tensors.rows(weights)
     xp, weights = numerics.of(weights)
     # Rounding up makes the mark. A compiler may give 0.0 for a constant -0.0, or for a product.
-    is_filling = _is_filling(xp, weights)
-    last = xp.where(is_filling[-1:], xp.ceil(weights[-1:]), weights[-1:])
-    cleared = xp.concatenate([xp.where(is_filling, 0, weights)[:-1], last])
+    # Joining slices would lose it too, where a sum over devices does that.
+    is_last = xp.reshape(xp.arange(rows) == rows - 1, (-1, *[1] * (len(weights.shape) - 1)))
+    cleared = xp.where(_is_filling(xp, weights), xp.where(is_last, xp.ceil(weights), 0), weights)
     return ops.convert_to_tensor(cleared, tensors.dtype_of(cleared))
 
 

@@ -160,6 +160,13 @@ def as_before_the_hook(model, dp):
     model.wrapped.train_on_batch(X, Y)
 
 
+def by_an_optimizer_of_pytorch(model, dp):
+    import torch
+
+    model.wrapped(X).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+
+
 def on_another_hooks_batches(model, dp):
     dp.batches(X, Y, batch_size=10)[0]
     model.train_on_batch(*kx.DPSGD(seed=0).batches(X, Y, batch_size=10)[0])
@@ -184,6 +191,7 @@ def on_a_batch_with_more_rows(model, dp):
             for train in (
                 without_the_hook,
                 inside_a_stock_model,
+                by_an_optimizer_of_pytorch,
                 on_another_hooks_batches,
                 on_one_batch_twice_among_unused_ones,
                 on_a_batch_with_more_rows,
