@@ -61,6 +61,7 @@ def test_what_goes_wrong_in_one_process_stops_both_before_the_update(results, re
         assert reason in message and is_unchanged
 
 
+@pytest.mark.needs("parallel-privacy")
 def test_processes_without_a_seed_add_the_same_noise_and_know_their_epsilon(results):
     (first, logs), (second, _) = (result["secret"] for result in results)
     assert_close(first, second, 0)

@@ -89,16 +89,17 @@ class Values(interface.Values):
 
 def _normal(key: Tensor, start: Tensor, like: Tensor) -> Tensor:
     """Standard normal numbers in the shape and dtype of `like`, from two pairs of 32-bit words."""
-    counter = start[1] + jax.lax.iota("uint32", like.size)
-    first, second = jax.extend.random.threefry2x32_p.bind(
-        *jax.numpy.broadcast_arrays(key[0], key[1], start[0], counter)
-    )
+    # The barrier and the scalar key are for speed: a key for each number takes five times as long.
+    key, start = jax.lax.optimization_barrier((key, start))
+    places = jax.lax.iota("uint32", like.size).reshape(like.shape)
+    counter = jax.numpy.full_like(places, start[0]), start[1] + places
+    first, second = jax.extend.random.threefry2x32_p.bind(key[0], key[1], *counter)
     # The middles of equal intervals, so that neither -1 nor 1 is among them.
     if like.dtype == "float64":
         uniform = (first.astype("float64") * 2**20 + (second >> 12) + 0.5) * 2.0**-51 - 1
     else:
         uniform = (((first ^ second) >> 9).astype("float32") + 0.5) * 2.0**-22 - 1
-    return (2**0.5 * jax.lax.erf_inv(uniform)).reshape(like.shape).astype(like.dtype)
+    return (2**0.5 * jax.lax.erf_inv(uniform)).astype(like.dtype)
 
 
 def _attach(
