@@ -312,6 +312,24 @@ def compiled_loss(model: keras.Model) -> Any:
     return model._compile_loss
 
 
+def compiled_metrics(model: keras.Model) -> Any:
+    return getattr(model, "_compile_metrics", None)
+
+
+def metric_lists(compiled: Any, y: Any, output: Any) -> list[Any]:
+    """Each output's lists of compiled metrics, which are built for these if they are not yet."""
+    if not compiled.built:
+        compiled.build(y, output)
+    return [one for one in (*compiled._flat_metrics, *compiled._flat_weighted_metrics) if one]
+
+
+def values_of_mean(metric: keras.Metric, y: Any, output: Any) -> Any:
+    """What `metric` would average, if it is Keras's mean of a function, and otherwise `None`."""
+    if type(metric).update_state is not keras.metrics.MeanMetricWrapper.update_state:
+        return None
+    return metric._fn(y, output, **metric._fn_kwargs)
+
+
 def loss_tracker(model: keras.Model) -> keras.Metric:
     return model._loss_tracker
 
@@ -454,6 +472,20 @@ def borrowed_loss(
     # Keras takes an empty list for no override, and would bring the regularisers back.
     losses = lender.losses or [keras.ops.zeros(()) for _ in weight_penalties(model)[:1]]
     return swapped(model, _compile_loss=lender._compile_loss, _losses_override=losses)
+
+
+@contextlib.contextmanager
+def without_sample_weights(model: keras.Model) -> Iterator[None]:
+    """Makes the compiled loss and metrics ignore sample weights, which building needs none of."""
+
+    def unweighted(method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda y, output, sample_weight=None: method(y, output, None)
+
+    with contextlib.ExitStack() as stack:
+        for part, name in (compiled_loss(model), "call"), (compiled_metrics(model), "update_state"):
+            if part is not None:
+                stack.enter_context(swapped(part, **{name: unweighted(getattr(part, name))}))
+        yield
 
 
 def without_compiled_loss(model: keras.Model) -> contextlib.AbstractContextManager[None]:

@@ -11,7 +11,7 @@ import keras
 from keras import ops
 
 from keras_extgrad import backend, private
-from keras_extgrad.attached import bypass, steps
+from keras_extgrad.attached import bypass, steps, watches
 from keras_extgrad.attached.attachment import Attachment, all_live, among, live, on_change, removed
 from keras_extgrad.attached.inbox import Inbox, Left
 from keras_extgrad.protocol.hook import learned_by, overrides
@@ -36,9 +36,11 @@ def _is_watched() -> bool:
 def _applying(apply: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(apply)
     def wrapper(optimizer: keras.Optimizer, grads: Any, trainable_variables: Any = None) -> Any:
-        if not _is_watched() or not len(grads):
-            return apply(optimizer, grads, trainable_variables)
         given = None if trainable_variables is None else list(trainable_variables)
+        if watches.are_any():
+            watches.note_update(optimizer, grads, given)
+        if not _is_watched() or not len(grads):
+            return apply(optimizer, grads, given)
         weights = private.optimized_variables(optimizer) if given is None else given
         return _apply(optimizer, list(grads), weights, lambda g: apply(optimizer, g, given))
 
@@ -53,6 +55,7 @@ def _applying_stateless(apply: Callable[..., Any]) -> Callable[..., Any]:
         groups = private.optimized_variables(optimizer), optimizer.variables
         given = trainable_variables, optimizer_variables
         fits = list(map(len, groups)) == list(map(len, given)) and len(grads) == len(groups[0])
+        watches.note_update(optimizer, grads)
         if not _is_watched() or not fits:
             return apply(optimizer, optimizer_variables, grads, trainable_variables)
 
@@ -271,6 +274,7 @@ class _Listener:
     ) -> Callable[[], None]:
         waiting: list[Callable[[], None]] = []
         agreed: list[Tensors] = []
+        watches.note_update(optimizer, gradients, weights)
         if _is_watched():
             _apply(optimizer, gradients, weights, agreed.append, waiting.append)
             write(agreed[0] if agreed else [None] * len(gradients))
@@ -291,7 +295,7 @@ class _Listener:
 
 on_change.append(
     lambda: backend.training.listen(
-        _Listener() if _inboxes() or bypass.guards or bypass.passed else None
+        _Listener() if _inboxes() or bypass.guards or bypass.passed or watches.are_any() else None
     )
 )
 

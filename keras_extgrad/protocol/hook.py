@@ -5,6 +5,7 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import keras
@@ -191,6 +192,15 @@ class GradientHook(Participant, keras.Layer):
         Args:
             shapes: The shape of the activation at each site, with `None` for the batch size.
         """
+
+    def around_step(
+        self, model: keras.Model, sample_weight: Nested
+    ) -> AbstractContextManager[Nested]:
+        """The context of a training step, which gives the sample weights that the step is to use.
+
+        `model` is the hook's own, or one whose `fit_step` trains that.
+        """
+        return contextlib.nullcontext(sample_weight)
 
     def on_activation(self, activation: Nested, ctx: Context) -> Nested:
         """Reads or replaces the activation, in each forward call, `predict` included."""

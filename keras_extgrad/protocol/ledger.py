@@ -43,6 +43,10 @@ class Latest(tuple[str, ...]):
     """Log keys whose values cover the epoch so far, so that each step's replace the last one's."""
 
 
+class NotFinite(str):
+    """The message of a fault that is a NaN or an infinity in a gradient from outside."""
+
+
 @dataclasses.dataclass
 class Ledger:
     """Tensors that add up over the calls, micro-batches and replicas of one step."""
