@@ -1,17 +1,17 @@
 """The calls by hand that go by way of each example's own gradient."""
 
-from collections.abc import Callable
+from typing import Literal
 
 from keras_extgrad import backend
 from keras_extgrad.model import run
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.traces import Traces
-from keras_extgrad.per_example.passes import Examples
+from keras_extgrad.per_example.passes import Passes
 from keras_extgrad.step import assignments, parts
 from keras_extgrad.step.backward import Result
 from keras_extgrad.values.types import Nested, Tensor
 
-Finish = Callable[[Examples], Result]
+Wanted = Literal["norms", "each", "weighed"]
 
 
 def gradients(
@@ -32,30 +32,30 @@ def gradients(
             f"{_subject(request, each)} gives gradients that cannot be differentiated again. Leave "
             "out `create_graph`, and make the call outside any derivative."
         )
-    return _call(request, traces, Examples.each if each else Examples.combined)
+    return _call(request, traces, "each" if each else "weighed")
 
 
 def norms(request: run.Request, traces: Traces) -> Tensor:
-    return _call(request, traces, None).output
+    return _call(request, traces, "norms").output
 
 
 def _subject(request: run.Request, each: bool) -> str:
     return "`per_example=True`" if each else f"Hook '{request.plan.example_hooks[0].name}'"
 
 
-def _call(request: run.Request, traces: Traces, finish: Finish | None) -> Gradients:
+def _call(request: run.Request, traces: Traces, wanted: Wanted) -> Gradients:
     with backend.autodiff.withholding(request.plan.model) as changes:
-        result, output = run.sealed(run.call(request, traces, _passes, request, finish), request)
+        result, output = run.sealed(run.call(request, traces, _passes, request, wanted), request)
     return run.checked(result, output, request.plan, changes)
 
 
-def _passes(request: run.Request, finish: Finish | None) -> tuple[Result, Nested]:
-    """The function that is compiled. Without `finish`, the norms take the place of the output."""
+def _passes(request: run.Request, wanted: Wanted) -> tuple[Result, Nested]:
+    """The function that is compiled. The norms take the place of the output."""
     options = {"training": request.training, "loss": request.loss, "watched": request.watched}
     with backend.autodiff.postponing(request.plan.model) as postponed:
-        examples = Examples(request.plan, parts.of_batch(*request.data), by_hand=True, **options)
-        if finish is None:
-            return examples.result, examples.norms()
-        result = finish(examples)
-    waiting = assignments.of(examples.passed.updates | postponed)
-    return result.with_assignments(waiting), examples.passed.output
+        part = parts.of_batch(*request.data)
+        passes = Passes(request.plan, part, by_hand=True, **options)
+        if wanted == "norms":
+            return passes.norms()
+        found = passes.each() if wanted == "each" else passes.weighed()(part)
+    return found.result.with_assignments(assignments.of(found.updates | postponed)), found.output

@@ -147,9 +147,8 @@ class ExtGradModel(Wrapper):
         plan = plan.paused if interception.state().paused else plan
         with backend.autodiff.postponing(self) as postponed:
             if plan.example_hooks:
-                self._binding.survey(x)
-                step = functools.partial(passes.step, plan)
-                pending, output = train.in_micro_batches(plan, part, self.micro_batches, step)
+                masked = self._binding.has_masks(x)
+                pending, output = passes.step(plan, part, self.micro_batches, masked=masked)
             elif self.micro_batches == 1:
                 pending, output = train.step(plan, part)
             else:

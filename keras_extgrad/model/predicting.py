@@ -19,10 +19,11 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad import backend
-from keras_extgrad.model import compiled, gradients, rowwise, run
+from keras_extgrad.model import compiled, gradients, run
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.run import Data, Request
 from keras_extgrad.model.traces import Traces
+from keras_extgrad.per_example import rowwise
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -71,7 +72,7 @@ class _Passes:
             return []
         request = self._request_for(batch)
         if self._is_known is None:
-            self._is_known = rowwise.is_known(request.plan, request.loss)
+            self._is_known = rowwise.is_known(request.plan, request.loss, training=False)
         if self._is_known or rows == 1:
             return [self._together(request, rows)]
         if self._can_map:

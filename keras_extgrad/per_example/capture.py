@@ -1,36 +1,44 @@
-"""Keeps, in one forward and one backward pass, what the examples' gradients are made of."""
+"""Keeps, in one forward and one backward pass, what the examples' gradients are made of.
+
+A layer that has a rule needs only its input and its output's gradient. Where a row runs alone, the
+rest comes from the backend. Such a call sees its weights as constants, so the gradient that the
+backend finds for a weight is exactly that of its other uses, and `None` if there are none.
+"""
 
 import collections
-import functools
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import keras
 from keras import ops
 
 from keras_extgrad import autodiff, backend, private
-from keras_extgrad.per_example import layout
-from keras_extgrad.per_example.layout import Unit
-from keras_extgrad.per_example.rules import Terms
-from keras_extgrad.per_example.terms import Explicit, Sum, Term
-from keras_extgrad.protocol.ledger import Ledger, Refusal
-from keras_extgrad.protocol.sites import Key
-from keras_extgrad.step import interception, logits, recompute
+from keras_extgrad.per_example import rules
+from keras_extgrad.per_example.terms import Term
+from keras_extgrad.step import gates, interception
 from keras_extgrad.step.node import Node
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.step.pull import Route
 from keras_extgrad.step.recorder import Recorder
-from keras_extgrad.values import structure, tensors
+from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
-# Takes the tensors of a call's arguments, and the gradients of its output.
-Finish = Callable[[Tensors, Tensors], Terms]
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One call of a layer that has a rule, with the gradient ahead of its activation function."""
+
+    layer: keras.Layer
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    gradient: Tensor
 
 
-class OwnLosses(Route):
-    """A pass over the mean of the examples' own losses, in which weights have no penalties.
+class RowLosses(Route):
+    """A pass over the mean of the rows' losses, in which weights have no penalties.
 
-    Its loss scale is the batch size, so each row of the backend's gradients is that of an own loss.
+    Its loss scale is the batch size, so each row of the backend's gradients is of one row's loss.
     """
 
     has_weight_penalties = False
@@ -39,196 +47,156 @@ class OwnLosses(Route):
         super().__init__(plan, by_row=True, **options)
 
 
-class Capture(OwnLosses):
-    """Leaves a node behind each call of a unit, unless `units` is `None`.
+class Capture(RowLosses):
+    """Leaves a node behind each call that a rule can serve, in a pass over a whole batch.
 
     Attributes:
-        checks: The faults that `sums` has found.
+        calls: Those that the backward pass has reached.
     """
 
     needs_anchor = True
 
-    def __init__(self, plan: Plan, units: dict[int, Unit] | None, **options: Any) -> None:
+    def __init__(self, plan: Plan, **options: Any) -> None:
         super().__init__(plan, **options)
-        self._is_idle, self._units, self._called = units is None, units or {}, set[int]()
-        known = {id(weight) for unit in self._units.values() for weight in unit.weights}
-        self._unknown = set(map(id, plan.model.trainable_weights)) - known
-        self._arrivals: list[tuple[Unit, Finish, Tensors, Tensors]] = []
-        self.checks = Ledger()
+        self.calls: list[Call] = []
+        self._enclosed = enclosed(plan)
 
     def around(self, recorder: Recorder, call: Callable[..., Nested]) -> Callable[..., Nested]:
         def captured(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Nested:
-            if (unit := self._units.get(id(layer))) is None:
-                own = private.own_parameters(layer) if layer.trainable else ()
-                if not self._unknown.isdisjoint(map(id, own)):
-                    raise _unlike_trial(layer.name)
+            if not (own_weights(layer) and self._can_serve(recorder, layer)):
                 return call(layer, *args, **kwargs)
-            self._called.add(id(layer))
-            if unit.rule is None:
-                return self._whole(recorder, unit, layer, call, (args, kwargs))
-            with private.swapped(layer, call=self._by_rule(recorder, unit, layer)):
+            with private.swapped(layer, call=self._with_node(recorder, layer)):
                 return call(layer, *args, **kwargs)
 
-        return call if self._is_idle else captured
+        return captured
 
-    def _by_rule(self, recorder: Recorder, unit: Unit, layer: Any) -> Callable[..., Tensor]:
+    def _can_serve(self, recorder: Recorder, layer: keras.Layer) -> bool:
+        return True  # `suits_rules` has said so.
+
+    def _linear_part(self, layer: Any, call: Callable[[], Tensor], given: Nested) -> Tensor:
+        """The result of `call`, or `None` if the rule does not hold for these arguments."""
+        return call()
+
+    def _with_node(self, recorder: Recorder, layer: Any) -> Callable[..., Tensor]:
         """The layer's `call`, with the node ahead of its activation function."""
         original, activation = layer.call, getattr(layer, "activation", None)
+        pulling = recorder.pulling(None)
+
+        def pulled(saved: Nested, _: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
+            with pulling(None) as pull:
+                if pull is not None and gradients[0] is not None:
+                    args, kwargs, gradient = autodiff.detach((*saved, gradients[0]))
+                    self.calls.append(Call(layer, args, kwargs, backend.values.dense(gradient)))
+            return gradients, []
 
         @backend.compiler.plain
         def call(*args: Any, **kwargs: Any) -> Tensor:
-            leaves, skeleton = structure.flatten((args, kwargs))
             with private.swapped(layer, activation=None):
-                output = original(*args, **kwargs)
-            finish = functools.partial(_by_rule, unit, layer, skeleton)
-            output = self._place(recorder, unit, finish, leaves, output)
+                output = self._linear_part(layer, lambda: original(*args, **kwargs), (args, kwargs))
+            if output is None:
+                return original(*args, **kwargs)
+            node, saved = Node(("output", id(layer)), 0), (args, kwargs)
+            output, token = node.attach(
+                output, recorder.anchor, [], saved, pulled, self._on_tangent
+            )
+            recorder.tokens += [] if token is None else [token]
             return output if activation is None else activation(output)
 
         return call
 
-    def _whole(
-        self, recorder: Recorder, unit: Unit, layer: keras.Layer, call: Any, arguments: Nested
-    ) -> Nested:
-        (leaves, skeleton), scope = structure.flatten(arguments), private.stateless_scope()
-        context, before = private.same_call_context(), list(scope.updates.values())
-        output = call(layer, *arguments[0], **arguments[1])
-        by_rows = unit.by_rows.get(layout.ranks(leaves))
-        if by_rows is None or list(map(id, before)) != list(map(id, scope.updates.values())):
-            raise _unlike_trial(layer.name)
-
-        def run(leaves: Tensors) -> Nested:
-            args, kwargs = structure.unflatten(skeleton, leaves)
-            with context():
-                return layer(*args, **kwargs)
-
-        finish = functools.partial(_row_by_row, unit, layer, run, by_rows, self.checks)
-        return self._place(recorder, unit, finish, leaves + recompute.sketch(output), output)
-
-    def _place(
-        self, recorder: Recorder, unit: Unit, finish: Finish, inputs: Tensors, output: Nested
-    ) -> Nested:
-        pulling = recorder.pulling(None)
-
-        def pulled(saved: Tensors, _: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
-            with pulling(None) as pull:
-                if pull is not None:
-                    self._arrivals.append((unit, finish, saved, gradients))
-            return gradients, []
-
-        node = Node(("output", id(unit)), 0)
-        on_tangent = functools.partial(self.passed_over, None)
-        output, token = node.attach(output, recorder.anchor, [], inputs, pulled, on_tangent)
-        recorder.tokens += [] if token is None else [token]
-        return output
-
-    def sums(self, weights: tuple[keras.Variable, ...]) -> list[Sum | None]:
-        """After the backward pass, each weight's terms, or `None` if no gradient has reached it."""
-        for key in self._units.keys() - self._called:
-            raise _unlike_trial(self._units[key].name)
-        found: dict[int, list[Term]] = collections.defaultdict(list)
-        with interception.changed(step=_Blind(self.model), muted=True):
-            for unit, finish, saved, gradients in self._arrivals:
-                claimed = set(map(id, unit.weights))
-                for weight, term in finish(*(list(map(_detach, v)) for v in (saved, gradients))):
-                    found[id(weight)] += [term] if id(weight) in claimed else []
-        self._arrivals.clear()
-        return [Sum(found[id(weight)]) if found[id(weight)] else None for weight in weights]
+    def _on_tangent(self) -> None:
+        self.passed_over(None)
 
 
-class _Blind(interception.Observer):
-    """Makes layers run as they do in a step, without any hook."""
+class RowCapture(Capture):
+    """The same for a pass over one row, in which the backend finds the rest of the gradient.
 
-    recording = True
+    Args:
+        plan: The model and its hooks.
+        with_rules: Whether to leave any nodes.
+        with_regularizers: Whether to show `compute_loss` the weights' regularisers.
+        **options: Those of a `Route`.
 
-    def wants(self, key: Key) -> bool:
-        return False
+    Attributes:
+        factors: What the loss multiplies each regulariser by. No gradient goes on from there.
+    """
 
-    def visit(self, key: Key, activation: Nested) -> Nested:
-        return activation
+    def __init__(
+        self, plan: Plan, *, with_rules: bool, with_regularizers: bool, **options: Any
+    ) -> None:
+        super().__init__(plan, **options)
+        self._with_rules, self.has_weight_penalties = with_rules, with_regularizers
+        self.factors: Tensor = None
+
+    def _can_serve(self, recorder: Recorder, layer: keras.Layer) -> bool:
+        is_open = recorder.is_reachable and not interception.state().derivatives
+        return self._with_rules and is_open and _has_rule(layer, self._enclosed)
+
+    def _linear_part(self, layer: Any, call: Callable[[], Tensor], given: Nested) -> Tensor:
+        leaves = structure.flatten(given)[0]
+        if not leaves or any(backend.values.entries(leaf) is not leaf for leaf in leaves):
+            return None
+        if type(layer) is keras.layers.BatchNormalization and given[1].get("training"):
+            return None
+        with state.Scope((w, ops.stop_gradient(state.current(w))) for w in own_weights(layer)):
+            output = call()
+        return output if rules.suits(layer, leaves[0], output) else None
+
+    def at_gate(self, key: Hashable, gradients: Tensors) -> Tensors:
+        if key != gates.REGULARIZERS or self.pull() is None:
+            return super().at_gate(key, gradients)
+        found = [backend.values.scalar(0 if g is None else ops.mean(g)) for g in gradients]
+        self.factors = autodiff.add(self.factors, ops.stack(found))
+        return [None] * len(gradients)
 
 
-def _detach(value: Tensor) -> Tensor:
-    return None if value is None else backend.autodiff.detach(backend.values.dense(value))
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    return [weight for weight in private.own_variables(layer) if weight.trainable]
 
 
-def _by_rule(
-    unit: Unit, layer: keras.Layer, skeleton: structure.Skeleton, saved: Tensors, gradients: Tensors
-) -> Terms:
-    if gradients[0] is None or unit.rule is None:
-        return iter(())
-    saved = [tensors.widen(leaf) if tensors.is_float(leaf) else leaf for leaf in saved]
-    args, kwargs = structure.unflatten(skeleton, saved)
-    return unit.rule(layer, tensors.widen(gradients[0]), *args, **kwargs)
+def enclosed(plan: Plan) -> set[Any]:
+    """The sites at which no tensor can be kept for later, or that a gradient may go around."""
+    outline = plan.network.outline
+    found = outline.in_cells | outline.in_remat | outline.in_control_flow
+    return found | outline.replaced | outline.repeated
 
 
-def _row_by_row(
-    unit: Unit,
-    layer: keras.Layer,
-    run: Callable[[Tensors], Nested],
-    by_rows: tuple[bool, ...],
-    checks: Ledger,
-    saved: Tensors,
-    gradients: Tensors,
-) -> Terms:
-    """Runs the layer again on each row alone, and pulls that row's gradient back to its weights."""
-    saved, first = saved[: len(by_rows)], saved[len(by_rows) :]
+def _has_rule(layer: keras.Layer, closed: set[Any]) -> bool:
+    is_open = ("output", id(layer)) not in closed and not private.rematerializes(layer)
+    return is_open and rules.of(layer) is not None
 
-    def of_row(row: Nested, _: Tensor) -> tuple[Tensors, Tensors]:
-        inputs = [whole if own is None else own for own, whole in zip(row[0], saved, strict=True)]
 
-        def forward(values: Tensors) -> tuple[Nested, Nested]:
-            with backend.autodiff.scope(zip(unit.weights, values, strict=True)) as scope:
-                outputs = structure.flatten(run(inputs))[0]
-            private.forget_losses(layer, scope.losses)
-            return (outputs + logits.split(outputs)[0], scope.losses), recompute.sketch(outputs)
+def suits_rules(plan: Plan) -> bool:
+    """Whether rules give all gradients of a model that `rowwise` knows."""
+    closed, served = enclosed(plan), set[int]()
+    for layer in plan.layers:
+        # It goes to its sublayer's `call` directly, with the time steps in any order.
+        if isinstance(layer, keras.layers.TimeDistributed) and layer.trainable_weights:
+            return False
+        if weights := own_weights(layer):
+            if not _has_rule(layer, closed):
+                return False
+            served.update(map(id, weights))
+    return served.issuperset(map(id, plan.model.trainable_weights))
 
-        sources = list(map(backend.autodiff.source, unit.weights))
-        (_, penalties), again, pullback = autodiff.vjp(forward, sources)
-        found = pullback((row[1], list(map(backend.values.ones_like, penalties))))
-        return list(map(dense_like, found, unit.weights)), again
 
-    rows = [leaf if has_rows else None for leaf, has_rows in zip(saved, by_rows, strict=True)]
-    if not structure.present([rows, gradients]):
-        return
-    found, again = map_rows(of_row, (rows, gradients))
-    message = Refusal(
-        f"Layer '{layer.name}' gave another result when it ran again on each row alone, so the "
-        "examples' gradients would be wrong. It may mix the rows, read an attribute that has "
-        "changed since, or draw from NumPy. Pass such a value as an argument."
-    )
-    # A row alone may go through other kernels than a batch, with TF32 in only one of them.
-    rounding = max(recompute.rounding_of(layer), 5e-3)
-    again = [ops.reshape(sketch, (-1, sketch.shape[-1])) for sketch in again]
-    checks.add("fault", message, recompute.differ(first, again, rounding))
-    for weight, values in zip(unit.weights, found, strict=True):
-        if values is not None:
-            yield weight, Explicit(values)
+def terms_of(calls: list[Call]) -> dict[int, list[Term]]:
+    """By the `id` of each weight, its terms, with one gradient for each entry of a first axis."""
+    found = collections.defaultdict(list)
+    with interception.changed(muted=True):
+        for call in calls:
+            args, kwargs = structure.map_tensors(_widen, (call.args, call.kwargs))
+            rule: Any = rules.of(call.layer)
+            for weight, term in rule(call.layer, _widen(call.gradient), *args, **kwargs):
+                found[id(weight)].append(term)
+    return found
+
+
+def _widen(leaf: Tensor) -> Tensor:
+    return tensors.widen(leaf) if tensors.is_float(leaf) else leaf
 
 
 def dense_like(gradient: Tensor, weight: keras.Variable) -> Tensor:
     if gradient is None:
         return None
     return tensors.widen(backend.values.shaped_like(backend.values.dense(gradient), weight))
-
-
-def map_rows(function: Callable[[Nested, Tensor], Nested], batch: Nested) -> Nested:
-    """Stacks `function(row, index)` over the rows of nested tensors, each as a batch of one."""
-    leaves, skeleton = structure.flatten(batch)
-    nesting: list[structure.Skeleton] = []
-
-    def flat(row: Tensors, index: Tensor) -> Tensors:
-        row = structure.unflatten(skeleton, [leaf[None] for leaf in row])
-        results, found = structure.flatten(function(row, index))
-        nesting.append(found)
-        return results
-
-    results = backend.compiler.map_rows(flat, leaves)
-    return structure.unflatten(nesting[0], results)
-
-
-def _unlike_trial(name: str) -> ValueError:
-    return ValueError(
-        f"Layer '{name}' does not run as it did when the model was tried on made-up rows, so the "
-        "examples' gradients cannot be traced to it. If Python code decides by the data "
-        "whether it runs, use `keras.ops.where`."
-    )

@@ -1,97 +1,194 @@
 """Both passes of a step, with a gradient for each example on the way to that of the batch."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from keras import ops
 
 from keras_extgrad import autodiff, backend, private
-from keras_extgrad.per_example import capture, trial
-from keras_extgrad.per_example.terms import Explicit, Factors, Sum
+from keras_extgrad.per_example import apart, capture, examples, rowwise, shares, tracing, trial
+from keras_extgrad.per_example.examples import Examples, Group
+from keras_extgrad.per_example.shares import Shares
+from keras_extgrad.per_example.terms import Factors
 from keras_extgrad.protocol.context import Part, Phase
 from keras_extgrad.protocol.hook import lend
-from keras_extgrad.step import backward, forward, parts
+from keras_extgrad.protocol.ledger import Refusal
+from keras_extgrad.step import backward, parts, train
 from keras_extgrad.step.pending import Pending
 from keras_extgrad.step.plan import Plan, Watched
-from keras_extgrad.values import state, tensors
+from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.watch.cache import Cache
+from keras_extgrad.watch.walk import parts_of
 
-# Keeps the seeds of a batch's rows apart from one another, and from those of later steps.
-_SEED_STRIDE = 1_000_003
+_STATES = "_extgrad_example_states"
 
 
-class Examples:
-    """Runs both passes through the hooks, and holds what the examples' gradients are made of.
+class Passes:
+    """Runs both passes over a batch or its parts, in the way that the model's code allows.
 
     Args:
         plan: The model and its hooks. It has to have been surveyed.
-        part: The rows.
+        whole: The rows of this replica.
         training: The mode of the layers.
         by_hand: Whether a user has asked for the result, and not a step of `fit`.
         loss: What takes the place of the model's loss, if anything.
         watched: The sites whose gradients that user asks for.
-
-    Attributes:
-        passed: The forward pass.
-        result: That of the backward pass, without weight gradients.
     """
 
     def __init__(
         self,
         plan: Plan,
-        part: Part,
+        whole: Part,
         *,
         training: bool = True,
         by_hand: bool = False,
         loss: Any = None,
         watched: Watched | None = None,
     ) -> None:
-        self._options = {"training": training, "by_hand": by_hand, "loss": loss}
-        self._plan, self._part = plan, part
-        self._layout = trial.layout_for(plan, part, **self._options)
-        route = capture.Capture(plan, self._layout.units, watched=watched, **self._options)
-        pullback, self.passed = forward.differentiate(route, part)
-        self.result = backward.run(pullback, self.passed, weights=False)
-        if self._layout.units is not None:
-            self._sums = route.sums(self.passed.weights)
-            self.result.pending.ledger.entries.update(parts.ledger_of(part, route.checks).entries)
-        else:
-            found = capture.map_rows(self._of_row, (part.x, part.y, part.sample_weight))
-            self._sums = [None if each is None else Sum([Explicit(each)]) for each in found]
+        self._plan, self._whole, self._watched = plan, whole, watched
+        self._options: dict[str, Any] = {"training": training, "by_hand": by_hand, "loss": loss}
+        trial.check_suits(plan, whole, training=training)
+        self._is_known = rowwise.is_known(plan, loss, training=training)
+        self._is_together = self._is_known and capture.suits_rules(plan)
+        if self._is_together:
+            return
+        self._states = vars(plan.model).setdefault(_STATES, Cache())
+        self._roots = [*parts_of(plan), *filter(callable, [loss])]
+        entry = self._states.find(self._roots)
+        leaves, skeleton = structure.flatten((whole.x, whole.y, whole.sample_weight))
+        data = skeleton, *((len(leaf.shape), leaf.dtype) for leaf in leaves)
+        key = plan, structure.flatten(self._options)[1], data
+        if not self._is_known and key not in entry.results:
+            trial.run(plan, whole, self._options, entry.snapshot)
+            entry.results[key] = True
+            self._states.learn(entry.snapshot)
 
-    def _of_row(self, row: Nested, index: Tensor) -> Tensors:
-        whole, offset = self._part, (index + 1) * _SEED_STRIDE
-        part = dataclasses.replace(
-            whole, x=row[0], y=row[1], sample_weight=row[2], rows=1, replica=whole.replica + offset
+    def norms(self) -> tuple[backward.Result, Tensor]:
+        """The norm of the gradient of each example's own loss."""
+        found = self._together(self._whole) if self._is_together else self._apart(self._whole)[0]
+        return found.result, _norms(found.groups)
+
+    def each(self) -> Examples:
+        """The result with those gradients."""
+        found = self._as_batch(self._whole, None)
+        weights = found.result.pending.variables
+
+        def of_rows(group: Group, index: int) -> Tensor:
+            own, weight = group.sums[index], weights[index]
+            return (
+                ops.zeros((group.rows, *weight.shape), weight.dtype) if own is None else own.each()
+            )
+
+        gradients = [
+            _joined([of_rows(group, index) for group in found.groups])
+            if any(group.sums[index] for group in found.groups)
+            else None
+            for index in range(len(weights))
+        ]
+        return _with_weights(found, gradients, found.result.pending)
+
+    def weighed(self, count: int = 1, *, masked: bool = True) -> Callable[[Part], Examples]:
+        """A function that gives, for each of `count` parts, the result as the hooks weigh it.
+
+        `masked` is whether the model's output may have masks.
+        """
+        plan, whole = self._plan, self._whole
+        if any(hook.strict_examples for hook in plan.example_hooks):
+            return self._strictly
+        are_even = not masked and whole.sample_weight is None
+        if self._is_known and (are_even or (self._is_together and count == 1 and whole.is_whole)):
+            return functools.partial(self._by_shares, Shares(whole.size))
+        with self._learning():
+            found = shares.measure(plan, whole, count, **self._options)
+        return functools.partial(self._by_shares, found)
+
+    # The two rules for an example's loss
+
+    def _strictly(self, part: Part) -> Examples:
+        """From each example's own loss. Code that is not known never sees two rows."""
+        if self._is_together:
+            return self._combined(part, self._together(part), _first(part))
+        found, rows = self._apart(part, with_regularizers=self._weighs_regularizers)
+        factors = self._fixed_factors(part, found, rows) if self._weighs_regularizers else 1.0
+        if rows.are_in_turn:
+            found = examples.with_every_weight(found)
+        result = self._combined(part, found, None if part.index else factors * _first(part))
+        for name in found.statistics:
+            raise ValueError(
+                f"The forward pass assigns '{name}', but with `strict_examples` each row runs "
+                "alone, and none may keep anything. Freeze that layer, or use one without state."
+            )
+        return result
+
+    def _by_shares(self, divided: Shares, part: Part) -> Examples:
+        """From each example's part in the batch's loss."""
+        found = self._as_batch(part, divided)
+        if not self._weighs_regularizers:
+            return self._combined(part, found, _first(part))
+        if found.factors is None:
+            return self._combined(part, found, None)
+        factors = ops.divide_no_nan(ops.sum(found.factors, 0), backend.values.scalar(part.size))
+        return self._combined(part, found, factors)
+
+    # The passes
+
+    def _together(self, part: Part) -> Examples:
+        route = capture.Capture(self._plan, watched=self._watched, **self._options)
+        return examples.together(route, part)
+
+    def _apart(
+        self, part: Part, divided: Shares | None = None, *, with_regularizers: bool = False
+    ) -> tuple[Examples, apart.Rows]:
+        plan, options = self._plan, self._options | {"with_regularizers": with_regularizers}
+
+        def of_row(row: Part) -> examples.Row:
+            with _applied(divided):
+                return examples.of_row(plan, row, watched=self._watched, **options)
+
+        rows = apart.Rows(plan, part, self._states.find(self._roots))
+        with self._learning():
+            return examples.one_by_one(plan, part, rows, of_row), rows
+
+    def _as_batch(self, part: Part, divided: Shares | None) -> Examples:
+        """The examples' terms, with all else as a pass over the whole part gives it."""
+        if self._is_together:
+            with _applied(divided):
+                return self._together(part)
+        with_regularizers = divided is not None and self._weighs_regularizers
+        alone, rows = self._apart(part, divided, with_regularizers=with_regularizers)
+        route = capture.RowLosses(self._plan, watched=self._watched, **self._options)
+        with self._learning(), _applied(divided):
+            whole = examples.together(route, part)
+        ledger = whole.result.pending.ledger
+        if divided is not None and not self._is_known:
+            rows = apart.Rows(self._plan, part, self._states.find(self._roots))
+            with self._learning():
+                fault = shares.check(self._plan, part, divided, whole, alone, rows, **self._options)
+            ledger.entries.update(parts.ledger_of(part, fault).entries)
+        statistics = list(dict.fromkeys(whole.statistics + alone.statistics))
+        return dataclasses.replace(
+            whole, groups=alone.groups, statistics=statistics, factors=alone.factors
         )
-        seeds = [v for v, _ in self.passed.updates.values() if private.is_seed_state(v)]
-        shift = ops.stack([offset, ops.zeros_like(offset)])
-        with state.Scope((v, state.current(v) + ops.cast(shift, v.dtype)) for v in seeds):
-            route = capture.OwnLosses(self._plan, **self._options)
-            pullback, passed = forward.differentiate(route, part)
-            found = backward.run(pullback, passed, inputs=False).pending.weights
-        found = list(map(capture.dense_like, found, passed.weights))
-        return [
-            g if g is None else g * tensors.cast(whole.size, tensors.dtype_of(g)) for g in found
-        ]
 
-    def each(self) -> backward.Result:
-        """The result with each example's gradient of each weight."""
-        return self._with(self._map(Sum.each), self.result.pending)
+    def _learning(self) -> contextlib.AbstractContextManager[None]:
+        """What the model's own code changes in this context calls for no new trial."""
+        return contextlib.nullcontext() if self._is_together else self._states.running(self._roots)
 
-    def norms(self) -> Tensor:
-        squares = [
-            backend.values.here(found) for found in self._map(Sum.squares) if found is not None
-        ]
-        return ops.sqrt(sum(squares[1:], squares[0]) if squares else ops.zeros((self._rows,)))
+    # The batch's gradient
 
-    def combined(self) -> backward.Result:
-        """The result with the mean of the gradients, each times what the hooks make of its norm."""
-        part, plan, norms = self._part, self._plan, self.norms()
+    def _combined(self, part: Part, found: Examples, regularized: Tensor) -> Examples:
+        """The mean of the gradients times what the hooks make of their norms, and regularisers.
+
+        `regularized` is the factor of those, or `None` for none.
+        """
+        plan, norms, pending = self._plan, _norms(found.groups), found.result.pending
         phase = Phase(part, plan.network.step, training=self._options["training"])
-        phase.hooks, phase.statistics = plan.hooks, self._layout.statistics
-        phase.by_hand, phase.losses = self._options["by_hand"], self.passed.objective.terms
+        phase.hooks, phase.statistics = plan.hooks, tuple(found.statistics)
+        phase.by_hand, phase.losses = self._options["by_hand"], pending.losses
         # Asking costs nothing where the values are at hand, and saves masking every tensor.
         can_ask = not backend.compiler.tracing() and backend.values.is_on_host(norms)
         are_finite, factors = can_ask and bool(ops.all(ops.isfinite(norms))), ops.ones_like(norms)
@@ -102,57 +199,108 @@ class Examples:
                 factors = ops.where(ops.logical_or(factors == 0, own == 0), 0, factors * own)
                 norms = ops.where(own == 0, 0, norms * ops.abs(own))
         factors = ops.divide_no_nan(factors, tensors.cast(part.size, tensors.dtype_of(factors)))
-        weighing = Factors(factors, are_finite=are_finite)
-        weights = parts.values_of(part, self._map(lambda found: found.total(weighing)))
-        ledger = self.result.pending.ledger + parts.ledger_of(part, phase.ledger)
-        result = self._with(weights, dataclasses.replace(self.result.pending, ledger=ledger))
-        return dataclasses.replace(result, pending=result.pending + self._weight_penalties())
+        totals: Tensors = [None] * len(pending.variables)
+        for index, group in enumerate(found.groups):
+            own = factors if len(found.groups) == 1 else factors[index : index + 1]
+            weighing = Factors(own, are_finite=are_finite)
+            totals = list(map(autodiff.add, totals, (s and s.total(weighing) for s in group.sums)))
+        ledger = pending.ledger + parts.ledger_of(part, phase.ledger)
+        pending = dataclasses.replace(pending, ledger=ledger)
+        found = _with_weights(found, parts.values_of(part, totals), pending)
+        pending = found.result.pending + self._weight_penalties(pending, regularized)
+        return dataclasses.replace(found, result=dataclasses.replace(found.result, pending=pending))
+
+    @functools.cached_property
+    def _penalised(self) -> list[Any]:
+        return [w for w in self._plan.model.trainable_weights if w.regularizer is not None]
 
     @property
-    def _rows(self) -> Any:
-        return tensors.rows(self._part.x)
+    def _weighs_regularizers(self) -> bool:
+        """Whether a `compute_loss` of the user's decides how much they count."""
+        has_own_loss = self._plan.network.has_own_loss and self._options["loss"] is None
+        return has_own_loss and bool(self._penalised)
 
-    def _map(self, function: Callable[[Sum], Tensor]) -> Tensors:
-        return [None if found is None else function(found) for found in self._sums]
+    def _fixed_factors(self, part: Part, found: Examples, rows: apart.Rows) -> Tensor:
+        """The regularisers' factors, from a made-up row, since no example may decide them.
 
-    def _with(self, gradients: Tensors, pending: Pending) -> backward.Result:
-        pairs = zip(gradients, self.passed.weights, strict=True)
-        weights = [backend.values.here(g, private.stored_value(w)) for g, w in pairs]
-        return dataclasses.replace(
-            self.result, pending=dataclasses.replace(pending, weights=weights)
+        The real rows have to agree with it, or the step gets a fault.
+        """
+        specs = structure.map_tensors(tensors.spec_of, (part.x, part.y, part.sample_weight))
+        of_row = functools.partial(examples.of_row, self._plan, with_regularizers=True)
+        fixed = rows.one(
+            lambda row: of_row(row, **self._options).factors, tracing.made_up(specs, [0])
         )
+        fixed = ops.zeros(len(self._penalised)) if fixed is None else fixed
+        gaps = ops.abs((0 if found.factors is None else found.factors) - fixed)
+        differs = ops.any(gaps > 1e-4 * ops.abs(fixed))
+        message = Refusal(
+            f"The `compute_loss` of model '{self._plan.model.name}' weighs the regularisers by "
+            "the data, so they cannot be kept apart from the examples. Use a fixed weight."
+        )
+        differs = ops.logical_or(differs, ops.logical_not(ops.all(ops.isfinite(fixed))))
+        found.result.pending.ledger.add("fault", message, ops.cast(differs, "float32"))
+        return fixed
 
-    def _weight_penalties(self) -> Pending:
-        """The regularisers belong to no example. The first part of a batch brings them in."""
-        weights, idle = self.passed.weights, self._plan.idle
-        penalised = [w for w in weights if w.regularizer is not None and self._part.index == 0]
-        if not penalised:
+    def _weight_penalties(self, pending: Pending, factors: Tensor) -> Pending:
+        """The regularisers times `factors`, a number or one for each. They belong to no example."""
+        weights, penalised, idle = pending.variables, self._penalised, self._plan.idle
+        if factors is None or not penalised:
             return Pending(None, idle=idle)
-        if (factor := self._layout.regularized) is None:
-            raise ValueError(
-                f"The `compute_loss` of model '{self._plan.model.name}' weighs the regularisers by "
-                "the data, so they cannot be kept apart from the examples. Use a fixed weight."
-            )
 
         def penalty(values: Tensors) -> tuple[Tensor, Nested]:
             pairs = zip(penalised, values, strict=True)
-            total = sum(backend.values.scalar(ops.sum(w.regularizer(v))) for w, v in pairs)
-            return factor * total * ops.cast(ops.equal(self._part.replica, 0), "float32"), ()
+            each = ops.stack([backend.values.scalar(ops.sum(w.regularizer(v))) for w, v in pairs])
+            return ops.sum(factors * each), ()
 
         total, _, pullback = autodiff.vjp(penalty, list(map(backend.autodiff.source, penalised)))
         found = dict(zip(map(id, penalised), pullback(ops.ones_like(total)), strict=True))
         gradients = [capture.dense_like(found.get(id(weight)), weight) for weight in weights]
-        loss = self.result.pending.loss
-        total = total if loss is None else ops.cast(total, loss.dtype)
+        total = total if pending.loss is None else ops.cast(total, pending.loss.dtype)
         return Pending(gradients, weights, loss=total, idle=idle)
 
 
-def step(plan: Plan, part: Part) -> tuple[Pending, Nested]:
-    """`train.step` for a plan with hooks that see the examples' norms."""
+def step(plan: Plan, whole: Part, count: int, *, masked: bool) -> tuple[Pending, Nested]:
+    """A step in `count` micro-batches, for a plan with hooks that see the examples' norms."""
     for hook in plan.example_hooks:
         if hook.expected_batch_size is not None:
             size = int(hook.expected_batch_size)
-            part = dataclasses.replace(part, size=size, rows=tensors.rows(part.x))
-    examples = Examples(plan, part)
-    pending = dataclasses.replace(examples.combined().pending, updates=examples.passed.updates)
-    return pending, examples.passed.output
+            whole = dataclasses.replace(whole, size=size, rows=tensors.rows(whole.x))
+    weighed = Passes(plan, whole).weighed(count, masked=masked)
+
+    def of_part(part: Part) -> tuple[Pending, Nested]:
+        found = weighed(part)
+        return dataclasses.replace(found.result.pending, updates=found.updates), found.output
+
+    return train.in_micro_batches(plan, whole, count, of_part)
+
+
+def _applied(divided: Shares | None) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if divided is None else divided.applied()
+
+
+def _first(part: Part) -> Tensor:
+    """1 for the first part of a batch, which brings in the regularisers, and else 0 or `None`."""
+    if part.index or isinstance(part.replica, int):
+        return None if part.index else float(part.replica == 0)
+    return ops.cast(ops.equal(part.replica, 0), "float32")
+
+
+def _norms(groups: list[Group]) -> Tensor:
+    def of_group(group: Group) -> Tensor:
+        squares = [backend.values.here(found.squares()) for found in group.sums if found]
+        return ops.sqrt(sum(squares[1:], squares[0]) if squares else ops.zeros((group.rows,)))
+
+    return _joined(list(map(of_group, groups)))
+
+
+def _joined(groups: Tensors) -> Tensor:
+    return groups[0] if len(groups) == 1 else ops.concatenate(groups)
+
+
+def _with_weights(found: Examples, gradients: Tensors, pending: Pending) -> Examples:
+    pairs = zip(gradients, pending.variables, strict=True)
+    weights = [backend.values.here(g, private.stored_value(w)) for g, w in pairs]
+    result = dataclasses.replace(
+        found.result, pending=dataclasses.replace(pending, weights=weights)
+    )
+    return dataclasses.replace(found, result=result)

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from keras_extgrad.per_example import terms
+from keras_extgrad.per_example import rowwise, terms
 from keras_extgrad.per_example.terms import Explicit, Term
 from keras_extgrad.values import state, tensors
 from keras_extgrad.values.types import Tensor
@@ -26,12 +26,25 @@ def of(layer: keras.Layer) -> Rule | None:
     if layer.quantization_mode or {"call", "convolution_op"} & vars(layer).keys():
         return None
     if getattr(layer, "lora_enabled", False):
+        # Setting `trainable` brings back the weight that LoRA has frozen.
+        if any(w.name in ("kernel", "embeddings") for w in layer.trainable_weights):
+            return None
         is_grouped = getattr(layer, "groups", 1) > 1
         if is_grouped or (rule is _einsum_dense and _contracts_last_axis(layer)):
             return None
     if rule is _reversible_embedding and layer.logit_soft_cap is not None:
         return None
     return rule
+
+
+def suits(layer: Any, inputs: Tensor, output: Tensor) -> bool:
+    """Whether this call of a layer that has a rule treats the entries of the first axis apart."""
+    rank = len(output.shape)
+    if type(layer) is layers.EinsumDense:
+        return rowwise.keeps_first_axis(layer, len(inputs.shape))
+    if _RULES[type(layer)] is _normalization:
+        return all(axis % rank for axis in keras.tree.flatten(layer.axis))
+    return rank == layer.rank + 2 if hasattr(layer, "kernel_size") else rank > 1
 
 
 def _dense(layer: layers.Dense, grad: Tensor, inputs: Tensor, training: Any = None) -> Terms:

@@ -17,9 +17,14 @@ from keras import ops
 from keras_extgrad.values import tensors
 from keras_extgrad.values.types import Tensor
 
-# Where the positions' gradients cancel, a squared norm below this share of its largest possible
-# value is rounding. It is reported as that share, so that clipping never takes too little.
-_RESOLUTION = 1e-5
+# Inner products of positions give a squared norm to within rounding of their largest terms. It is
+# found another way where the positions cancel: below the first share of the sum of their own
+# squared norms, or below the second of the square of the sum of their norms.
+_CANCELLED = 1e-2, 1e-4
+
+# The rounding that is left in a sum of positions, as a share of the sum of their norms. It counts
+# toward the norm, so that clipping bounds that too.
+_ROUNDING = {"float32": 2.0**-21, "float64": 2.0**-50}
 
 
 class Factors:
@@ -49,6 +54,10 @@ class Explicit:
 
     def squares(self) -> Tensor:
         return _squares(ops.reshape(self.values, (-1, math.prod(self.values.shape[1:]))))
+
+    def grouped(self, rows: Any, count: Any) -> "Explicit":
+        """Takes each `count` gradients in turn for those of one of `rows` examples."""
+        return Explicit(ops.sum(ops.reshape(self.values, (rows, count, *self.values.shape[1:])), 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +118,20 @@ class Product:
             return self.folding.unfold(ops.einsum("bmtp,bmtq->mpq", left, right))
         left, right = ops.reshape(left, (-1, height)), ops.reshape(right, (-1, width))
         return self.folding.unfold(ops.matmul(ops.transpose(left), right)[None])
+
+    def grouped(self, rows: Any, count: Any) -> "Product":
+        """Takes each `count` gradients in turn for those of one of `rows` examples."""
+
+        def group(tensor: Tensor) -> Tensor:
+            _, matrices, positions, *values = ops.shape(tensor)
+            tensor = ops.swapaxes(ops.reshape(tensor, (rows, count, *ops.shape(tensor)[1:])), 1, 2)
+            return ops.reshape(tensor, (rows, matrices, count * positions, *values))
+
+        return Product(group(self.left), group(self.right), self.folding)
+
+    def row(self, index: Any) -> "Product":
+        """That of one example, as a batch of one."""
+        return Product(self.left[index][None], self.right[index][None], self.folding)
 
     def inner(self, other: "Product") -> Tensor:
         """For each example, the inner product of this gradient and the other."""
@@ -209,8 +232,23 @@ class Sum:
             return ops.sum(own[0], axis=(1, 2))
         pairs = ((a, b) for index, a in enumerate(terms) for b in terms[index:])
         squares = sum(a.inner(b) * (1 if a is b else 2) for a, b in pairs)
-        lengths = sum(ops.sum(ops.sqrt(part), axis=2) for part in own)
-        return ops.maximum(squares, _RESOLUTION * ops.sum(ops.square(lengths), axis=1))
+        apart = sum(ops.sum(part, axis=(1, 2)) for part in own)
+        most = ops.sum(ops.square(sum(ops.sum(ops.sqrt(part), axis=2) for part in own)), axis=1)
+        cancels = squares < ops.maximum(_CANCELLED[0] * apart, _CANCELLED[1] * most)
+        return self._one_by_one(cancels, squares) + _ROUNDING[tensors.dtype_of(most)] ** 2 * most
+
+    def _one_by_one(self, chosen: Tensor, squares: Tensor) -> Tensor:
+        """`squares` with those of the chosen rows from their gradients, of which one is held."""
+        places = ops.arange(ops.shape(squares)[0], dtype="int32")
+
+        def take(left: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:
+            index = ops.cast(ops.argmax(ops.cast(left, "int32")), "int32")
+            gradient = functools.reduce(ops.add, [p.row(index).each() for p in self._products])
+            is_taken = ops.equal(places, index)
+            found = ops.where(is_taken, ops.sum(ops.square(gradient)), squares)
+            return ops.logical_and(left, ops.logical_not(is_taken)), found
+
+        return ops.while_loop(lambda left, _: ops.any(left), take, (chosen, squares))[1]
 
 
 def _transposed(tensor: Tensor, order: Sequence[int]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Runs a model on made-up rows, and notes each call of a layer and each reading of a weight."""
+"""Runs a model on made-up rows, and notes each call of a layer."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,8 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad import backend, private
-from keras_extgrad.per_example.capture import OwnLosses
-from keras_extgrad.per_example.layout import Call, Reading
+from keras_extgrad.per_example import capture
 from keras_extgrad.protocol.context import Part
 from keras_extgrad.step import forward, interception
 from keras_extgrad.step.plan import Plan
@@ -58,29 +57,37 @@ def stand_ins(variables: list[keras.Variable]) -> state.Values:
 
 
 @dataclasses.dataclass
-class Trace:
-    """A forward pass, with its calls in the order in which they ended."""
+class Call:
+    """One call of a layer.
 
-    passed: forward.Forward
-    calls: list[Call]
-    readings: list[Reading]
-    is_random: bool
+    Attributes:
+        inputs: The tensors in its arguments. There are none if no tensor can leave that place.
+        outputs: Those in its result.
+        adds_loss: Whether the layer itself added a penalty.
+        by_rows: For each input and output, whether its first axis is the batch.
+    """
+
+    layer: keras.Layer
+    inputs: Tensors
+    outputs: Tensors
+    adds_loss: bool
+    by_rows: tuple[tuple[bool, ...], tuple[bool, ...]] | None = None
+
+    @property
+    def gives_rows(self) -> bool:
+        return self.by_rows is not None and bool(self.outputs) and all(self.by_rows[1])
 
 
-def run(plan: Plan, part: Part, **options: Any) -> Trace:
-    """`options` are those of a `Route`."""
+def run(plan: Plan, part: Part, options: dict[str, Any]) -> list[Call]:
+    """The calls of a forward pass, in the order in which they end. It takes a `Route`'s options."""
     route = _Noting(plan, recording=False, **options)
-    noting = private.noting_reads(plan.model.trainable_weights, route.note)
-    with noting, backend.autodiff.unrecorded(), backend.autodiff.random_state()():
-        start, passed = backend.autodiff.generator_position(), forward.run(route, part)
-        has_drawn = backend.autodiff.generator_position() != start
-    has_drawn |= any(private.is_seed_state(variable) for variable, _ in passed.updates.values())
-    return Trace(passed, route.calls, route.readings, has_drawn)
+    with backend.autodiff.unrecorded(), backend.autodiff.random_state()():
+        forward.run(route, part)
+    return route.calls
 
 
-def mark_rows(several: Trace, single: Trace) -> None:
-    """Sets `by_rows` in the calls of a pass over several rows, by comparing one over a single."""
-    size = several.passed.part.size
+def mark_rows(several: list[Call], single: list[Call], size: int) -> None:
+    """Sets `by_rows` in the calls of a pass over `size` rows, by comparing one over a single."""
 
     def flags(many: Tensors, one: Tensors) -> tuple[bool, ...]:
         return tuple(
@@ -89,62 +96,40 @@ def mark_rows(several: Trace, single: Trace) -> None:
         )
 
     for call, twin in pairs(several, single):
-        call.by_rows = (
-            flags(call.inputs or [], twin.inputs or []),
-            flags(call.outputs, twin.outputs),
-        )
+        call.by_rows = flags(call.inputs, twin.inputs), flags(call.outputs, twin.outputs)
 
 
-def pairs(first: Trace, second: Trace) -> list[tuple[Call, Call]]:
-    """The calls that both passes made alike, and whose tensors are known."""
+def pairs(first: list[Call], second: list[Call]) -> list[tuple[Call, Call]]:
+    """The calls that both passes made alike."""
     twins: dict[int, list[Call]] = {}
-    for call in second.calls:
+    for call in second:
         twins.setdefault(id(call.layer), []).append(call)
-    found = []
-    for call in first.calls:
-        twin = twins[id(call.layer)].pop(0) if twins.get(id(call.layer)) else None
-        if twin is None or call.inputs is None or twin.inputs is None:
-            continue
-        if (len(call.inputs), len(call.outputs)) == (len(twin.inputs), len(twin.outputs)):
-            found.append((call, twin))
-    return found
+    found = [(call, twins[id(call.layer)].pop(0)) for call in first if twins.get(id(call.layer))]
+    return [
+        (a, b)
+        for a, b in found
+        if (len(a.inputs), len(a.outputs)) == (len(b.inputs), len(b.outputs))
+    ]
 
 
-class _Noting(OwnLosses):
+class _Noting(capture.RowLosses):
     def __init__(self, plan: Plan, **options: Any) -> None:
         super().__init__(plan, **options)
-        outline = plan.network.outline
-        self._enclosed = outline.in_cells | outline.in_remat | outline.in_control_flow
-        self._enclosed |= outline.replaced | outline.repeated
-        self._around: tuple[keras.Layer, ...] = ()
-        self._explained = set[int]()
+        self._enclosed, self._explained = capture.enclosed(plan), set[int]()
         self.calls: list[Call] = []
-        self.readings: list[Reading] = []
-
-    def note(self, weight: keras.Variable) -> None:
-        self.readings.append((weight, self._around))
 
     def around(self, recorder: Recorder, call: Callable[..., Nested]) -> Callable[..., Nested]:
         def noted(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Nested:
-            entry, scope = Call(layer, self._around), private.stateless_scope()
-            inputs, updates = structure.flatten((args, kwargs))[0], list(scope.updates.values())
-            losses, position = len(scope.losses), backend.autodiff.generator_position()
-            with private.swapped(self, _around=(*self._around, layer)):
-                # A wrapped PyTorch module reads its weights behind Keras's back.
-                for weight in private.own_parameters(layer):
-                    self.note(weight)
-                output = call(layer, *args, **kwargs)
-            outputs = structure.flatten(output)[0]
+            scope, inputs = private.stateless_scope(), structure.flatten((args, kwargs))[0]
+            earlier = len(scope.losses)
+            output = call(layer, *args, **kwargs)
+            outputs, added = structure.flatten(output)[0], set(map(id, scope.losses[earlier:]))
             is_open = recorder.is_reachable and ("output", id(layer)) not in self._enclosed
             is_open &= not interception.state().derivatives
-            if is_open and all(backend.values.entries(t) is t for t in (*inputs, *outputs)):
-                entry.inputs, entry.outputs = inputs, outputs
-            entry.assigns = list(map(id, updates)) != list(map(id, scope.updates.values()))
-            entry.assigns |= backend.autodiff.generator_position() != position
-            added = set(map(id, scope.losses[losses:]))
-            entry.adds_loss = not added <= self._explained
+            if not (is_open and all(backend.values.entries(t) is t for t in (*inputs, *outputs))):
+                inputs, outputs = [], []
+            self.calls.append(Call(layer, inputs, outputs, not added <= self._explained))
             self._explained |= added
-            self.calls.append(entry)
             return output
 
         return noted

@@ -114,6 +114,9 @@ class GradientHook(Participant, keras.Layer):
             where the model may go on to change it in place. That costs a copy there.
         expected_batch_size: For a hook with `on_example_norms`, what a step of `fit` takes for the
             size of its batch, if not the number of rows. That suits batches of a random size.
+        strict_examples: For a hook with `on_example_norms`, whether an example's gradient must be
+            that of its own loss, which no other row can change whatever the data. Otherwise it is
+            that of the example's part in the batch's loss.
         spec: The `ModelSpec` of its model, from just before `build`.
     """
 
@@ -121,6 +124,7 @@ class GradientHook(Participant, keras.Layer):
     needs_labels = False
     keeps_activation = False
     expected_batch_size: Any = None
+    strict_examples = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         hook = super().__new__(cls)
@@ -201,8 +205,8 @@ class GradientHook(Participant, keras.Layer):
         """Weighs the examples of a batch, micro-batch or replica, after its backward pass.
 
         Args:
-            norms: The norm of the gradient of each example's own loss, over all trainable weights.
-                It includes the factors of earlier hooks.
+            norms: The norm of each example's gradient, over all trainable weights. It includes
+                the factors of earlier hooks. `strict_examples` says of which loss it is.
             ctx: The rows and the step.
 
         Returns:

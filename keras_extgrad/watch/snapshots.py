@@ -1,5 +1,6 @@
 """The values that some places held at one time, and whether they still do."""
 
+import collections
 import operator
 import types
 from collections.abc import Iterator, Mapping
@@ -77,6 +78,27 @@ class Snapshot:
                 sides = (s._contents if place[1] is None else s._owners for s in (self, later))
                 if all(place[0] in owners for owners in sides):
                     yield place
+
+    def put_back(self, place: Place) -> None:
+        """Gives an attribute, a container, an array or a cell its old value, if it had one."""
+        if place not in self.values:
+            return
+        (key, name), old = place, self.values[place]
+        owner = self._contents[key][0] if name is None else self._owners[key]
+        if isinstance(owner, type) and name is not None:
+            setattr(owner, name, old)
+        elif name is not None:
+            (owner if isinstance(owner, dict) else vars(owner))[name] = old
+        elif isinstance(owner, np.ndarray):
+            owner[...] = np.frombuffer(old[2], old[1]).reshape(old[0])
+        elif isinstance(owner, dict):
+            owner.clear()
+            owner.update(zip(old[: len(old) // 2], old[len(old) // 2 :], strict=True))
+        elif isinstance(owner, list | collections.deque):
+            owner.clear()
+            owner.extend(old)
+        elif isinstance(owner, types.CellType) and old:
+            owner.cell_contents = old[0]
 
     def describe(self, place: Place) -> str:
         key, name = place

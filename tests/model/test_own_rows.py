@@ -6,7 +6,7 @@ import pytest
 from keras import layers, losses, ops
 
 import keras_extgrad as kx
-from keras_extgrad.model import rowwise
+from keras_extgrad.per_example import rowwise
 from tests.oracles import assert_close, normal
 
 # The first batch of four, and the ends of the second, show nothing of what large rows bring about.
@@ -103,7 +103,7 @@ def is_known(build, loss="mse", shape=(4, 4), hooks=()):
     inputs = keras.Input(shape)
     model = kx.ExtGradModel(keras.Model(inputs, build(inputs)), hooks=hooks)
     model.compile("sgd", loss)
-    return rowwise.is_known(model._binding.bind(normal(2, *shape)), None)
+    return rowwise.is_known(model._binding.bind(normal(2, *shape)), None, training=False)
 
 
 def transformer(x):
@@ -145,7 +145,9 @@ def test_stock_parts_that_can_mix_rows_are_not_trusted(build):
     assert not is_known(build)
 
 
-@pytest.mark.parametrize("loss", ["dice", losses.Tversky(), losses.CosineSimilarity(axis=0)])
+@pytest.mark.parametrize(
+    "loss", ["dice", "hinge", losses.Tversky(), losses.CosineSimilarity(axis=0)]
+)
 def test_stock_losses_that_mix_rows_are_not_trusted(loss):
     assert not is_known(layers.Dense(2), loss)
 

@@ -6,13 +6,11 @@ import pytest
 from keras import layers, ops
 
 import keras_extgrad as kx
-from keras_extgrad.per_example import capture, terms
+from keras_extgrad.per_example import apart, terms
 from tests.oracles import ScaleGradient, array, assert_close, normal, seeded
 from tests.per_example import models
 from tests.per_example.models import ROWS, Case, norms_of, shaken, stack
 from tests.support import BACKEND
-
-whole_model = "runs once for each example"
 
 
 def wrapped(case, hooks=(), **mode):
@@ -32,7 +30,7 @@ def check(case, tolerance=2e-4, **mode):
 @pytest.fixture
 def no_loop(monkeypatch):
     """Takes away the general path, which would hide a wrong rule."""
-    monkeypatch.delattr(capture, "map_rows")
+    monkeypatch.delattr(apart, "Rows")
 
 
 @pytest.mark.parametrize("name", ["mlp", "convnet", "transformer", "lstm", "custom"])
@@ -109,13 +107,17 @@ def test_no_gradient_is_formed_where_the_positions_are_fewer(monkeypatch, no_loo
     assert_close(wrapped(case).gradient_norms(*case.data), norms_of(case.one_by_one()), 1e-4)
 
 
-def test_a_norm_is_never_too_small_where_positions_cancel():
-    net = keras.Sequential([keras.Input((2, 64)), layers.Dense(64, use_bias=False)])
-    x = np.repeat(1e4 * normal(8, 1, 64), 2, axis=1) + normal(8, 2, 64, seed=1)
-    y = normal(8, 1, 64, seed=2) * np.float32([[1], [-1]])
-    found = kx.ExtGradModel(net).gradient_norms(x, y, loss=lambda y, out: ops.sum(y * out, (1, 2)))
-    true = norms_of([np.einsum("bti,bto->bio", x.astype("float64"), y)])
-    assert np.all(array(found) >= true)
+@pytest.mark.parametrize("gap", [1e-2, 1e-4])
+def test_norms_are_exact_where_positions_cancel(gap):
+    """A Siamese pair of near inputs, and last one of far ones."""
+    left, right, shared = keras.Input((64,)), keras.Input((64,)), layers.Dense(64, use_bias=False)
+    model = kx.ExtGradModel([left, right], shared(left) - shared(right))
+    a, y = normal(8, 64), normal(8, 64, seed=2)
+    b = a + np.float32([[gap]] * 7 + [[1]]) * normal(8, 64, seed=1)
+    errors = (a.astype("float64") - b) @ array(shared.kernel) - y
+    expected = norms_of([np.einsum("bi,bo->bio", a.astype("float64") - b, errors / 32)])
+    found = array(model.gradient_norms([a, b], y, loss="mse"))
+    np.testing.assert_allclose(found, expected, 5e-4)
 
 
 class Folded(keras.Layer):
@@ -155,13 +157,12 @@ def test_a_layer_that_gives_a_derivative():
     check(stack((3,), layers.Dense(3), Slopes()))
 
 
-def test_the_whole_model_runs_for_each_row_where_nothing_less_is_exact():
-    with pytest.warns(UserWarning, match=f"{whole_model}.*not a sum"):
-        check(stack((3,), layers.Dense(3), Summed()))
+def test_a_penalty_that_sums_over_the_rows():
+    check(stack((3,), layers.Dense(3), Summed()))
 
 
 @pytest.mark.needs("train-step")
-def test_it_does_for_a_small_penalty_on_a_derivative_of_the_backend_s_own():
+def test_a_small_penalty_on_a_derivative_of_the_backend_s_own():
     class Penalised(Slopes):
         def call(self, x):
             if BACKEND == "torch":
@@ -180,8 +181,7 @@ def test_it_does_for_a_small_penalty_on_a_derivative_of_the_backend_s_own():
             self.add_loss(1e-4 * ops.mean(slope**2))
             return output
 
-    with pytest.warns(UserWarning, match="takes a derivative"):
-        check(stack((3,), Penalised()))
+    check(stack((3,), Penalised()))
 
 
 class Noisy(keras.Layer):
@@ -201,10 +201,8 @@ def test_with_dropout_the_examples_gradients_average_to_the_batch_s():
 
 def test_rows_that_run_alone_get_dropout_masks_of_their_own():
     model = kx.ExtGradModel(keras.Sequential([keras.Input((64,)), Noisy()]))
-    with pytest.warns(UserWarning, match=whole_model):
-        [found] = model.gradients(
-            np.ones((4, 64)), np.zeros((4, 64)), loss="mse", per_example=True
-        ).weights
+    x, y = np.ones((4, 64)), np.zeros((4, 64))
+    [found] = model.gradients(x, y, loss="mse", per_example=True).weights
     assert set(np.unique(array(found) * 8)) == {0, 1} and len(np.unique(array(found), axis=0)) == 4
 
 
@@ -266,20 +264,6 @@ def test_whatever_mixes_rows_is_refused_by_name(layer, options, culprit):
     case.loss = options.get("loss", "mse")
     with pytest.raises(ValueError, match=culprit):
         wrapped(case, options.get("hooks", list)()).gradient_norms(*case.data)
-
-
-def test_a_layer_that_the_trial_did_not_see_is_refused():
-    class Moody(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.usual, self.rare = layers.Dense(3), layers.Dense(3)
-            self.rare.build((None, 3))
-
-        def call(self, x):
-            return self.usual(self.rare(x) if x.shape[0] == ROWS else x)
-
-    with pytest.raises(ValueError, match="does not run as it did"):
-        kx.ExtGradModel(Moody()).gradient_norms(normal(ROWS, 3), normal(ROWS, 3), loss="mse")
 
 
 @pytest.mark.parametrize("option", [{"per_loss": True}, {"create_graph": True}, {"weights": False}])

@@ -169,6 +169,14 @@ class Autodiff(interface.Autodiff):
     def postponing(self, model: keras.Model) -> AbstractContextManager[state.Updates]:
         return scopes.postponing(model)
 
+    def holds_state(self, value: Any) -> bool:
+        return isinstance(value, tf.Variable)
+
+    def restoring(
+        self, model: keras.Model, held: list[tuple[str, Any]]
+    ) -> AbstractContextManager[list[str]]:
+        return operations.restoring([pair for pair in held if self.holds_state(pair[1])])
+
     def find_sources(self, function: Callable[[], Nested]) -> tuple[Nested, Tensors]:
         return operations.find_sources(function)
 

@@ -17,7 +17,7 @@ from keras_extgrad.values import structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import errors, interface
-from . import graph, replicas, two_graphs, versions
+from . import graph, operations, replicas, two_graphs, versions
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -133,9 +133,14 @@ class Compiler(interface.Compiler):
         # The loop has to be told its results, so the function is first traced into a spare graph.
         plain = self.plain(lambda given: function(*given))
         row = [tf.TensorSpec(x.shape[1:], x.dtype) for x in batch], tf.TensorSpec((), tf.int32)
-        found = tf.function(plain).get_concrete_function(row).structured_outputs
-        specs = list(map(tf.TensorSpec.from_tensor, found))
+        traced = tf.function(plain).get_concrete_function(row)
+        specs = list(map(tf.TensorSpec.from_tensor, traced.structured_outputs))
         indices = tf.range(tf.shape(batch[0])[0])
+        if specs and operations.can_vectorize(traced.graph):
+            # In a function of its own, a conversion that fails leaves no operation behind.
+            mapped = self.plain(lambda: tf.vectorized_map(traced, (batch, indices), warn=False))
+            with contextlib.suppress(Exception):
+                return tf.function(mapped)()
         return tf.map_fn(plain, (batch, indices), fn_output_signature=specs) if specs else []
 
     def asserting(

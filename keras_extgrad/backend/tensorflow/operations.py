@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from tensorflow.python.eager import context, record
-from tensorflow.python.framework import op_callbacks
+from tensorflow.python.framework import auto_control_deps_utils, op_callbacks
 
 from keras_extgrad import private
 from keras_extgrad.values.types import Nested, Tensor, Tensors
@@ -108,6 +108,47 @@ def find_sources(function: Callable[[], Nested]) -> tuple[Nested, Tensors]:
         result = function()
     tensors = [value for value in found.values() if record.should_record_backprop([value])]
     return result, [*watcher.watched_variables(), *tensors]
+
+
+@contextlib.contextmanager
+def restoring(held: list[tuple[str, tf.Variable]]) -> Iterator[list[str]]:
+    """`Autodiff.restoring`. A graph tells what it may write to, whatever its data."""
+    traced, written = graph.current(), list[str]()
+    values = [(name, variable, tf.identity(variable)) for name, variable in held]
+    start = 0 if traced is None else traced.num_operations()
+    try:
+        yield written
+    finally:
+        operations = [] if traced is None else traced.get_operations()[start:]
+        writes = (
+            auto_control_deps_utils.get_read_write_resource_inputs(op)[1] for op in operations
+        )
+        handles = {id(_captured(handle)) for found in writes for handle in found}
+        for name, variable, value in values:
+            if traced is None:
+                is_written = variable.numpy().tobytes() != value.numpy().tobytes()
+            else:
+                is_written = id(variable.handle) in handles
+            if is_written:
+                written.append(name)
+                variable.assign(value)
+
+
+def _captured(tensor: Tensor) -> Tensor:
+    """What a placeholder of the present graph stands for, outside all graphs."""
+    for traced in graph.enclosing():
+        tensor = next((outer for outer, inner in traced.captures if inner is tensor), tensor)
+    return tensor
+
+
+def can_vectorize(traced: tf.Graph) -> bool:
+    """False for control flow and effects, whose vectorised form may fail only when it runs."""
+    harmless = "ReadVariableOp", "ResourceGather", "VariableShape", "RandomUniform"
+    return not any(
+        op.type.endswith(("If", "While", "Case", "PartitionedCall"))
+        or (op.op_def.is_stateful and op.type not in harmless)
+        for op in traced.get_operations()
+    )
 
 
 @contextlib.contextmanager

@@ -247,5 +247,15 @@ class Autodiff(interface.Autodiff):
     def commit(self, changes: list[Any]) -> None:
         outside.commit(changes)
 
+    def holds_state(self, value: Any) -> bool:
+        is_module = isinstance(value, torch.nn.Module) and not isinstance(value, keras.Layer)
+        return is_module or isinstance(value, torch.Tensor)
+
+    def restoring(
+        self, model: keras.Model, held: list[tuple[str, Any]]
+    ) -> AbstractContextManager[list[str]]:
+        layers = model, *private.sublayers(model, recursive=True)
+        return outside.restored([*held, *((layer.name, layer) for layer in layers)])
+
     def generator_position(self) -> Any:
         return [state.cpu().numpy().tobytes() for state in randomness.states().values()]

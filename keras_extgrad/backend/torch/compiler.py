@@ -7,10 +7,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import keras
 import torch
 from torch._functorch.eager_transforms import enable_inplace_requires_grad
 
 from keras_extgrad import private
+from keras_extgrad.values import state
 from keras_extgrad.values.types import Tensor, Tensors
 
 from .. import interface
@@ -34,15 +36,17 @@ class Compiler(interface.Compiler):
     plain = opaque
 
     def vectorize(self, function: Callable[[Tensors], Tensors], batch: Tensors) -> Tensors:
-        # `vmap` alone records no graph for the passes in `function`. `grad` is there to record one.
-        def recording(unused: Tensor, row: Tensors) -> tuple[Tensor, Tensors]:
-            with enable_inplace_requires_grad(True):
-                return unused, function(row)
+        return _vmap(function, batch, "error")
 
-        mapped = torch.func.vmap(torch.func.grad(recording, has_aux=True), in_dims=(None, 0))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            return mapped(torch.zeros(()), batch)[1]
+    def map_rows(self, function: Callable[[Tensors, Tensor], Tensors], batch: Tensors) -> Tensors:
+        def guarded(row: Tensors) -> Tensors:
+            with _Guard():
+                return function(row, 0)  # The rows draw apart without seeds of their own.
+
+        return _vmap(guarded, batch, "different")
+
+    def for_rows(self, weights: list[keras.Variable]) -> state.Values:
+        return [(weight, state.current(weight).detach()) for weight in weights]
 
     def step_table(self, rows: int, columns: int) -> interface.StepTable:
         with private.isolated():
@@ -50,3 +54,37 @@ class Compiler(interface.Compiler):
 
     def trace_identity(self) -> Any:
         return transform_level()  # No tensor leaves a transformation of `torch.func`.
+
+
+def _vmap(function: Callable[[Tensors], Tensors], batch: Tensors, randomness: str) -> Tensors:
+    # `vmap` alone records no graph for the passes in `function`. `grad` is there to record one.
+    def recording(unused: Tensor, row: Tensors) -> tuple[Tensor, Tensors]:
+        with enable_inplace_requires_grad(True):
+            return unused, function(row)
+
+    recorded = torch.func.grad(recording, has_aux=True)
+    mapped = torch.func.vmap(recorded, in_dims=(None, 0), randomness=randomness)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        return mapped(torch.zeros(()), batch)[1]
+
+
+def _is_fresh(generator: torch.Generator) -> bool:
+    """Whether it has the seed that a `SeedGenerator` has just given out, and so serves one draw."""
+    updates = getattr(private.stateless_scope(), "updates", {}).values()
+    seeds = (int(value.sum()) - 1 for seed, value in updates if private.is_seed_state(seed))
+    return generator.initial_seed() in (seed & 0xFFFFFFFF for seed in seeds)
+
+
+class _Guard(torch.overrides.TorchFunctionMode):
+    """Raises where `vmap` would silently give a row something else than it gets alone."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (generator := kwargs.get("generator")) is not None and not _is_fresh(generator):
+            raise RuntimeError("It draws random numbers from a seed that all rows are to share.")
+        for given in () if func.__name__ == "__get__" else (*args, *kwargs.values()):
+            for value in given if isinstance(given, list | tuple) else [given]:
+                if isinstance(value, torch.nn.Parameter) and value.requires_grad:
+                    raise RuntimeError("It uses a PyTorch parameter directly.")
+        return func(*args, **kwargs)

@@ -1,0 +1,117 @@
+"""Divides a batch's loss among its rows, so that their gradients add up to that of stock `fit`."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from keras import ops
+
+from keras_extgrad import backend, private
+from keras_extgrad.per_example import apart, capture, memory
+from keras_extgrad.per_example.examples import Examples
+from keras_extgrad.protocol.context import Part
+from keras_extgrad.protocol.ledger import Ledger, Refusal
+from keras_extgrad.step import forward, row_losses, train
+from keras_extgrad.step.pending import Pending
+from keras_extgrad.step.plan import Plan
+from keras_extgrad.values import structure
+from keras_extgrad.values.types import Nested, Tensor, Tensors
+
+
+@dataclasses.dataclass(frozen=True)
+class Shares:
+    """What the rows have to know of their batch.
+
+    Attributes:
+        size: Its number of rows.
+        divisors: In the order of the calls, what the losses divide by that count a mask or weights.
+            It is `None` if all such counts are those of the rows at hand.
+    """
+
+    size: Any
+    divisors: Tensors | None = None
+
+    def applied(self) -> contextlib.AbstractContextManager[None]:
+        """The context of one forward pass."""
+        coming = iter(self.divisors or ())
+        return row_losses.as_parts(self.size, lambda own: next(coming, own))
+
+
+def measure(plan: Plan, whole: Part, count: int, **options: Any) -> Shares:
+    """From a forward pass in `count` micro-batches, of which a compiler keeps only the masks."""
+
+    def of_part(part: Part) -> tuple[Pending, Nested]:
+        found, places = dict[str, Tensor](), itertools.count()
+        with row_losses.as_parts(part.size, lambda own: found.setdefault(str(next(places)), own)):
+            passed = _forward(plan, part, options)
+        return Pending(None, updates=passed.updates, losses=found), None
+
+    with _without_effect(plan):
+        found = list((train.in_micro_batches(plan, whole, count, of_part)[0].losses or {}).values())
+    return Shares(whole.size, backend.replicas.all_sum(found) if found else [])
+
+
+def check(
+    plan: Plan,
+    part: Part,
+    shares: Shares,
+    whole: Examples,
+    alone: Examples,
+    rows: apart.Rows,
+    **options: Any,
+) -> Ledger:
+    """A fault unless the losses that the rows had `alone` add up to that of the `whole` part.
+
+    Dropout would keep them from doing so, so a model that has seeds is compared in inference
+    mode. One whose loss is random there too cannot be checked.
+    """
+    ledger, total, losses = Ledger(), whole.result.pending.loss, alone.losses
+    is_random = options["training"] and bool(private.seed_states(plan.model))
+    options = options | {"training": options["training"] and not is_random}
+
+    def run(given: Part) -> tuple[Tensor, Nested]:
+        with shares.applied():
+            passed = _forward(plan, given, options)
+        return passed.objective.total, passed.output
+
+    if is_random and total is not None:
+        with _without_effect(plan):
+            total = run(part)[0]
+            groups = [] if total is None else rows.map(lambda row: run(row)[0])
+        losses = ops.concatenate([values for _, values in groups]) if groups else None
+    if total is None or losses is None:
+        return ledger
+    is_half = any("float16" in layer.compute_dtype for layer in plan.layers)
+    allowed = (5e-2 if is_half else 3e-3) * ops.sum(ops.abs(losses)) + 1e-6
+    differs = ops.abs(ops.sum(losses) - total) > allowed
+    if backend.compiler.tracing() or differs:
+        with _without_effect(plan):
+            first = structure.flatten(run(part))[0]
+            with apart.Reseeded([], 1):
+                again = run(dataclasses.replace(part, replica=part.replica + part.replicas))
+        same = map(ops.all, map(ops.equal, first, structure.flatten(again)[0]))
+        differs = functools.reduce(ops.logical_and, same, differs)
+    message = Refusal(
+        f"The loss of model '{plan.model.name}' is not the sum of parts that its rows have alone, "
+        f"so hook '{plan.example_hooks[0].name}' cannot weigh them. A layer or the loss mixes the "
+        "rows, or a loss or a penalty is not a mean over them. Let a loss function return one "
+        "value for each row, and give `add_loss` a mean. Or set `strict_examples = True` in the "
+        "hook, to train on each example's own loss."
+    )
+    ledger.add("fault", message, ops.cast(differs, "float32"))
+    return ledger
+
+
+def _forward(plan: Plan, part: Part, options: dict[str, Any]) -> forward.Forward:
+    with backend.autodiff.unrecorded():
+        return forward.run(capture.RowLosses(plan, **options), part)
+
+
+@contextlib.contextmanager
+def _without_effect(plan: Plan) -> Iterator[None]:
+    autodiff, model = backend.autodiff, plan.model
+    with autodiff.withholding(model), autodiff.postponing(model), memory.attributes(plan):
+        yield
