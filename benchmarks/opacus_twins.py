@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import opacus
 import torch
-from keras import layers
+from keras import layers, ops
 from torch import nn
 
 from benchmarks.models import CONVNET, LARGE
@@ -49,6 +49,34 @@ def _keras_transformer() -> keras.Model:
         x = layers.LayerNormalization()(x + layers.MultiHeadAttention(HEADS, WIDTH // HEADS)(x, x))
         x = layers.LayerNormalization()(x + layers.Dense(WIDTH)(layers.Dense(4 * WIDTH, "relu")(x)))
     return keras.Model(inputs, layers.Dense(10)(layers.GlobalAveragePooling1D()(x)))
+
+
+class _OwnBlock(keras.Layer):
+    """A block of that transformer, as users write it. The package cannot know what it does."""
+
+    def build(self, shape: tuple) -> None:
+        self.query, self.key, self.value, self.out = (layers.Dense(WIDTH) for _ in range(4))
+        self.first, self.second = layers.LayerNormalization(), layers.LayerNormalization()
+        self.up, self.down = layers.Dense(4 * WIDTH, "relu"), layers.Dense(WIDTH)
+        for part in (self.query, self.key, self.value, self.out, self.first, self.second, self.up):
+            part.build(shape)
+        self.down.build((*shape[:-1], 4 * WIDTH))
+
+    def call(self, x: Any) -> Any:
+        query, key, value = (
+            ops.reshape(f(x), (-1, LENGTH, HEADS, WIDTH // HEADS))
+            for f in (self.query, self.key, self.value)
+        )
+        scores = ops.einsum("bthd,bshd->bhts", query, key) / (WIDTH // HEADS) ** 0.5
+        mixed = ops.einsum("bhts,bshd->bthd", ops.softmax(scores), value)
+        x = self.first(x + self.out(ops.reshape(mixed, (-1, LENGTH, WIDTH))))
+        return self.second(x + self.down(self.up(x)))
+
+
+def _own_transformer() -> keras.Model:
+    inputs = keras.Input((LENGTH,), dtype="int32")
+    body = layers.Embedding(VOCABULARY, WIDTH), _OwnBlock(), _OwnBlock()
+    return keras.Sequential([inputs, *body, layers.GlobalAveragePooling1D(), layers.Dense(10)])
 
 
 class _Block(nn.Module):
@@ -93,6 +121,9 @@ TRANSFORMER = Twins(
     _keras_transformer,
     _torch_transformer,
     lambda random, count: random.integers(0, VOCABULARY, (count, LENGTH)),
+)
+OWN_TRANSFORMER = dataclasses.replace(
+    TRANSFORMER, name="the same with layers of its own", keras=_own_transformer
 )
 
 

@@ -8,11 +8,12 @@ import keras
 import keras_extgrad as kx
 from benchmarks import harness, peaks
 from benchmarks.models import LOSS, fit
-from benchmarks.opacus_twins import CONV, MLP, TRANSFORMER, Twins, opacus_epoch
+from benchmarks.opacus_twins import CONV, MLP, OWN_TRANSFORMER, TRANSFORMER, Twins, opacus_epoch
 
 BACKEND = keras.config.backend()
 Rows = Iterator[tuple[str, ...]]
-TARGETS = {("jax", MLP): 0.75, ("torch", MLP): 1.0, ("jax", CONV): 1.0, ("jax", TRANSFORMER): 1.0}
+TARGETS = {("jax", MLP): 0.43, ("torch", MLP): 1.0}
+TARGETS |= {("jax", twins): 1.0 for twins in (CONV, TRANSFORMER, OWN_TRANSFORMER)}
 
 
 def private(twins: Twins, batch: int) -> tuple[keras.Model, keras.utils.PyDataset]:
@@ -35,8 +36,21 @@ def faster_opacus(twins: Twins) -> tuple[str, harness.Contender]:
     return mode, opacus_epoch(twins.torch(), data, twins.batch, mode, 1.0)
 
 
+def stock_layers() -> Rows:
+    return speed_of(MLP, CONV, TRANSFORMER)
+
+
+def own_layers() -> Rows:
+    return speed_of(OWN_TRANSFORMER)
+
+
 def speed() -> Rows:
-    for twins in (MLP, CONV, TRANSFORMER):
+    yield from stock_layers()
+    yield from own_layers()
+
+
+def speed_of(*cases: Twins) -> Rows:
+    for twins in cases:
         (model, batches), (mode, theirs) = private(twins, twins.batch), faster_opacus(twins)
         for _ in range(32 // twins.steps):  # Until the usual sizes have been traced.
             fit(model, batches)
@@ -69,4 +83,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    harness.run(main, speed, memory)
+    harness.run(main, speed, stock_layers, own_layers, memory)

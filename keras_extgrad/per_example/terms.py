@@ -14,6 +14,7 @@ from typing import Any
 
 from keras import ops
 
+from keras_extgrad import backend
 from keras_extgrad.values import tensors
 from keras_extgrad.values.types import Tensor
 
@@ -239,6 +240,8 @@ class Sum:
 
     def _one_by_one(self, chosen: Tensor, squares: Tensor) -> Tensor:
         """`squares` with those of the chosen rows from their gradients, of which one is held."""
+        if not backend.compiler.tracing() and not ops.any(chosen):
+            return squares  # JAX would compile the loop in each call.
         places = ops.arange(ops.shape(squares)[0], dtype="int32")
 
         def take(left: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:

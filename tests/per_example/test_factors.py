@@ -16,6 +16,8 @@ from tests.per_example.models import norms_of, stack
 
 
 class Bounded(kx.GradientHook):
+    strict_examples = True
+
     def __init__(self, bound=0.5, **kwargs):
         super().__init__(**kwargs)
         self.bound = bound
@@ -23,6 +25,11 @@ class Bounded(kx.GradientHook):
     def on_example_norms(self, norms, ctx):
         ctx.log("norm", norms)
         return ops.minimum(1.0, self.bound / norms)
+
+
+class Ones(kx.GradientHook):
+    def on_example_norms(self, norms, ctx):
+        return ops.ones_like(norms)
 
 
 def clipped_mean(gradients, bound):
@@ -73,6 +80,75 @@ def test_regularisers_are_added_once_after_the_clipping(spread):
         case = seeded(make, keras.regularizers.L2(0.1))
         found, logs = step_of(case, Bounded(), 4 if spread == "micro-batches" else 1)
     assert_close((found, logs["loss"]), (expected, loss), 1e-4)
+
+
+def sentences(reduction, own=False):
+    """Of unequal length, with a second output that has no mask and a loss of its own."""
+    words = keras.Input((4,), dtype="int32")
+    hidden = layers.Embedding(40, 3, mask_zero=True)(words)
+    pooled = layers.GlobalAveragePooling1D()(hidden)
+    outputs = [layers.Dense(2)(hidden), (models.Gate() if own else layers.Dense(3))(pooled)]
+    y, weights = [normal(5, 4, 2), normal(5, 3)], [normal(5, 4) ** 2, normal(5) ** 2]
+    losses = [keras.losses.MeanSquaredError(reduction), keras.losses.Huber(1.0, reduction)]
+    return models.Case(keras.Model(words, outputs), models.tokens(), y, losses, weights)
+
+
+def stock_step(case):
+    before = case.net.get_weights()
+    case.net.compile(keras.optimizers.SGD(1.0), case.loss)
+    loss = case.net.train_on_batch(*case.data, return_dict=True)["loss"]
+    return [old - new for old, new in zip(before, case.net.get_weights(), strict=True)], loss
+
+
+@pytest.mark.parametrize(
+    ("reduction", "parts", "own"),
+    [
+        ("mean", 1, False),
+        ("sum", 1, False),
+        ("mean_with_sample_weight", 2, False),
+        ("mean", 1, True),
+    ],
+)
+def test_factors_of_one_give_the_step_of_stock_fit(reduction, parts, own):
+    found, logs = step_of(seeded(sentences, reduction, own), Ones(), parts)
+    assert_close((found, logs["loss"]), stock_step(seeded(sentences, reduction, own)), 1e-4)
+
+
+@pytest.mark.needs("local-replicas")
+def test_they_do_over_replicas():
+    def make():
+        case = sentences("mean")
+        x, y, weights = keras.tree.map_structure(lambda rows: rows[:4], case.data)
+        return dataclasses.replace(case, x=x, y=y, weights=weights)
+
+    expected = stock_step(seeded(make))[0]
+    with replicas():
+        assert_close(step_of(seeded(make), Ones())[0], expected, 1e-4)
+
+
+@pytest.mark.parametrize("rate", [0, pytest.param(0.5, marks=pytest.mark.once)])
+def test_rows_that_mix_only_in_the_real_batch_are_refused(rate):
+    squash = layers.Lambda(lambda x: x / ops.maximum(ops.max(ops.abs(x)), 5.0))
+    case = stack((3,), squash, layers.Dropout(rate))
+    case.x[0], before = 100, case.net.get_weights()
+    model = kx.ExtGradModel(case.net, hooks=Ones(name="ones"))
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match="hook 'ones' cannot weigh them"):
+        model.fit(case.x, case.y, verbose=0)
+    assert_close(case.net.get_weights(), before, 0)
+
+
+@pytest.mark.once
+def test_a_loss_that_is_random_in_every_mode_is_not_taken_for_mixing():
+    class Sampling(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.seeds = keras.random.SeedGenerator(0)
+
+        def call(self, x):
+            return x + keras.random.normal(ops.shape(x), seed=self.seeds)
+
+    assert np.all(step_of(stack((3,), Sampling()), Ones())[0][0] != 0)
 
 
 def test_an_eager_fit_weighs_its_examples():

@@ -103,7 +103,7 @@ def test_no_gradient_is_formed_where_the_positions_are_fewer(monkeypatch, no_loo
     x = layers.Conv1D(16, 2, padding="same")(embedding(inputs))
     outputs = embedding(layers.MultiHeadAttention(2, 8)(x, x), reverse=True)
     case = Case(keras.Model(inputs, outputs), models.tokens(), models.tokens(seed=1), models.SPARSE)
-    monkeypatch.delattr(terms.Product, "each")
+    monkeypatch.delattr(terms.Sum, "each")
     assert_close(wrapped(case).gradient_norms(*case.data), norms_of(case.one_by_one()), 1e-4)
 
 

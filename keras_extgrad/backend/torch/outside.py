@@ -54,7 +54,7 @@ def restored(held: list[tuple[str, Any]]) -> Iterator[list[str]]:
     saved = {
         id(x): (name, x, version(x), x.detach().clone() if x.numel() <= _MOST_COPIED else None)
         for name, x in named
-        if not transforms.is_wrapped(x) and x.layout == torch.strided
+        if not (transforms.is_wrapped(x) or x.is_meta) and x.layout == torch.strided
     }
     written: list[str] = []
     try:
