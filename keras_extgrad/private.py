@@ -177,24 +177,6 @@ def is_seed_state(variable: keras.Variable) -> bool:
     return variable.name == "seed_generator_state"
 
 
-@contextlib.contextmanager
-def noting_reads(
-    variables: list[keras.Variable], note: Callable[[keras.Variable], None]
-) -> Iterator[None]:
-    """Calls `note` each time that the value of one of `variables` is read."""
-
-    def noting(variable: keras.Variable, value: Any) -> Any:
-        note(variable)
-        return type(variable)._maybe_autocast(variable, value)
-
-    with contextlib.ExitStack() as stack:
-        for variable in variables:
-            stack.enter_context(
-                swapped(variable, _maybe_autocast=functools.partial(noting, variable))
-            )
-        yield
-
-
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
     """The weights that `layer` holds itself, and not through a sublayer."""
     return layer._trainable_variables + layer._non_trainable_variables

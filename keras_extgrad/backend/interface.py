@@ -364,10 +364,6 @@ class Autodiff(abc.ABC):
         """
         return contextlib.nullcontext([])
 
-    def generator_position(self) -> Any:
-        """A value that is different after each draw from that generator."""
-        return None
-
     def is_direct(self, variable: keras.Variable) -> bool:
         """Whether no scope stands between `variable` and its gradient."""
         return self.source(variable) is private.stored_value(variable)

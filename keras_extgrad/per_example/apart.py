@@ -1,22 +1,26 @@
 """Runs a function on each row of a batch alone, side by side where the backend can."""
 
+import contextlib
 import dataclasses
+import pickle
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_extgrad import backend, private
-from keras_extgrad.per_example import memory
+from keras_extgrad.per_example import memory, tracing
 from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 from keras_extgrad.watch.cache import Entry
+from keras_extgrad.watch.snapshots import Snapshot
 
 # They keep the seeds of a batch's rows apart from one another, and from those of other steps.
 _ROW_STRIDE, _STEP_STRIDE = 7919, 4099
@@ -57,10 +61,14 @@ class Rows:
         compiler, known = backend.compiler, self._entry.results
         if compiler.tracing():
             return [self._side_by_side(function)]
+        if not tensors.rows(self._part.x):  # An idle replica still has to give every result.
+            found = self.on_made_up_row(function)
+            return [(0, structure.map_tensors(lambda leaf: leaf[None][:0], found))]
         reason = known.get(_IN_TURN)
         if compiler.vectorizes and reason is None:
             try:
-                return [self._side_by_side(function)]
+                with _without_numpy_draws(self._entry.snapshot):
+                    return [self._side_by_side(function)]
             except Exception as error:  # If it is the model's own, it comes again below.
                 reason = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split())[:300]
         found, self.are_in_turn = self._in_turn(function), True
@@ -74,8 +82,8 @@ class Rows:
             )
         return found
 
-    def one(self, function: Callable[[Part], Nested], row: Part) -> Nested:
-        """The result of `function` for a row from elsewhere."""
+    def on_made_up_row(self, function: Callable[[Part], Nested]) -> Nested:
+        row = tracing.made_up(tracing.specs_of(self._part), [0])
         with memory.forgetting(self._plan, self._entry.snapshot):
             return self._of_row(function, (row.x, row.y, row.sample_weight), 0)
 
@@ -146,6 +154,20 @@ class Reseeded(state.Scope):
         self.seeds[id(variable)] = variable
         offset = ops.cast(self._offset, variable.dtype)
         return ops.stack([value[0] + offset, value[1] * _STEP_STRIDE])
+
+
+@contextlib.contextmanager
+def _without_numpy_draws(found: Snapshot) -> Iterator[None]:
+    """Raises after a draw from NumPy, which rows that run side by side would all share."""
+    generators = [g.bit_generator for g in found.opaque if isinstance(g, np.random.Generator)]
+
+    def states() -> bytes:
+        return pickle.dumps((np.random.get_state(), [bits.state for bits in generators]))
+
+    before = states()
+    yield
+    if states() != before:
+        raise RuntimeError("It draws random numbers from NumPy.")
 
 
 def joined(groups: list[Nested]) -> Nested:

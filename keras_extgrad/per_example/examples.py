@@ -92,7 +92,9 @@ def of_row(plan: Plan, row: Part, *, with_regularizers: bool, **options: Any) ->
         if route.factors is not None:  # The loss goes on without them, as it would have without.
             penalties = ops.stack(list(map(ops.sum, private.weight_penalties(plan.model))))
             added = ops.sum(route.factors * backend.values.scalar(penalties)) * row.share()
-            pending = dataclasses.replace(pending, loss=pending.loss - ops.cast(added, "float32"))
+            pending = dataclasses.replace(
+                pending, loss=pending.loss - ops.cast(added, pending.loss.dtype)
+            )
         result = dataclasses.replace(result, pending=pending)
         found = Row(result, passed.output, passed.updates, route.calls, route.factors)
         return route, structure.map_tensors(backend.autodiff.detach, found)

@@ -9,7 +9,7 @@ from typing import Any
 from keras import ops
 
 from keras_extgrad import autodiff, backend, private
-from keras_extgrad.per_example import apart, capture, examples, rowwise, shares, tracing, trial
+from keras_extgrad.per_example import apart, capture, examples, rowwise, shares, trial
 from keras_extgrad.per_example.examples import Examples, Group
 from keras_extgrad.per_example.shares import Shares
 from keras_extgrad.per_example.terms import Factors
@@ -113,7 +113,7 @@ class Passes:
         if self._is_together:
             return self._combined(part, self._together(part), _first(part))
         found, rows = self._apart(part, with_regularizers=self._weighs_regularizers)
-        factors = self._fixed_factors(part, found, rows) if self._weighs_regularizers else 1.0
+        factors = self._fixed_factors(found, rows) if self._weighs_regularizers else 1.0
         if rows.are_in_turn:
             found = examples.with_every_weight(found)
         result = self._combined(part, found, None if part.index else factors * _first(part))
@@ -220,16 +220,13 @@ class Passes:
         has_own_loss = self._plan.network.has_own_loss and self._options["loss"] is None
         return has_own_loss and bool(self._penalised)
 
-    def _fixed_factors(self, part: Part, found: Examples, rows: apart.Rows) -> Tensor:
+    def _fixed_factors(self, found: Examples, rows: apart.Rows) -> Tensor:
         """The regularisers' factors, from a made-up row, since no example may decide them.
 
         The real rows have to agree with it, or the step gets a fault.
         """
-        specs = structure.map_tensors(tensors.spec_of, (part.x, part.y, part.sample_weight))
         of_row = functools.partial(examples.of_row, self._plan, with_regularizers=True)
-        fixed = rows.one(
-            lambda row: of_row(row, **self._options).factors, tracing.made_up(specs, [0])
-        )
+        fixed = rows.on_made_up_row(lambda row: of_row(row, **self._options).factors)
         fixed = ops.zeros(len(self._penalised)) if fixed is None else fixed
         gaps = ops.abs((0 if found.factors is None else found.factors) - fixed)
         differs = ops.any(gaps > 1e-4 * ops.abs(fixed))

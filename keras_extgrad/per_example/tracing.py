@@ -21,6 +21,10 @@ from keras_extgrad.values.types import Nested, Tensor, Tensors
 _OPEN_SIZE = 32
 
 
+def specs_of(part: Part) -> Nested:
+    return structure.map_tensors(tensors.spec_of, (part.x, part.y, part.sample_weight))
+
+
 def made_up(specs: Nested, rows: list[int]) -> Part:
     """A batch of inputs, labels and weights with these examples, which are numbered from 0.
 

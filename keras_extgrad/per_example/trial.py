@@ -71,7 +71,7 @@ def run(plan: Plan, part: Part, options: dict[str, Any], before: Snapshot) -> No
         options: Those of a `Route`.
         before: The model's Python state.
     """
-    specs = structure.map_tensors(tensors.spec_of, (part.x, part.y, part.sample_weight))
+    specs = tracing.specs_of(part)
     # A new thread is outside whatever trace, tape, scope or replica this one is in.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         found = pool.submit(_Trial(plan, specs, options, before).run).result()

@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import keras_extgrad as kx
-from keras_extgrad.per_example import terms, trial
+from keras_extgrad.per_example import trial
 from tests.oracles import array, assert_close, normal
 from tests.per_example.models import ROWS, Case, norms_of, shaken, stack
 from tests.per_example.test_factors import clipped_mean, step_of
@@ -59,6 +59,9 @@ LOSSES = [
     lambda y, output: ops.mean((y - output) ** 2) / ops.maximum(ops.max(ops.abs(y)), 1.0),
 ]
 
+# Where each model has to be compiled, there is time for only one.
+QUICK = range(6 if BACKEND == "torch" else 1)
+
 
 def random_model(random):
     def pick(choices, count=1):
@@ -74,7 +77,8 @@ def random_model(random):
 
 
 @pytest.mark.parametrize(
-    "seed", [seed if seed < 2 else pytest.param(seed, marks=pytest.mark.fuzz) for seed in range(24)]
+    "seed",
+    [seed if seed in QUICK else pytest.param(seed, marks=pytest.mark.fuzz) for seed in range(24)],
 )
 def test_one_more_example_moves_the_clipped_sum_by_at_most_the_bound(seed, no_trial):
     model, x, y = random_model(random := np.random.default_rng(seed))
@@ -124,11 +128,11 @@ class Block(keras.Layer):
         return x / ops.maximum(ops.max(ops.abs(x)), 2.0) + self.gain * self.inner(x)
 
 
-def test_the_layers_inside_keep_their_fast_terms(monkeypatch):
+def test_the_layers_inside_keep_their_fast_terms(formed):
     case = stack((2, 16), Block())
     expected = norms_of(case.one_by_one())
-    monkeypatch.setattr(terms.Sum, "each", lambda self: self._terms[0].values)
     assert_close(kx.ExtGradModel(case.net).gradient_norms(*case.data, loss="mse"), expected, 1e-4)
+    assert set(formed) == {(16,), (2,)}  # The gain and the biases, and no kernel.
 
 
 def test_a_loss_function_may_return_one_number():
@@ -169,6 +173,18 @@ def test_a_branch_that_made_up_rows_never_take_gets_its_gradient():
         ):
             expected[place][row] = gradient
     assert_close(step_of(case, kx.DPSGD(0.5, 0.0))[0], clipped_mean(expected, 0.5), 1e-4)
+
+
+def test_a_layer_on_the_host_gets_each_row_back_in_its_backward_pass():
+    def make(layer):
+        return stack((3,), layers.Dense(3), layer, rows=40)
+
+    case = make(kx.HostLayer(lambda x: (np.sin(x), x), lambda x, grad: grad * np.cos(x)))
+    twin = make(layers.Lambda(ops.sin)).net
+    twin.set_weights(case.net.get_weights())
+    expected = norms_of(Case(twin, case.x[::13], case.y[::13]).one_by_one())
+    found = kx.ExtGradModel(case.net).gradient_norms(case.x, case.y, loss="mse")
+    assert_close(array(found)[::13], expected, 1e-4)
 
 
 @on_torch
@@ -304,7 +320,7 @@ def in_a_keras_variable_for_large_rows_only():
 
         def call(self, x):
             if BACKEND == "jax":  # No assignment can leave a branch there.
-                self.peak.assign(ops.where(ops.max(x) > 100, ops.max(x), self.peak))
+                self.peak.assign(ops.where(ops.max(x) > 100, ops.max(x), self.peak.value))
             else:
                 ops.cond(ops.max(x) > 100, lambda: (self.peak.assign(ops.max(x)), x)[1], lambda: x)
             return x

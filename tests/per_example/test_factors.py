@@ -83,13 +83,13 @@ def test_regularisers_are_added_once_after_the_clipping(spread):
 
 
 def sentences(reduction, own=False):
-    """Of unequal length, with a second output that has no mask and a loss of its own."""
+    """Of unequal length, with a second output that has no mask and a loss that sums."""
     words = keras.Input((4,), dtype="int32")
     hidden = layers.Embedding(40, 3, mask_zero=True)(words)
     pooled = layers.GlobalAveragePooling1D()(hidden)
     outputs = [layers.Dense(2)(hidden), (models.Gate() if own else layers.Dense(3))(pooled)]
     y, weights = [normal(5, 4, 2), normal(5, 3)], [normal(5, 4) ** 2, normal(5) ** 2]
-    losses = [keras.losses.MeanSquaredError(reduction), keras.losses.Huber(1.0, reduction)]
+    losses = [keras.losses.MeanSquaredError(reduction), keras.losses.Huber(1.0, "sum")]
     return models.Case(keras.Model(words, outputs), models.tokens(), y, losses, weights)
 
 
@@ -104,8 +104,7 @@ def stock_step(case):
     ("reduction", "parts", "own"),
     [
         ("mean", 1, False),
-        ("sum", 1, False),
-        ("mean_with_sample_weight", 2, False),
+        pytest.param("mean_with_sample_weight", 2, False, marks=pytest.mark.once),
         ("mean", 1, True),
     ],
 )

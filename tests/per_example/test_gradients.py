@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import keras_extgrad as kx
-from keras_extgrad.per_example import apart, terms
+from keras_extgrad.per_example import apart
 from tests.oracles import ScaleGradient, array, assert_close, normal, seeded
 from tests.per_example import models
 from tests.per_example.models import ROWS, Case, norms_of, shaken, stack
@@ -98,13 +98,13 @@ def test_open_sizes_and_batch_normalization_in_inference_mode(no_loop):
         assert_close(model.gradient_norms(x, y, **options), norms_of(expected), 1e-4)
 
 
-def test_no_gradient_is_formed_where_the_positions_are_fewer(monkeypatch, no_loop):
+def test_no_gradient_is_formed_where_the_positions_are_fewer(formed, no_loop):
     inputs, embedding = keras.Input((4,), dtype="int32"), layers.ReversibleEmbedding(40, 16)
     x = layers.Conv1D(16, 2, padding="same")(embedding(inputs))
     outputs = embedding(layers.MultiHeadAttention(2, 8)(x, x), reverse=True)
     case = Case(keras.Model(inputs, outputs), models.tokens(), models.tokens(seed=1), models.SPARSE)
-    monkeypatch.delattr(terms.Sum, "each")
     assert_close(wrapped(case).gradient_norms(*case.data), norms_of(case.one_by_one()), 1e-4)
+    assert set(formed) == {(16,), (2, 8)}  # Only the biases.
 
 
 @pytest.mark.parametrize("gap", [1e-2, 1e-4])

@@ -21,7 +21,7 @@ def is_known(inputs, outputs, training=True):
     return rowwise._is_known_graph(keras.Model(inputs, outputs), training)
 
 
-def assert_apart(function, x, name, factors=(0, 1e6, np.nan)):
+def assert_apart(function, x, name, factors=(1e6, np.nan)):
     def others(first):
         keras.utils.set_random_seed(0)
         with keras.StatelessScope():

@@ -27,7 +27,6 @@ def values_of(net, hooks):
     return {name: array(v) for name, v in (variables_of(net) | state_of(hooks)).items()}
 
 
-@pytest.mark.filterwarnings("ignore:.*runs once for each example")  # Slower, but just as exact.
 @pytest.mark.parametrize(
     "seed",
     [*QUICK, *(pytest.param(seed, marks=pytest.mark.fuzz) for seed in LONG)],

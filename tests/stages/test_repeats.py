@@ -70,8 +70,8 @@ def test_a_run_whose_repeat_differs_is_refused():
         model.record(X, recompute=True).backward(X)
 
 
-def test_a_layer_that_runs_again_for_each_example_has_to_give_the_same():
-    class Warming(keras.Model):  # The gains are equal on made-up rows, and later they are not.
+def test_each_example_s_gradient_follows_an_attribute_that_changes_between_calls():
+    class Warming(keras.Model):
         def call(self, x):
             for block.gain in gains:
                 x = self.block(x)
@@ -80,10 +80,10 @@ def test_a_layer_that_runs_again_for_each_example_has_to_give_the_same():
     net, block, gains = Warming(), Gain(3), [1.0, 1.0]
     net.block = block
     (model := kx.ExtGradModel(net)).compile("sgd", "mse")
-    model.gradient_norms(X, X)
+    model.gradients(X, X, per_example=True)
     gains[0] = 2.0
-    with pytest.raises((ValueError, UserWarning), match=r"when it ran again|once for each example"):
-        model.gradient_norms(X, X)
+    found = model.gradients(X, X, per_example=True).weights
+    assert_close([gradient[0] for gradient in found], model.gradients(X[:1], X[:1]).weights, 1e-4)
 
 
 @on_torch

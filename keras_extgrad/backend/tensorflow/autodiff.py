@@ -170,7 +170,8 @@ class Autodiff(interface.Autodiff):
         return scopes.postponing(model)
 
     def holds_state(self, value: Any) -> bool:
-        return isinstance(value, tf.Variable)
+        # "StateVar" is the seed of a `tf.random.Generator`.
+        return isinstance(value, tf.Variable) and not value.name.startswith("StateVar")
 
     def restoring(
         self, model: keras.Model, held: list[tuple[str, Any]]

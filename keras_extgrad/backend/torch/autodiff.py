@@ -256,6 +256,3 @@ class Autodiff(interface.Autodiff):
     ) -> AbstractContextManager[list[str]]:
         layers = model, *private.sublayers(model, recursive=True)
         return outside.restored([*held, *((layer.name, layer) for layer in layers)])
-
-    def generator_position(self) -> Any:
-        return [state.cpu().numpy().tobytes() for state in randomness.states().values()]

@@ -132,7 +132,9 @@ class Forward:
     def loss(self, head, output):
         kind = self.case.losses[head]
         rows = row_losses(kind, self.batch.y[head], output) * self.batch.sample_weight
-        return self.case.loss_weights[head] * (rows.sum() if kind == "sum" else rows.mean())
+        # An example's loss is its part in that of the batch, times the batch size.
+        total = rows.sum() * (self.batch.size if self.case.has("example_norms") else 1)
+        return self.case.loss_weights[head] * (total if kind == "sum" else rows.mean())
 
 
 def loss_factor(case):
