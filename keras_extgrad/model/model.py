@@ -28,7 +28,7 @@ from keras_extgrad.model.wrapper import Wrapper, redefines
 from keras_extgrad.per_example import passes
 from keras_extgrad.protocol import config as configs
 from keras_extgrad.protocol.hook import GradientHook, Participant, learned_by, overrides
-from keras_extgrad.step import gates, interception, micro, parts, recorder, train, update
+from keras_extgrad.step import gates, interception, parts, recorder, train, update
 from keras_extgrad.step.backward import Result
 from keras_extgrad.step.logs import with_callbacks
 from keras_extgrad.step.pending import Pending
@@ -162,9 +162,8 @@ class ExtGradModel(Wrapper):
         plan = plan.paused if interception.state().paused else plan
         with backend.autodiff.postponing(self) as postponed:
             if plan.example_hooks:
-                self._binding.survey(x)
-                step = functools.partial(passes.step, plan)
-                pending, output = micro.summed(plan, part, self.micro_batches, step)
+                masked = self._binding.has_masks(x)
+                pending, output = passes.step(plan, part, self.micro_batches, masked=masked)
             elif self.micro_batches == 1:
                 pending, output = train.step(plan, part)
             else:

@@ -13,7 +13,17 @@ from keras_extgrad.backend.interface import Pullback
 from keras_extgrad.protocol import gathering
 from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.ledger import Ledger
-from keras_extgrad.step import gates, gathered, interception, losses, objective, parts, reductions
+from keras_extgrad.step import (
+    analysis,
+    gates,
+    gathered,
+    interception,
+    losses,
+    micro,
+    objective,
+    parts,
+    reductions,
+)
 from keras_extgrad.step.leftovers import Leftovers
 from keras_extgrad.step.losses import Divisors
 from keras_extgrad.step.objective import Objective
@@ -145,7 +155,7 @@ def _model_and_loss(route: Route, part: Part, divisors: Divisors | None) -> tupl
         part = dataclasses.replace(part, whole_batch=False)
     is_shared, checks, leftovers = part.whole_batch and not part.is_whole, Ledger(), None
     if is_shared and part.count == 1:
-        found = reductions.of(route, part)
+        found = analysis.ahead_of_step(route, part)
         checks = reductions.check(route, part, found)
         if adds_up(route, part, found):
             divisors = losses.divisors(part)
@@ -176,15 +186,9 @@ def adds_up(route: Route, part: Part, found: reductions.Reductions | None) -> bo
     network = route.plan.network
     has_labels = part.y is not None and private.compiled_loss(network.model) is not None
     if not (has_labels or network.has_own_loss or route.loss is not None):
-        return found is None or all(one.has_rows for one in found.outputs)
-    rows = {leaf.shape[:1] for leaf in structure.flatten(part.x)[0]} | {(None,)}
-    labels = structure.flatten((part.y, part.sample_weight))[0]
-    return (
-        objective.is_rowwise(route)
-        and found is not None
-        and all(one.is_plain for one in found.outputs)
-        and all(tuple(leaf.shape[:1]) in map(tuple, rows) for leaf in labels)
-    )
+        return found is None or all(one.is_in_order for one in found.outputs)
+    is_plain = found is not None and all(one.is_plain for one in found.outputs)
+    return is_plain and objective.is_rowwise(route) and micro.can_cut_labels(part)
 
 
 def whole_loss(

@@ -17,7 +17,7 @@ from keras import ops
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.ledger import Ledger, Refusal
-from keras_extgrad.step import interception, reductions, segments
+from keras_extgrad.step import analysis, interception, reductions, segments
 from keras_extgrad.step.pending import Pending
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.step.pull import Route
@@ -44,14 +44,32 @@ Compute = Callable[[Part, Tensors | None], Yield]
 
 
 def summed(
-    plan: Plan, whole: Part, count: int, compute: Callable[[Part], tuple[Pending, Nested]]
+    plan: Plan,
+    whole: Part,
+    count: int,
+    compute: Callable[[Part], tuple[Pending, Nested]],
+    *,
+    may_loop: bool = True,
 ) -> tuple[Pending, Nested]:
     """`Cuts.summed`, for parts that are batches of their own."""
     if count == 1:
         return compute(whole)
+    if not can_cut_labels(whole):
+        raise ValueError(
+            f"`micro_batches` cuts the labels as it cuts the inputs, but the labels are "
+            f"{tensors.describe(whole.y)} for the inputs {tensors.describe(whole.x)}. Give them, "
+            "and their weights, one row for each row of an input."
+        )
     checks = (cuts := Cuts(plan, whole, count)).check_inputs(Route(plan, training=True))
-    pending, output = cuts.summed(compute)
+    pending, output = cuts.summed(compute, may_loop=may_loop)
     return dataclasses.replace(pending, ledger=checks + pending.ledger), output
+
+
+def can_cut_labels(part: Part) -> bool:
+    """False if a label or a weight is known to have other rows than every input."""
+    rows = {tuple(leaf.shape)[:1] for leaf in structure.flatten(part.x)[0]} | {(None,), ()}
+    labels = structure.flatten((part.y, part.sample_weight))[0]
+    return all(tuple(leaf.shape)[:1] in rows for leaf in labels)
 
 
 class Cuts:
@@ -92,12 +110,13 @@ class Cuts:
         rows = xp.stack(self._inputs)
         counts = xp.arange(1, self.count + 1, dtype="int32")
         fits = counts <= xp.maximum(xp.min(rows), 1)
-        if found is None or any(not (one.has_rows or one.is_sum) for one in found.all):
+        if found is None or found.has_means:
             # A mean over the rows of any one input has to get the same share.
             divides = xp.all(rows[:, None] % counts == 0, axis=0)
             fits &= divides | (xp.min(rows) == xp.max(rows))
-        elif self._is_known and not (found.added or self.plan.hooks or _has_state(self.plan)):
-            # Nothing takes a mean over a part, so a small input can run out before the others.
+        elif self._is_known and min(rows) > 1 and not (found.added or _has_state(self.plan)):
+            # Nothing takes a mean over a part, so a small input can run out before the others. One
+            # of a single row may be broadcast.
             fits, self._may_be_empty = counts <= max(rows), min(rows) < min(self.count, max(rows))
         return _number(xp.max(xp.where(fits, counts, 1)))
 
@@ -106,7 +125,7 @@ class Cuts:
         ledger, first = Ledger(), self._inputs[0]
         if len(self._inputs) == 1 or (self._is_known and len(set(self._inputs)) == 1):
             return ledger
-        if reductions.mixes_inputs(route, self.whole):
+        if analysis.mixes_inputs(route, self.whole):
             counts = f"{self._inputs} rows" if self._is_known else "different numbers of rows"
             message = Refusal(
                 f"The inputs of model '{self.plan.model.name}' have {counts}, and `micro_batches` "
@@ -118,9 +137,11 @@ class Cuts:
             ledger.add("fault", message, backend.values.scalar(ops.any(ops.stack(differ))))
         return ledger
 
-    def summed(self, compute: Callable[[Part], tuple[Pending, Nested]]) -> tuple[Pending, Nested]:
+    def summed(
+        self, compute: Callable[[Part], tuple[Pending, Nested]], *, may_loop: bool = True
+    ) -> tuple[Pending, Nested]:
         """The sum of the steps that `compute` gives for the parts, and their outputs, joined."""
-        pending, output, _ = self.over(lambda part, _: Yield(*compute(part)))
+        pending, output, _ = self.over(lambda part, _: Yield(*compute(part)), may_loop=may_loop)
         return pending, output
 
     def over(self, compute: Compute, *, after: Nested = None, may_loop: bool = True) -> Yield:
@@ -254,7 +275,8 @@ def _number(value: Any) -> Any:
 
 
 def _has_state(plan: Plan) -> bool:
-    return any(w.dtype.startswith("float") and not w.trainable for w in plan.model.weights)
+    floats = (weight for weight in plan.model.weights if "float" in weight.dtype)
+    return bool(plan.hooks) or not all(weight.trainable for weight in floats)
 
 
 def _tables(plan: Plan) -> state.Values:

@@ -167,6 +167,7 @@ def _compute_loss(
             return compute()
     listed, trackers = private.loss_terms(compiled), compiled.metrics
     names = [name for name, _, _ in listed]
+    is_split = not part.is_whole or part.counts is not None
     wholes = divisors and divisors(functools.partial(losses.divisors_of, compiled), output)
 
     def wrap(index: int, name: str, loss: Any, loss_weight: float | None) -> Callable[..., Tensor]:
@@ -178,8 +179,10 @@ def _compute_loss(
             if wholes:
                 share = losses.share(loss, (y, output, sample_weight), wholes[index])
                 value = _reweighed(value, share, part)
-            if trackers and not part.is_whole:
-                trackers[index].update_state(ops.sum(value), part.rows)
+            if trackers and is_split:
+                trackers[index].update_state(
+                    ops.sum(value), part.size if part.is_whole else part.rows
+                )
             weighted = value if loss_weight is None else value * loss_weight
             found.terms[name] = autodiff.add(found.terms.get(name), weighted)
             if not (route.plan.combiners and route.recording):
@@ -191,7 +194,7 @@ def _compute_loss(
         return term
 
     functions = [wrap(index, *parts) for index, parts in enumerate(listed)]
-    with private.replaced_loss_terms(compiled, functions, metrics=part.is_whole):
+    with private.replaced_loss_terms(compiled, functions, metrics=not is_split):
         return compute()
 
 

@@ -13,7 +13,7 @@ from keras import ops
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.hook import Participant
-from keras_extgrad.step import interception, probe
+from keras_extgrad.step import interception, probe, recompute
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.step.pull import Route
 from keras_extgrad.step.recorder import Recorder
@@ -39,24 +39,30 @@ class _Calm(Route):
                 map(private.is_stock, (layer, *private.sublayers(layer, recursive=True)))
             )
             is_foreign = isinstance(layer, Participant | keras.layers.TorchModuleWrapper)
-            if (is_stock or is_foreign) and private.takes_training(layer):
-                kwargs["training"] = False
-            return call(layer, *args, **kwargs)
+            if not ((is_stock or is_foreign) and private.takes_training(layer)):
+                return call(layer, *args, **kwargs)
+            with private.same_call_context()():  # The layers after it would inherit its mode.
+                return call(layer, *args, **{**kwargs, "training": False})
 
         return calm
 
 
-def run(route: Route, part: Part) -> tuple[Tensors, Tensors, state.Updates]:
-    """The output's tensors, the `add_loss` values, and the assignments, which are not made."""
+def run(
+    route: Route, part: Part, values: state.Values | None = None
+) -> tuple[Tensors, Tensors, state.Updates]:
+    """The output's tensors, the `add_loss` values, and the assignments, which are not made.
+
+    `values` are those of weights that are being differentiated.
+    """
     plan = copy.copy(route.plan)  # A hook that talks to the host would take this for a step.
     plan.forward = {k: [p for p in v if not p[0].uses_host] for k, v in plan.forward.items()}
     recording = route.recording and not any(isinstance(p, Participant) for p in plan.layers)
     calm = _Calm(plan, training=route.training, recording=recording)
     part = Part(part.x, part.y, part.sample_weight, tensors.batch_size(part.x))
     with (
-        interception.changed(repeating=True),
-        backend.autodiff.scope() as scope,
-        backend.autodiff.unrecorded(),
+        interception.changed(repeating=True, paused=True),
+        backend.autodiff.scope(values or ()) as scope,
+        contextlib.nullcontext() if values else backend.autodiff.unrecorded(),
         Recorder(calm, part).observing(),
     ):
         output = plan.network.call(part.x, route.training)
@@ -70,6 +76,26 @@ def totals(route: Route, part: Part) -> tuple[Tensors, state.Updates]:
     return autodiff.detach(
         [tensors.widen(backend.values.entries(v)) for v in outputs] + added
     ), updates
+
+
+def slopes(route: Route, part: Part, seeds: dict[int, float]) -> dict[int, np.ndarray]:
+    """For the results at some places, a sketch of the weights' gradient from a seed."""
+    weights = route.plan.model.trainable_weights
+
+    def function(values: Tensors) -> tuple[Tensors, Nested]:
+        outputs, added, _ = run(route, part, list(zip(weights, values, strict=True)))
+        return [ops.sum(tensors.widen((outputs + added)[place])) for place in seeds], ()
+
+    sums, _, pullback = autodiff.vjp(function, list(map(backend.autodiff.source, weights)))
+    found = {}
+    for place, seed in seeds.items():
+        own = [
+            ops.full_like(s, seed) if p == place else None for p, s in zip(seeds, sums, strict=True)
+        ]
+        gradients = [backend.values.dense(g) for g in pullback(own, keep=True) if g is not None]
+        sketch = [tensors.to_numpy(rows).ravel() for rows in recompute.sketch(gradients)]
+        found[place] = np.concatenate([[0], *sketch]) / seed
+    return found
 
 
 # Made-up rows
@@ -145,11 +171,11 @@ def together(*parts: Part) -> Part:
 
 
 def ends(part: Part, count: int, limit: int | None) -> tuple[Part, Part]:
-    """The first and the last of `count` pieces, with as many rows each and at most `limit`."""
+    """The first and the last of `count` or two pieces, of one size that is at most `limit`."""
     counts = [tensors.rows(leaf) for leaf in structure.flatten(part.x)[0] if len(leaf.shape)]
     minimum: Any = min if all(isinstance(rows, int) for rows in counts) else ops.minimum
     rows = functools.reduce(minimum, counts)
-    size = (rows + count - 1) // count
+    size = (rows - 1) // max(count, 2) + 1
     size = size if limit is None else minimum(size, limit)
     return Part(**taken(part, 0, size)), Part(**taken(part, rows - size, rows))
 

@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_extgrad import backend, private
 from keras_extgrad.protocol.context import Part
-from keras_extgrad.step import logits, reductions
+from keras_extgrad.step import analysis, logits, reductions
 from keras_extgrad.step.pull import Route
 from keras_extgrad.step.reductions import Reduction
 from keras_extgrad.values import structure, tensors
@@ -40,21 +40,17 @@ class Results:
         leaves = structure.flatten(output)[0]
         behind = logits.split([leaves[place] for place in self.origins])[0]
         flat = [*leaves, *private.stateless_scope().losses, *behind]
-        return [
-            v if rows else tensors.widen(v) for v, rows in zip(flat, self.has_rows, strict=True)
-        ]
+        pairs = zip(flat, self._reductions, strict=True)
+        return [one.by_rows(v) if one.has_rows else tensors.widen(v) for v, one in pairs]
 
     def weighed(self, flat: Tensors, part: Part) -> Tensors:
         """`flat` with each mean over the rows of `part` as its share of the whole batch's."""
-        is_output = [True] * self.added.start + [False] * len(self._owners)
-        is_output += [True] * len(self.origins)
-        return [
-            value if one.is_sum or (one.has_rows and of_output) else _times(value, part.share)
-            for value, one, of_output in zip(flat, self._reductions, is_output, strict=True)
-        ]
+        pairs = zip(flat, self._reductions, strict=True)
+        return [v if one.is_sum or one.is_joined else _times(v, part.share) for v, one in pairs]
 
     def nest(self, flat: Tensors) -> Nested:
         """The reverse of `flatten`. It puts the `add_loss` values into the scope in progress."""
+        flat = [one.as_given(value) for value, one in zip(flat, self._reductions, strict=True)]
         values = [tensors.cast(*pair) for pair in zip(flat, self._dtypes, strict=False)]
         logits.join(values, flat[self.added.stop :], self.origins)
         self._replace_added(values[self.added])
@@ -87,7 +83,7 @@ def _times(value: Tensor, factor: Callable[[str], Tensor]) -> Tensor:
 
 def _reductions(route: Route, part: Part, outputs: Tensors, added: Tensors) -> list[Reduction]:
     for anew in (False, True):  # The model may have changed since its reductions were found.
-        found = reductions.of(route, part, anew=anew)
+        found = analysis.of(route, part, anew=anew)
         if found and (len(found.outputs), len(found.added)) == (len(outputs), len(added)):
             return found.all
         if not added and all(len(leaf.shape) for leaf in outputs) and (anew or not found):

@@ -7,7 +7,16 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol.context import Part
-from keras_extgrad.step import backward, forward, losses, micro, parts, reductions, two_passes
+from keras_extgrad.step import (
+    analysis,
+    backward,
+    forward,
+    losses,
+    micro,
+    parts,
+    reductions,
+    two_passes,
+)
 from keras_extgrad.step.pending import Pending, with_reported
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.step.pull import Route
@@ -36,7 +45,7 @@ def split_step(plan: Plan, whole: Part, count: int, *, masked: bool) -> tuple[Pe
     route = Route(plan, training=True)
     if not plan.network.whole_batch:
         return micro.summed(plan, whole, count, functools.partial(step, plan))
-    found = reductions.of(route, whole)
+    found = analysis.ahead_of_step(route, whole, count)
     cuts = micro.Cuts(plan, whole, count, found)
     checks = reductions.check(route, whole, found, count) + cuts.check_inputs(route)
     if forward.adds_up(route, whole, found) and not two_passes.is_asked_for(plan, found):

@@ -20,7 +20,7 @@ from tests.backend.test_distribute import (  # noqa: F401
     twins,
 )
 from tests.oracles import assert_close, mlp, normal
-from tests.step.test_whole_batch import Penalty, info_nce, over_unpadded, stack, two_heads
+from tests.step.test_whole_batch import Penalty, Tasks, info_nce, over_unpadded, stack, two_heads
 
 pytestmark = pytest.mark.needs("tf-distribute")
 # ruff: noqa: F811
@@ -101,6 +101,13 @@ def test_a_second_derivative_goes_through_the_gathered_rows(strategy):
     for model in (mirrored, single):
         model.train_on_batch(X[:4], Y[:4])
     assert_close(ops.concatenate(mirrored.seen), single.seen[0], 1e-4)
+
+
+def test_a_mean_over_one_of_two_unevenly_shared_inputs_is_refused(strategy):
+    with strategy.scope():
+        model = hooked(net=Tasks(ops.mean), loss=["mse", "mse"], run_eagerly=True)
+    with pytest.raises(ValueError, match="other shares of one input"):
+        model.train_on_batch((X[:4], X[:3]), (Y[:4], Y[:3]))
 
 
 def test_without_whole_batch_each_replica_is_a_batch_of_its_own(strategy):

@@ -73,12 +73,14 @@ class Tempered(keras.Model):
 
 
 class Penalty(keras.Layer):
-    def __init__(self, function):
+    def __init__(self, function, in_training_only=False):
         super().__init__()
-        self.function, self.supports_masking = function, True
+        self.function, self.in_training_only = function, in_training_only
+        self.supports_masking = True
 
-    def call(self, h):
-        self.add_loss(self.function(h))
+    def call(self, h, training=None):
+        if training or not self.in_training_only:
+            self.add_loss(self.function(h))
         return h
 
 
@@ -293,6 +295,36 @@ def test_an_output_without_rows_counts_as_what_it_is():
     assert_as_whole(Three, (X, Y), 4, loss=None, **EAGER)
 
 
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda h: ops.concatenate([h, h**2]),
+        pytest.param(lambda h: ops.reshape(h, (-1, 2)), marks=pytest.mark.once),
+        pytest.param(lambda h: ops.stack([h, h**2]), marks=pytest.mark.once),
+    ],
+    ids=["views", "positions", "second_axis"],
+)
+def test_an_output_reaches_the_loss_in_the_order_of_the_whole_batch(arrange):
+    class Arranged(keras.Layer):
+        def call(self, h):
+            return arrange(h)
+
+    def by_place(_, output):
+        return ops.mean(ops.cumsum(ops.ravel(output)) ** 2) / 100
+
+    assert_as_whole(lambda: stack(Arranged()), (X, Y), 3, loss=by_place, tolerance=1e-4)
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="Only there does Dropout draw from a generator.")
+def test_a_recomputed_stage_with_dropout_may_run_in_both_passes():
+    def trained(recompute):
+        block = seeded(lambda: kx.Stage(stack(layers.Dropout(0.5)), recompute=recompute))
+        model = kx.ExtGradModel(keras.Sequential([keras.Input((3,)), block]), micro_batches=3)
+        return after_steps(model, X, Y, 2, info_nce)
+
+    assert_close(trained(True), trained(False))
+
+
 # Penalties
 
 
@@ -304,6 +336,7 @@ def test_each_penalty_counts_as_the_sum_or_the_mean_that_it_is(loss):
             lambda h: ops.mean(ops.abs(h)),
             lambda h: ops.sum(h**4, axis=1) / 8,
             lambda h: ops.sum(h, axis=1) / ops.cast(ops.shape(h)[0], "float32"),
+            lambda h: ops.sum(h - ops.stop_gradient(h)) / 8,  # Only its gradient tells.
             lambda h: ops.sum(ops.relu(ops.abs(h) - 1.5)),  # Zero on small inputs.
         )
         first = layers.Dense(2, kernel_regularizer="l2", activity_regularizer="l1")
@@ -338,7 +371,7 @@ def test_that_holds_for_a_penalty_on_random_draws(reduce):
 
 @pytest.mark.once
 def test_dropout_and_batch_normalization_ahead_of_a_penalty_are_no_comparison():
-    rest = layers.Dropout(0.5), layers.BatchNormalization(), Penalty(lambda h: ops.sum(h**2))
+    rest = layers.Dropout(0.5), layers.BatchNormalization(), Penalty(lambda h: ops.sum(h**2), True)
     model = kx.ExtGradModel(stack(*rest), micro_batches=2)
     [loss] = after_steps(model, X, normal(10, 4), 1, lambda y, output: 0 * output, **EAGER)[0]
     assert 25 < loss <= 40  # The variances of forty values, of which a mean would give half.
@@ -349,9 +382,11 @@ def test_dropout_and_batch_normalization_ahead_of_a_penalty_are_no_comparison():
     [
         lambda: Penalty(lambda h: ops.sum(ops.var(h, axis=0))),
         lambda: Penalty(ops.max),
+        lambda: Penalty(lambda h: ops.sum(ops.mean(ops.softmax(h / 50), axis=0) ** 2)),
+        lambda: Penalty(lambda h: ops.maximum(ops.mean(h**2), 0.03)),
         lambda: Sampling(lambda h: ops.sum(ops.mean(h, axis=0) ** 2)),
     ],
-    ids=["variance", "largest", "drawn"],
+    ids=["variance", "largest", "balance", "free_bits", "drawn"],
 )
 @pytest.mark.once
 def test_a_penalty_that_compares_rows_is_refused(layer):

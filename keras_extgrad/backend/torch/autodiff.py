@@ -54,7 +54,7 @@ class _FirstPass(interface.FirstPass):
 
     def __init__(self, subject: str, layer: keras.Layer) -> None:
         super().__init__(subject, layer)
-        self._draws = randomness.Draws(subject)
+        self._draws, self._has_watched = randomness.Draws(subject), False
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in {"cpu", torch.device(private.torch_device()).type}
@@ -73,6 +73,7 @@ class _FirstPass(interface.FirstPass):
         return [getattr(*place) for place in self._places]
 
     def watching(self) -> AbstractContextManager[Any]:
+        self._has_watched = True
         return self._draws.recording()
 
     def cut(self, value: Tensor) -> Tensor:
@@ -97,7 +98,7 @@ class _FirstPass(interface.FirstPass):
             for kind, dtype, is_enabled in self._autocast:
                 if is_enabled or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, is_enabled))
-            with self._draws.repeating():
+            with self._draws.repeating() if self._has_watched else contextlib.nullcontext():
                 yield
 
 
@@ -247,5 +248,12 @@ class Autodiff(interface.Autodiff):
     def commit(self, changes: list[Any]) -> None:
         outside.commit(changes)
 
-    def generator_position(self) -> Any:
-        return [state.cpu().numpy().tobytes() for state in randomness.states().values()]
+    def holds_state(self, value: Any) -> bool:
+        is_module = isinstance(value, torch.nn.Module) and not isinstance(value, keras.Layer)
+        return is_module or isinstance(value, torch.Tensor)
+
+    def restoring(
+        self, model: keras.Model, held: list[tuple[str, Any]]
+    ) -> AbstractContextManager[list[str]]:
+        layers = model, *private.sublayers(model, recursive=True)
+        return outside.restored([*held, *((layer.name, layer) for layer in layers)])
