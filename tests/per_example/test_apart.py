@@ -101,6 +101,7 @@ def test_one_more_example_moves_the_clipped_sum_by_at_most_the_bound(seed, no_tr
 
 
 @pytest.mark.parametrize("shape", [(), (1,)])
+@pytest.mark.once
 def test_labels_and_weights_with_few_axes_stay_with_their_row(shape):
     """Keras would broadcast four of either along an axis of length four, across the rows."""
     net = shaken(keras.Sequential([keras.Input((4, 4, 3)), layers.Dense(4)]))
@@ -110,6 +111,7 @@ def test_labels_and_weights_with_few_axes_stay_with_their_row(shape):
     assert_close(found, expected, 1e-4)
 
 
+@pytest.mark.once
 def test_a_stock_layer_that_blends_rows_at_random_is_refused():
     case = stack((2, 2, 3), layers.MixUp(name="odd"))
     with pytest.raises(ValueError, match="'odd' mixes the rows"):
@@ -135,6 +137,7 @@ def test_the_layers_inside_keep_their_fast_terms(formed):
     assert set(formed) == {(16,), (2,)}  # The gain and the biases, and no kernel.
 
 
+@pytest.mark.once
 def test_a_loss_function_may_return_one_number():
     def over_given_labels(y, output):
         given = ops.cast(y > 0.5, "float32")
@@ -232,6 +235,7 @@ def test_rows_draw_apart_and_anew_in_each_step_unless_their_seed_is_fixed():
         )
 
 
+@pytest.mark.once
 def test_metrics_and_each_output_s_loss_are_those_of_the_batch():
     class Counting(keras.Layer):
         def __init__(self):
@@ -277,6 +281,7 @@ def test_regularisers_count_by_the_factor_that_the_loss_gives_them():
     assert_close((found[0], logs["loss"]), (0.25 * kernel, loss), 1e-4)
 
 
+@pytest.mark.once
 def test_a_factor_that_only_real_rows_change_is_refused(no_trial):
     case = regularised(lambda y: ops.maximum(ops.max(y), 1.0))
     case.y[1], before = 50, case.net.get_weights()
