@@ -10,13 +10,14 @@ import numbers
 from typing import Any
 
 import keras
-from keras import layers, losses, regularizers
+from keras import layers, regularizers
 
 from keras_extgrad import private
 from keras_extgrad.hooks.basic import Reverse, Scale, Stop
 from keras_extgrad.hooks.clip import Clip
 from keras_extgrad.hooks.monitor.hook import Monitor
 from keras_extgrad.step import interception, segments
+from keras_extgrad.step.losses import is_rowwise
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.step.taps import Tap
 from keras_extgrad.values import structure
@@ -71,17 +72,6 @@ _ELEMENTWISE = _names(
 )
 _ALONG_AXES = _names("Concatenate ExpandDims LogSoftmax Max Mean Min Softmax Squeeze Stack Sum")
 
-# `Hinge` and `SquaredHinge` are missing: they recode the labels if all in the batch are 0 or 1.
-_LOSSES = {
-    *("BinaryCrossentropy", "BinaryFocalCrossentropy", "CategoricalCrossentropy"),
-    *("CategoricalFocalCrossentropy", "CategoricalHinge", "CosineSimilarity", "Huber"),
-    *("KLDivergence", "LogCosh", "MeanAbsoluteError", "MeanAbsolutePercentageError"),
-    *("MeanSquaredError", "MeanSquaredLogarithmicError", "Poisson"),
-    "SparseCategoricalCrossentropy",
-}
-_LOSS_CLASSES = [getattr(losses, name) for name in _LOSSES]
-_LOSS_FUNCTIONS = [kind().fn for kind in _LOSS_CLASSES]
-
 
 def is_known(plan: Plan, loss: Any, *, training: bool) -> bool:
     """Whether both passes keep rows apart in that mode. `loss` replaces the model's."""
@@ -96,24 +86,13 @@ def is_known(plan: Plan, loss: Any, *, training: bool) -> bool:
     terms = structure.present(getattr(model, "loss", None) if loss is None else loss)
     return (
         all(map(_is_known_hook, (*hooks, *plan.combiners)))
-        and all(map(_is_known_loss, terms))
+        and all(map(is_rowwise, terms))
         and _is_known_graph(model.wrapped, training)
     )
 
 
 def _is_known_hook(hook: Any) -> bool:
     return type(hook) in _HOOKS or (type(hook) is Clip and hook.per_example)
-
-
-def _is_known_loss(loss: Any) -> bool:
-    if isinstance(loss, str):
-        try:
-            loss = losses.get(loss)
-        except ValueError:  # Only `compile` knows such a name as "crossentropy".
-            return False
-    if type(loss) in _LOSS_CLASSES:
-        return loss.get_config().get("axis", -1) == -1
-    return any(loss is function for function in _LOSS_FUNCTIONS)
 
 
 def _is_known_graph(model: keras.Layer, training: bool) -> bool:

@@ -20,11 +20,12 @@ from keras_extgrad.values.types import Nested, Tensor, Tensors
 Measure = Callable[[Part, Nested], Tensors]
 Divisors = Callable[[Measure, Nested], Tensors]
 
+# `Hinge` and `SquaredHinge` are missing: they recode the labels if all in the batch are 0 or 1.
 _NAMES = (
     *("BinaryCrossentropy", "BinaryFocalCrossentropy", "CategoricalCrossentropy"),
-    *("CategoricalFocalCrossentropy", "CategoricalHinge", "CosineSimilarity", "Hinge", "Huber"),
+    *("CategoricalFocalCrossentropy", "CategoricalHinge", "CosineSimilarity", "Huber"),
     *("KLDivergence", "LogCosh", "MeanAbsoluteError", "MeanAbsolutePercentageError"),
-    *("MeanSquaredError", "MeanSquaredLogarithmicError", "Poisson", "SquaredHinge"),
+    *("MeanSquaredError", "MeanSquaredLogarithmicError", "Poisson"),
     "SparseCategoricalCrossentropy",
 )
 _CLASSES = [getattr(losses, name) for name in _NAMES]

@@ -101,7 +101,9 @@ def _mean(
     if reduction in SUMS:
         return ops.sum(weighted) / rows * (1 if size is None else size)
     if reduction == "mean_with_sample_weight":
-        counted = weights
+        # One weight for a row of many positions counts at each of them.
+        is_spread = weights is not None and len(weights.shape) == 1 < len(weighted.shape)
+        counted = times(ops.ones_like(weighted), weights) if is_spread else weights
     else:
         counted = None if mask is None else times(ops.ones_like(weighted), mask)
     if counted is None:
