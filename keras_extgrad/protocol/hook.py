@@ -130,7 +130,8 @@ class GradientHook(Participant, keras.Layer):
             size of its batch, if not the number of rows. That suits batches of a random size.
         strict_examples: For a hook with `on_example_norms`, whether an example's gradient must be
             that of its own loss, which no other row can change whatever the data. Otherwise it is
-            that of the example's part in the batch's loss.
+            that of the example's part in the batch's loss. With it, the update gets no
+            `ctx.losses`, no number of rows, and no skip for one example's overflow.
         spec: The `ModelSpec` of its model, from just before `build`.
     """
 

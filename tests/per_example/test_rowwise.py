@@ -8,6 +8,7 @@ import pytest
 from keras import layers, ops
 
 from keras_extgrad.per_example import rowwise
+from keras_extgrad.step import losses as step_losses
 from tests.fuzz import test_stock_layers as stock
 from tests.oracles import array, assert_close, normal
 
@@ -81,7 +82,7 @@ def test_every_operation_that_is_trusted_keeps_rows_apart():
         assert_apart(keras.Model(x, function(x)), np.abs(normal(ROWS, 4, 4)), name)
 
 
-@pytest.mark.parametrize("name", sorted(rowwise._LOSSES))
+@pytest.mark.parametrize("name", step_losses._NAMES)
 def test_every_loss_that_is_trusted_keeps_rows_apart(name):
     loss, output = getattr(keras.losses, name)(reduction="none"), ops.softmax(normal(ROWS, 4))
     y = np.arange(ROWS, dtype="int32") if "Sparse" in name else np.eye(ROWS, dtype="float32")

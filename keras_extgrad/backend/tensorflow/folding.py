@@ -32,10 +32,13 @@ def fold(
         return index + 1, new, [a.write(index - start + spare, value) for a, value in pairs]
 
     parts = _dense_parts(like)
+    # The first turn would otherwise start while what it adds to is still being computed.
+    with tf.control_dependencies([*carried, *parts]):
+        first = tf.identity(tf.constant(start))
     _, carried, arrays = tf.while_loop(
         lambda index, *_: index < stop,
         body,
-        (tf.constant(start), carried, list(map(array, parts))),
+        (first, carried, list(map(array, parts))),
         parallel_iterations=1,
     )
     pairs = zip(arrays, parts, strict=True)
