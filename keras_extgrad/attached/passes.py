@@ -16,8 +16,9 @@ from keras import ops
 from keras_extgrad import backend, versions
 from keras_extgrad.attached import steps
 from keras_extgrad.attached.inbox import Inbox
-from keras_extgrad.protocol.context import Context, Part, Phase
+from keras_extgrad.protocol.context import Context, Phase
 from keras_extgrad.protocol.hook import GradientHook
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import interception, loss_scale, parts, pending, probe, recorder
 from keras_extgrad.step.node import Node, Shown

@@ -14,8 +14,8 @@ from keras import ops
 
 from keras_extgrad import backend, private
 from keras_extgrad.per_example import memory, tracing
-from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.ledger import Ledger
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor

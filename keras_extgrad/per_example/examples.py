@@ -19,7 +19,7 @@ from keras import ops
 from keras_extgrad import backend, private
 from keras_extgrad.per_example import apart, capture, memory
 from keras_extgrad.per_example.terms import Explicit, Sum, Term
-from keras_extgrad.protocol.context import Part
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import backward, forward, parts
 from keras_extgrad.step.pending import Pending
 from keras_extgrad.step.plan import Plan

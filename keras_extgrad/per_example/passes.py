@@ -13,9 +13,10 @@ from keras_extgrad.per_example import apart, capture, examples, rowwise, shares,
 from keras_extgrad.per_example.examples import Examples, Group
 from keras_extgrad.per_example.shares import Shares
 from keras_extgrad.per_example.terms import Factors
-from keras_extgrad.protocol.context import Part, Phase
+from keras_extgrad.protocol.context import Phase
 from keras_extgrad.protocol.hook import lend
 from keras_extgrad.protocol.ledger import Refusal
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import backward, micro, parts
 from keras_extgrad.step.pending import Pending
 from keras_extgrad.step.plan import Plan, Watched

@@ -12,8 +12,8 @@ from keras import ops
 from keras_extgrad import backend, private
 from keras_extgrad.per_example import apart, capture, memory
 from keras_extgrad.per_example.examples import Examples
-from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.ledger import Ledger, Refusal
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import forward, micro, row_losses
 from keras_extgrad.step.pending import Pending
 from keras_extgrad.step.plan import Plan

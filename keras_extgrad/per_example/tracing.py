@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_extgrad import backend, private
 from keras_extgrad.per_example import capture
-from keras_extgrad.protocol.context import Part
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import forward, interception
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.step.recorder import Recorder

@@ -19,8 +19,8 @@ from keras import ops
 from keras_extgrad import backend
 from keras_extgrad.per_example import capture, memory, rowwise, tracing
 from keras_extgrad.per_example.tracing import Call
-from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.hook import overrides
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import backward, forward
 from keras_extgrad.step.plan import Plan

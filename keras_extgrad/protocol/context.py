@@ -1,8 +1,6 @@
 """What a hook can see of a step, and add to it."""
 
 import copy
-import dataclasses
-import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,57 +10,10 @@ from keras import ops
 from keras_extgrad import backend, private
 from keras_extgrad.protocol import copies, gathering
 from keras_extgrad.protocol.ledger import Kind, Latest, Ledger, NotFinite, only_if
+from keras_extgrad.protocol.part import Part
+from keras_extgrad.protocol.seeds import Seeds
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
-
-
-@dataclasses.dataclass(frozen=True)
-class Part:
-    """A whole batch, or the rows of one replica or micro-batch.
-
-    Attributes:
-        size: The number of rows in the whole batch, over all micro-batches and replicas.
-        rows: The number of these rows, or `None` if they are all of it.
-        index: Which of the micro-batches they are. In a compiled loop it is a tensor.
-        count: How many micro-batches were asked for.
-        replica: Which of the replicas has them.
-        replicas: How many replicas there are.
-        whole_batch: False if each part is a batch of its own, which counts by its rows.
-        counts: For a replica's copy of the whole batch, whether it is the one that counts.
-        all_y: In a micro-batch, the labels of all of this replica's micro-batches.
-    """
-
-    x: Nested = None
-    y: Nested = None
-    sample_weight: Nested = None
-    size: Any = None
-    rows: Any = None
-    index: Any = 0
-    count: int = 1
-    replica: Any = 0
-    replicas: int = 1
-    whole_batch: bool = True
-    counts: Tensor = None
-    all_y: Nested = None
-
-    @property
-    def is_whole(self) -> bool:
-        return self.rows is None
-
-    @property
-    def is_first(self) -> bool:
-        """Whether it is its replica's first micro-batch, which is never in a compiled loop."""
-        return isinstance(self.index, int) and self.index == 0
-
-    def share(self, dtype: str = "float32") -> Tensor:
-        """The fraction of the whole batch that these rows are, unless they are all of it."""
-        return ops.divide_no_nan(tensors.cast(self.rows, dtype), tensors.cast(self.size, dtype))
-
-    def of_all_replicas(self, x: Nested, y: Nested, sample_weight: Nested) -> "Part":
-        """The whole batch, given its data. The copy of the first replica with any rows counts."""
-        start, stop = gathering.span(self.rows)
-        counts = ops.logical_and(ops.equal(start, 0), stop > 0)
-        return Part(x, y, sample_weight, self.size, counts=counts)
 
 
 class Phase:
@@ -365,16 +316,16 @@ class Context:
         with backend.devices.for_seeds():
             return self._seeds(seed)
 
-    def _seeds(self, seed: Any) -> "_Seeds":
+    def _seeds(self, seed: Any) -> Seeds:
         part = self._phase.part
         step = ops.cast(self.step, "int32") * part.replicas + part.replica
         if self.name is None:
-            return _Seeds(seed, step, (), part.index)
+            return Seeds(seed, step, (), part.index)
         # A position is the same in every run of a program, which an automatic name is not.
         site = list(self._owner.spec.sites).index(self.name)
         if isinstance(self.call_index, int):
-            return _Seeds(seed, step, (site, self.call_index, 0), part.index)
-        return _Seeds(seed, step, (site, None, 0), part.index, self.call_index)
+            return Seeds(seed, step, (site, self.call_index, 0), part.index)
+        return Seeds(seed, step, (site, None, 0), part.index, self.call_index)
 
     def pull_back(self, gradient: Nested) -> Nested:
         """Turns a gradient with respect to `output` into one with respect to `activation`."""
@@ -535,26 +486,6 @@ def conform(value: Any, like: Nested, what: str, ledger: Ledger, optional: bool 
         return values.with_entries(part, values.here(leaf, needed))
 
     return structure.map_like(convert, tensors.match(value, like, what, optional=optional), like)
-
-
-class _Seeds(keras.random.SeedGenerator):
-    """Computes each seed, where its base class would keep a counter in a variable."""
-
-    def __init__(
-        self, seed: Any, step: Any, place: tuple[Any, ...], part: Any, time: Tensor = 0
-    ) -> None:
-        self.parts = [ops.cast(ops.convert_to_tensor(n), "int32") for n in (seed, step, part, time)]
-        self.place, self.draws = place, 0
-
-    def next(self, ordered: bool = True) -> Any:
-        self.draws += 1
-        digest = hashlib.sha256(repr((self.place, self.draws)).encode()).digest()
-        # PyTorch adds the two numbers, so neighbouring seeds must not stay neighbours.
-        seed, step, part, time = self.parts
-        stream = seed * 1_000_003 + time * 7_368_787 + part * 179_424_673
-        stream += int.from_bytes(digest[:4], "big") >> 1
-        with backend.devices.for_seeds():
-            return ops.cast(ops.stack([stream, step]), private.seed_dtype())
 
 
 def _detached(value: Any, dtype: str | None = None) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 from keras import regularizers
 
 from keras_extgrad import backend, private
-from keras_extgrad.protocol.context import Part
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import interception, pieces, probe, reductions
 from keras_extgrad.step.pieces import Unsplittable
 from keras_extgrad.step.plan import Plan

@@ -11,8 +11,8 @@ import keras
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.backend.interface import Pullback
 from keras_extgrad.protocol import gathering
-from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.ledger import Ledger
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import (
     analysis,
     gates,

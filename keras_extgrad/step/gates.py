@@ -9,7 +9,7 @@ No hook sees a gate, and a pass gets only those that it may need.
 
 from collections.abc import Hashable
 
-from keras_extgrad.protocol.context import Part
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step.node import Node
 from keras_extgrad.step.pull import AtGate, Route
 from keras_extgrad.values.types import Nested, Tensor, Tensors

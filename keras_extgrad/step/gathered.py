@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol import gathering
-from keras_extgrad.protocol.context import Part
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import objective
 from keras_extgrad.step.objective import Objective
 from keras_extgrad.step.recorder import Recorder

@@ -20,9 +20,9 @@ import keras
 from keras import ops
 
 from keras_extgrad import autodiff, backend, private
-from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.hook import overrides
 from keras_extgrad.protocol.ledger import WATCHED, Ledger
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.protocol.sites import Key
 from keras_extgrad.step import recorder as recorders
 from keras_extgrad.step.node import Node

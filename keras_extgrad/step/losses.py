@@ -11,7 +11,7 @@ import keras
 from keras import losses, ops
 
 from keras_extgrad import backend, private
-from keras_extgrad.protocol.context import Part
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import row_losses
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors

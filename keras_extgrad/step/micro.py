@@ -15,8 +15,8 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad import autodiff, backend, private
-from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.ledger import Ledger, Refusal
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import analysis, interception, reductions, segments
 from keras_extgrad.step.pending import Pending
 from keras_extgrad.step.plan import Plan

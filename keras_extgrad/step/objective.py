@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from keras_extgrad import autodiff, backend, private
-from keras_extgrad.protocol.context import Part
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import gates, logits, losses, row_losses
 from keras_extgrad.step.losses import Divisors
 from keras_extgrad.step.pull import Route

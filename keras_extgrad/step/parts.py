@@ -8,8 +8,8 @@ import keras
 from keras import ops
 
 from keras_extgrad import backend
-from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.ledger import Ledger, only_if
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step.pending import Pending, is_overwritten
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor

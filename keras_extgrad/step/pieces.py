@@ -11,8 +11,8 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad import autodiff, backend, private
-from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.hook import Participant
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import interception, probe, recompute
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.step.pull import Route

@@ -15,7 +15,7 @@ import keras
 from keras_extgrad import backend, private
 from keras_extgrad.protocol import learning, sites
 from keras_extgrad.protocol.catalog import NoMatch
-from keras_extgrad.protocol.context import Part, Phase
+from keras_extgrad.protocol.context import Phase
 from keras_extgrad.protocol.hook import (
     GradientHook,
     ModelSpec,
@@ -24,6 +24,7 @@ from keras_extgrad.protocol.hook import (
     on_activation,
     overrides,
 )
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import probe
 from keras_extgrad.step.survey import Outline, Survey

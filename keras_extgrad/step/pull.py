@@ -13,9 +13,10 @@ import keras
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.backend import errors
 from keras_extgrad.protocol import copies
-from keras_extgrad.protocol.context import Context, Part, Phase
+from keras_extgrad.protocol.context import Context, Phase
 from keras_extgrad.protocol.hook import GradientHook, lend, overrides
 from keras_extgrad.protocol.ledger import Ledger, only_if
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import interception, loss_scale
 from keras_extgrad.step.node import Node, Shown

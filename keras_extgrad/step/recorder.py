@@ -16,8 +16,9 @@ from typing import Any
 import keras
 
 from keras_extgrad import autodiff, backend, private
-from keras_extgrad.protocol.context import Context, Part, Phase
+from keras_extgrad.protocol.context import Context, Phase
 from keras_extgrad.protocol.hook import Participant, on_activation
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import interception, survey
 from keras_extgrad.step.node import Node

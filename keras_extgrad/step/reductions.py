@@ -16,8 +16,8 @@ from typing import Any
 from keras import ops
 
 from keras_extgrad import backend
-from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.ledger import Ledger, Refusal
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import pieces, recompute
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.step.pull import Route

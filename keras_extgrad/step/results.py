@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from keras_extgrad import backend, private
-from keras_extgrad.protocol.context import Part
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import analysis, logits, reductions
 from keras_extgrad.step.pull import Route
 from keras_extgrad.step.reductions import Reduction

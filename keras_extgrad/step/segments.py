@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from keras_extgrad import autodiff, backend, private
-from keras_extgrad.protocol.context import Part
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import interception, logits, pending, recompute, recorder
 from keras_extgrad.step.pull import Pull
 from keras_extgrad.step.recorder import Recorder

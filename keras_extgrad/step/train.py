@@ -6,7 +6,7 @@ import functools
 from keras import ops
 
 from keras_extgrad import autodiff, backend, private
-from keras_extgrad.protocol.context import Part
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import (
     analysis,
     backward,

@@ -21,9 +21,9 @@ from typing import Any
 from keras import ops
 
 from keras_extgrad import autodiff, backend
-from keras_extgrad.protocol.context import Part
 from keras_extgrad.protocol.hook import overrides
 from keras_extgrad.protocol.ledger import Ledger, Refusal
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.step import (
     backward,

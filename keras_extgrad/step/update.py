@@ -13,9 +13,10 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol import copies
-from keras_extgrad.protocol.context import Part, Phase, totals_of
+from keras_extgrad.protocol.context import Phase, totals_of
 from keras_extgrad.protocol.hook import Participant, is_read_only, lend, optimizers_of, overrides
 from keras_extgrad.protocol.ledger import Ledger, NotFinite, Refusal
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import assignments, loss_scale, parts
 from keras_extgrad.step.logs import SKIPPED, HookLogs, failure
 from keras_extgrad.step.pending import Pending, scaled
