@@ -47,6 +47,7 @@ class Examples:
         statistics: The names of the state in which the forward pass may keep something of the rows.
         losses: Each row's part in the loss of `result`, if the rows ran alone and there is a loss.
         factors: For each row, what its loss multiplies each regulariser by, if that was asked for.
+        counted: What each row has added to the metrics of layers, if the rows ran alone.
     """
 
     groups: list[Group]
@@ -56,6 +57,7 @@ class Examples:
     statistics: list[str]
     losses: Tensor = None
     factors: Tensor = None
+    counted: state.Updates = dataclasses.field(default_factory=dict)
 
 
 def together(route: capture.RowLosses, part: Part) -> Examples:
@@ -135,7 +137,24 @@ def one_by_one(plan: Plan, part: Part, rows: apart.Rows, run: Callable[[Part], R
         list(dict.fromkeys(statistics + rows.kept)),
         of_all([row.result.pending.loss for row in found]),
         of_all([row.factors for row in found]),
+        _counted(plan, counts, found),
     )
+
+
+def without(found: Examples, part: Part, is_left_out: Tensor) -> Examples:
+    """Takes some of the rows that ran alone out of the loss and out of the layers' metrics."""
+
+    def of_those(stack: Tensor) -> Tensor:
+        chosen = ops.reshape(is_left_out, (-1, *[1] * (len(stack.shape) - 1)))
+        return parts.values_of(part, ops.sum(ops.where(chosen, stack, ops.zeros_like(stack)), 0))
+
+    pending, updates = found.result.pending, dict(found.updates)
+    if found.losses is not None:
+        pending = dataclasses.replace(pending, loss=pending.loss - of_those(found.losses))
+    for key, (variable, stack) in found.counted.items():
+        updates[key] = variable, updates[key][1] - ops.cast(of_those(stack), variable.dtype)
+    result = dataclasses.replace(found.result, pending=pending)
+    return dataclasses.replace(found, result=result, updates=updates)
 
 
 def with_every_weight(found: Examples) -> Examples:
@@ -182,6 +201,21 @@ def _updates(plan: Plan, found: tuple[Row, ...]) -> state.Updates:
         elif key in alike:
             updates[key] = variable, stack[0]
     return updates
+
+
+def _counted(plan: Plan, counts: tuple[Any, ...], found: tuple[Row, ...]) -> state.Updates:
+    compiled = private.compiled_loss(plan.model)
+    of_losses = {id(v) for metric in getattr(compiled, "metrics", ()) for v in metric.variables}
+
+    def stack(variable: keras.Variable, rows: Any, row: Row) -> Tensor:
+        own = row.updates.get(id(variable))
+        return ops.zeros((rows, *variable.shape), variable.dtype) if own is None else own[1]
+
+    return {
+        id(v): (v, ops.concatenate([stack(v, *pair) for pair in zip(counts, found, strict=True)]))
+        for v in plan.model.metrics_variables
+        if id(v) not in of_losses and any(id(v) in row.updates for row in found)
+    }
 
 
 def _check_none_trains_itself(plan: Plan, pending: Pending) -> None:

@@ -54,7 +54,10 @@ class Passes:
         self._options: dict[str, Any] = {"training": training, "by_hand": by_hand, "loss": loss}
         trial.check_suits(plan, whole, training=training)
         self._is_known = rowwise.is_known(plan, loss, training=training)
-        self.is_together = self._is_known and capture.suits_rules(plan)
+        self._is_strict = any(hook.strict_examples for hook in plan.example_hooks)
+        # A row that is left out has to be taken out of the logged penalty, which needs its own.
+        has_penalty = self._is_strict and any(layer.activity_regularizer for layer in plan.layers)
+        self.is_together = self._is_known and capture.suits_rules(plan) and not has_penalty
         if self.is_together:
             return
         self._states = vars(plan.model).setdefault(_STATES, Cache())
@@ -98,7 +101,7 @@ class Passes:
         `masked` is whether the model's output may have masks.
         """
         plan, whole = self._plan, self._whole
-        if any(hook.strict_examples for hook in plan.example_hooks):
+        if self._is_strict:
             return self._strictly
         are_even = not masked and whole.sample_weight is None
         if self._is_known and (are_even or (self.is_together and count == 1 and whole.is_whole)):
@@ -192,13 +195,17 @@ class Passes:
         phase.by_hand, phase.losses = self._options["by_hand"], pending.losses
         # Asking costs nothing where the values are at hand, and saves masking every tensor.
         can_ask = not backend.compiler.tracing() and backend.values.is_on_host(norms)
-        are_finite, factors = can_ask and bool(ops.all(ops.isfinite(norms))), ops.ones_like(norms)
+        is_finite, factors = ops.isfinite(norms), ops.ones_like(norms)
+        are_finite = can_ask and bool(ops.all(is_finite))
         for hook in plan.example_hooks:
             ctx = phase.context(hook)
             if (own := lend(hook.on_example_norms, norms, ctx)) is not None:
                 own = ctx.conform(own, norms, "The vector of factors")
                 factors = ops.where(ops.logical_or(factors == 0, own == 0), 0, factors * own)
                 norms = ops.where(own == 0, 0, norms * ops.abs(own))
+        if self._is_strict and not self.is_together:
+            found = examples.without(found, part, ops.logical_and(factors == 0, is_finite))
+            pending = found.result.pending
         factors = ops.divide_no_nan(factors, tensors.cast(part.size, tensors.dtype_of(factors)))
         totals: Tensors = [None] * len(pending.variables)
         for index, group in enumerate(found.groups):

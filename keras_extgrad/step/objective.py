@@ -1,5 +1,6 @@
 """The loss of some rows, as their part of the loss of the whole batch."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -160,7 +161,9 @@ def _compute_loss(
     if not compiled.built:
         scope = state.Scope()
         scope.losses = list(private.stateless_scope().losses)
-        with scope:
+        # The rows' own losses take one weight for a row of many positions. Keras's do not.
+        unweighted = private.without_sample_weights(network.model)
+        with scope, unweighted if by_row else contextlib.nullcontext():
             # An override may hand the compiled loss other tensors than the model's own.
             compute() if network.has_own_loss else compiled(part.y, output, part.sample_weight)
         if not compiled.built:

@@ -53,6 +53,28 @@ def test_with_a_label_at_each_position_a_step_on_all_examples_is_that_of_keras(m
     assert {key: history[key][0] for key in expected} == pytest.approx(expected, 1e-4)
 
 
+class Counting(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.rows = keras.metrics.Sum(name="rows")
+
+    def call(self, h):
+        self.rows.update_state(ops.ones_like(h[:, 0]))
+        self.add_loss(ops.mean(h**2))
+        return h
+
+
+@pytest.mark.parametrize("has_own_layer", [pytest.param(False, marks=uncompiled), True])
+def test_the_filling_counts_in_no_logged_penalty_and_in_no_metric_of_a_layer(has_own_layer):
+    stack = [layers.Dense(2, activity_regularizer="l2"), *[Counting()] * has_own_layer]
+    net, dp = keras.Sequential([keras.Input((3,)), *stack]), kx.DPSGD(1.0, 0.0)
+    model, x, y = kx.ExtGradModel(net, hooks=dp), normal(5, 3), normal(5, 2)
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    expected = model.test_on_batch(x, y, return_dict=True)
+    history = model.fit(dp.batches(x, y, batch_size=5), verbose=0).history
+    assert {key: history[key][0] for key in expected} == pytest.approx(expected, 1e-4)
+
+
 class Largest(keras.Metric):
     """It ignores its weights."""
 
