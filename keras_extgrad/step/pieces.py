@@ -1,5 +1,6 @@
 """Runs a model on a few rows, made-up or real, and changes nothing."""
 
+import concurrent.futures
 import contextlib
 import copy
 import functools
@@ -80,6 +81,18 @@ def totals(route: Route, part: Part) -> tuple[Tensors, state.Updates]:
 
 def slopes(route: Route, part: Part, seeds: dict[int, float]) -> dict[int, np.ndarray]:
     """For the results at some places, a sketch of the weights' gradient from a seed."""
+    scope, thread = private.stateless_scope(), private.thread_state()
+
+    def apart() -> dict[int, np.ndarray]:
+        with private.in_scope(scope), private.as_in_thread(thread):
+            return _slopes(route, part, seeds)
+
+    # In a thread that has stepped outside a trace, TensorFlow's tapes record nothing.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(apart).result()
+
+
+def _slopes(route: Route, part: Part, seeds: dict[int, float]) -> dict[int, np.ndarray]:
     weights = route.plan.model.trainable_weights
 
     def function(values: Tensors) -> tuple[Tensors, Nested]:

@@ -1,6 +1,7 @@
 """`MirroredStrategy` against one device on the same global batch."""
 
 import contextlib
+import functools
 
 import keras
 import numpy as np
@@ -26,6 +27,12 @@ def tf():
 
 @pytest.fixture(scope="module")
 def strategy(tf):
+    return two_replicas(tf)
+
+
+@functools.cache
+def two_replicas(tf):
+    """The collectives of a second strategy on the same devices would collide with the first's."""
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 

@@ -95,7 +95,7 @@ def test_a_hinge_loss_is_not_trusted_since_one_label_recodes_the_others():
         array(keras.losses.hinge([[first], [0.0]], [[1.0], [1.0]]))[1] for first in (1.0, -1.0)
     ]
     assert_close(np.array(losses), np.array([2.0, 1.0]))
-    assert not any(map(rowwise._is_known_loss, ("hinge", "squared_hinge")))
+    assert not any(map(step_losses.is_rowwise, ("hinge", "squared_hinge")))
 
 
 @pytest.mark.parametrize(
