@@ -519,7 +519,8 @@ class Compiler:
         """
         for message, fault in faults.items():
             if fault:
-                raise ValueError(message if step is None else errors.at_step(message, int(step())))
+                number = None if step is None else int(ops.convert_to_tensor(step()))
+                raise ValueError(message if number is None else errors.at_step(message, number))
         return contextlib.nullcontext()
 
     def match_shape(self, value: Tensor, like: Tensor, message: str) -> tuple[Tensor, Tensor]:
