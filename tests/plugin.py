@@ -33,6 +33,8 @@ def _compile_once(tmp_path_factory):
 def pytest_collection_modifyitems(items):
     gc.freeze()  # Tracing makes many objects, and each collection would walk the frameworks too.
     for item in items:
+        if BACKEND == "jax" and item.get_closest_marker("long_on_jax"):
+            item.add_marker(pytest.mark.long)
         for mark in item.iter_markers("needs"):
             if not supports(mark.args[0]):
                 item.add_marker(pytest.mark.skip(f"tests/backends.py: no {mark.args[0]}"))

@@ -303,6 +303,7 @@ def test_an_explained_model_trains_and_is_saved_as_before(tmp_path):
 @pytest.mark.parametrize(
     "name", ["MobileNetV2", "ResNet50", pytest.param("EfficientNetB0", marks=pytest.mark.long)]
 )
+@pytest.mark.long_on_jax
 def test_grad_cam_of_an_application_is_its_class_activation_map(name):
     net = getattr(keras.applications, name)(weights=None, input_shape=(64, 64, 3), classes=4)
     pooling = [layer for layer in net.layers if "Pooling" in type(layer).__name__][-1]

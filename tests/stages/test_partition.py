@@ -75,6 +75,7 @@ def test_mobilenet_cut_in_four_keeps_its_gradients():
     check_mobilenet(0.35, devices=["CPU:0", *THREE], recompute=[True, False, True, False])
 
 
+@pytest.mark.long_on_jax
 def test_mobilenet_in_four_recomputed_stages_keeps_its_gradients():
     check_mobilenet(1.0, recompute=True)
 

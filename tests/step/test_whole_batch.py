@@ -11,9 +11,7 @@ from tests.step.test_microbatches import EAGER, TOKENS, WEIGHTS, X, Y, assert_as
 from tests.support import BACKEND
 
 CLASSES = np.arange(10, dtype="int32") % 3
-# JAX compiles each operation of an eager step anew for each size of a part.
-eager = pytest.mark.long if BACKEND == "jax" else lambda test: test
-MODES = [pytest.param(EAGER, marks=[pytest.mark.long] * (BACKEND == "jax"), id="eager")]
+MODES = [pytest.param(EAGER, marks=pytest.mark.long_on_jax, id="eager")]
 MODES += [pytest.param({}, marks=pytest.mark.needs("xla"), id="compiled")]
 
 
@@ -90,7 +88,7 @@ def test_a_compiled_loss_may_have_weights_and_call_the_model_in_uneven_parts(mod
     assert_as_whole(Tempered, (X, Y, None), 4, loss=None, **options, **mode)
 
 
-@eager
+@pytest.mark.long_on_jax
 def test_a_compute_loss_may_slice_what_it_hands_to_keras():
     class LastStep(keras.Model):
         def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
@@ -162,7 +160,7 @@ def test_a_hook_may_draw_from_the_generator_that_dropout_draws_from():
     assert len(set(drawn)) == len(drawn) == 4
 
 
-@eager
+@pytest.mark.long_on_jax
 def test_the_loss_scale_goes_through_both_passes():
     keras.config.set_dtype_policy("mixed_float16")
 
@@ -191,7 +189,7 @@ def assert_as_unsplit(make, hooks, y, loss, count=3, **mode):
     assert_close(*found, 1e-4)
 
 
-@eager
+@pytest.mark.long_on_jax
 def test_combined_losses_may_relate_rows():
     y = [normal(10, 4), normal(10, 4, seed=1)]
 
@@ -203,7 +201,7 @@ def test_combined_losses_may_relate_rows():
 
 @pytest.mark.parametrize("at", [None, "d2"])
 @pytest.mark.parametrize("host", [False, True])
-@eager
+@pytest.mark.long_on_jax
 def test_a_supplied_gradient_at_the_output_is_that_of_the_whole_batch(host, at):
     seen = []
 
@@ -263,7 +261,7 @@ def test_a_loss_that_reads_a_tensor_in_an_attribute_is_refused():
     assert_refused(kx.ExtGradModel(Stashing(), micro_batches=2), "reads `spread`", loss=None)
 
 
-@eager
+@pytest.mark.long_on_jax
 def test_a_model_that_gives_another_result_the_second_time_is_refused():
     noisy = layers.Lambda(lambda h: h + float(np.random.normal()), output_shape=(4,))
     model = kx.ExtGradModel(stack(noisy), micro_batches=2)
@@ -276,7 +274,7 @@ def test_an_output_with_a_column_for_each_row_is_refused():
     assert_refused(model, "compares rows.*as outputs", loss=lambda _, s: ops.logsumexp(s, 1))
 
 
-@eager
+@pytest.mark.long_on_jax
 def test_an_output_without_rows_counts_as_what_it_is():
     class Three(keras.Model):
         def __init__(self):
@@ -328,7 +326,11 @@ def test_a_recomputed_stage_with_dropout_may_run_in_both_passes():
 # Penalties
 
 
-@pytest.mark.parametrize("loss", ["mse", over_unpadded], ids=["one_pass", "two_passes"])
+@pytest.mark.parametrize(
+    "loss",
+    [pytest.param("mse", marks=pytest.mark.long_on_jax), over_unpadded],
+    ids=["one_pass", "two_passes"],
+)
 def test_each_penalty_counts_as_the_sum_or_the_mean_that_it_is(loss):
     def make():
         functions = (
@@ -410,7 +412,7 @@ def test_one_that_does_so_only_on_the_real_rows_is_refused_too(mode):
 # Plain accumulation
 
 
-@eager
+@pytest.mark.long_on_jax
 def test_without_whole_batch_each_part_is_a_batch_of_its_own_and_runs_once():
     calls = []
 
@@ -467,7 +469,7 @@ class Tasks(keras.Model):
     [("mse", None), (over_unpadded, None), ("mse", ops.mean)],
     ids=["one_pass", "two_passes", "mean"],
 )
-@eager
+@pytest.mark.long_on_jax
 def test_each_input_is_cut_by_its_own_rows(loss, penalty):
     data = (X[:2], X[3:]), (Y[:2] + 2, Y[3:])
     assert_as_whole(lambda: Tasks(penalty), data, 4, loss=[loss] * 2, **EAGER)
