@@ -195,16 +195,15 @@ class Passes:
         phase.by_hand, phase.losses = self._options["by_hand"], pending.losses
         # Asking costs nothing where the values are at hand, and saves masking every tensor.
         can_ask = not backend.compiler.tracing() and backend.values.is_on_host(norms)
-        is_finite, factors = ops.isfinite(norms), ops.ones_like(norms)
-        are_finite = can_ask and bool(ops.all(is_finite))
+        are_finite, factors = can_ask and bool(ops.all(ops.isfinite(norms))), ops.ones_like(norms)
         for hook in plan.example_hooks:
             ctx = phase.context(hook)
             if (own := lend(hook.on_example_norms, norms, ctx)) is not None:
                 own = ctx.conform(own, norms, "The vector of factors")
                 factors = ops.where(ops.logical_or(factors == 0, own == 0), 0, factors * own)
                 norms = ops.where(own == 0, 0, norms * ops.abs(own))
-        if self._is_strict and not self.is_together:
-            found = examples.without(found, part, ops.logical_and(factors == 0, is_finite))
+        if self._is_strict and not self.is_together and part.sample_weight is not None:
+            found = examples.without(found, part, (factors == 0) & _is_weightless(part))
             pending = found.result.pending
         factors = ops.divide_no_nan(factors, tensors.cast(part.size, tensors.dtype_of(factors)))
         totals: Tensors = [None] * len(pending.variables)
@@ -289,6 +288,13 @@ def _first(part: Part) -> Tensor:
     if not part.is_first or isinstance(part.replica, int):
         return float(part.replica == 0) if part.is_first else None
     return ops.cast(ops.equal(part.replica, 0), "float32")
+
+
+def _is_weightless(part: Part) -> Tensor:
+    """For each row, whether none of its sample weights is above zero."""
+    flags = [tensors.cast(w, "float32") > 0 for w in structure.present(part.sample_weight)]
+    rows = [ops.any(f, tuple(range(1, len(f.shape)))) if len(f.shape) > 1 else f for f in flags]
+    return ops.logical_not(functools.reduce(ops.logical_or, rows))
 
 
 def _norms(groups: list[Group]) -> Tensor:

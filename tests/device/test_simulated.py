@@ -19,6 +19,8 @@ from tests.oracles import (
     seeded,
     stock_gradients,
 )
+from tests.step.test_whole_batch import Penalty, info_nce
+from tests.step.test_whole_batch import stack as behind_dense
 
 if os.environ.get("KERAS_TORCH_DEVICE") != "sim":
     pytest.skip("It needs a process of its own.", allow_module_level=True)
@@ -110,7 +112,7 @@ def test_a_server_draws_from_the_seed_that_it_is_given():
     from keras_extgrad.split.server.top import Batch
     from keras_extgrad.split.server.torch_top import TorchTop
 
-    top = TorchTop(module(torch.nn.Dropout(0.5)), None, None, {}, None)
+    top = TorchTop(module(torch.nn.Dropout(0.5)), None, None, {}, {}, None)
     before = torch.sim.get_rng_state()
     first, again, other = (top.forward(Batch([X], seed=seed))[0] for seed in (1, 1, 2))
     assert (first == again).all() and (first != other).any()
@@ -223,13 +225,16 @@ def test_a_trained_module_stays_on_its_device():
 
 
 def test_a_keras_server_sends_the_host_no_weight_and_no_weights_gradient():
+    from keras_extgrad.split.server.accumulation import Turn
     from keras_extgrad.split.server.keras_top import KerasTop
     from keras_extgrad.split.server.top import Batch
 
     frozen = layers.Dense(256, trainable=False)
     stack = [layers.Dense(256), frozen, layers.BatchNormalization(), layers.Dense(2)]
-    top = KerasTop(keras.Sequential([keras.Input((3,)), *stack]), "mse", "sgd", {})
-    moved = counted(lambda: top.apply([top.differentiate(Batch([X], Y)).update], [1]))["bytes"]
+    top = KerasTop(keras.Sequential([keras.Input((3,)), *stack]), "mse", "sgd", {}, {})
+    moved = counted(lambda: top.apply([top.differentiate(Batch([X], Y)).update], [1], Turn("one")))[
+        "bytes"
+    ]
     assert moved < 2 * (X.nbytes + Y.nbytes)
 
 
@@ -275,10 +280,21 @@ def test_only_activations_and_their_gradients_leave_a_stage():
 def test_each_hook_works_at_a_stage_on_another_device(name):
     def trained(devices):
         net = kx.partition(mlp(4, 2), ["d1"], devices)
-        model = kx.ExtGradModel(net, hooks=[HOOKS[name](), kx.Clip(0.5, at="d1")], micro_batches=2)
+        hooks = [HOOKS[name](), kx.Clip(0.5, at="d1")]
+        model = kx.ExtGradModel(net, hooks=hooks, micro_batches=2, whole_batch=False)
         return after_steps(model, X, Y, optimizer=OPTIMIZERS["scaled"]())[1]
 
     assert_close(trained(["cpu", "sim"]), trained(None), 1e-4)
+
+
+@pytest.mark.parametrize("devices", [["cpu", "sim"], ["sim", "cpu"]])
+def test_a_loss_that_relates_rows_takes_two_passes_through_such_stages(devices):
+    def net():
+        penalties = Penalty(lambda h: ops.sum(h**2) / 8), Penalty(ops.mean)
+        return seeded(lambda: behind_dense(*penalties, layers.Dense(4)))
+
+    model = kx.ExtGradModel(kx.partition(net(), 2, devices), micro_batches=3)
+    assert_close(*(after_steps(m, X, Y, loss=info_nce) for m in (model, net())), 1e-4)
 
 
 class Towers(kx.ExtGradModel):
