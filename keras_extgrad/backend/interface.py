@@ -519,7 +519,7 @@ class Compiler:
         """
         for message, fault in faults.items():
             if fault:
-                number = None if step is None else int(ops.convert_to_tensor(step()))
+                number = None if step is None else int(ops.add(step(), 0))  # It reads a variable.
                 raise ValueError(message if number is None else errors.at_step(message, number))
         return contextlib.nullcontext()
 
