@@ -10,20 +10,18 @@ import numbers
 from typing import Any
 
 import keras
-from keras import layers, regularizers
+from keras import layers
 
 from keras_extgrad import private
 from keras_extgrad.hooks.basic import Reverse, Scale, Stop
 from keras_extgrad.hooks.clip import Clip
 from keras_extgrad.hooks.monitor.hook import Monitor
-from keras_extgrad.step import interception, segments
-from keras_extgrad.step.losses import is_rowwise
+from keras_extgrad.step import interception, losses, segments
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.step.taps import Tap
 from keras_extgrad.values import structure
 
 _HOOKS = Monitor, Reverse, Scale, Stop
-_PENALTIES = type(None), regularizers.L1, regularizers.L2, regularizers.L1L2
 
 
 def _names(text: str) -> set[str]:
@@ -75,19 +73,16 @@ _ALONG_AXES = _names("Concatenate ExpandDims LogSoftmax Max Mean Min Softmax Squ
 
 def is_known(plan: Plan, loss: Any, *, training: bool) -> bool:
     """Whether both passes keep rows apart in that mode. `loss` replaces the model's."""
-    network, model = plan.network, plan.model
-    if network.has_own_call or (loss is None and network.has_own_loss) or plan.supplied:
+    if plan.network.has_own_call or plan.supplied:
         return False
     if any(map(interception.guests_of, plan.layers)):
         return False
-    if any(type(layer.activity_regularizer) not in _PENALTIES for layer in (model, *plan.layers)):
-        return False
     hooks = [hook for site in (*plan.forward.values(), *plan.backward.values()) for hook, _ in site]
-    terms = structure.present(getattr(model, "loss", None) if loss is None else loss)
     return (
         all(map(_is_known_hook, (*hooks, *plan.combiners)))
-        and all(map(is_rowwise, terms))
-        and _is_known_graph(model.wrapped, training)
+        and losses.are_rowwise(plan, loss)
+        and losses.are_penalties_rowwise(plan)
+        and _is_known_graph(plan.model.wrapped, training)
     )
 
 

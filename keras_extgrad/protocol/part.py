@@ -44,6 +44,11 @@ class Part:
         return self.rows is None
 
     @property
+    def is_split(self) -> bool:
+        """Whether the step has other passes too: over other rows, or on other replicas' copies."""
+        return not self.is_whole or self.counts is not None
+
+    @property
     def is_first(self) -> bool:
         """Whether it is its replica's first micro-batch, which is never in a compiled loop."""
         return isinstance(self.index, int) and self.index == 0

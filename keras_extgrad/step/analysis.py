@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from keras import regularizers
 
 from keras_extgrad import backend, private
 from keras_extgrad.protocol.part import Part
-from keras_extgrad.step import interception, pieces, probe, reductions
+from keras_extgrad.step import interception, losses, pieces, probe, reductions
 from keras_extgrad.step.pieces import Unsplittable
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.step.pull import Route
@@ -113,11 +112,10 @@ def _of_output(plan: Plan, shape: Shape, other: Shape) -> Reduction:
 def _are_known_means(plan: Plan) -> bool:
     """Whether all `add_loss` values are Keras's own activity penalties."""
     layers = plan.model, *plan.layers
-    kinds = regularizers.L1, regularizers.L2, regularizers.L1L2, type(None)
     return (
         plan.runs_only_keras
         and not any(map(interception.guests_of, layers))
-        and all(type(layer.activity_regularizer) in kinds for layer in layers)
+        and losses.are_penalties_rowwise(plan)
     )
 
 

@@ -188,7 +188,7 @@ def adds_up(route: Route, part: Part, found: reductions.Reductions | None) -> bo
     if not (has_labels or network.has_own_loss or route.loss is not None):
         return found is None or all(one.is_in_order for one in found.outputs)
     is_plain = found is not None and all(one.is_plain for one in found.outputs)
-    return is_plain and objective.is_rowwise(route) and micro.can_cut_labels(part)
+    return is_plain and losses.are_rowwise(route.plan, route.loss) and micro.can_cut_labels(part)
 
 
 def whole_loss(

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-from keras import losses, ops
+from keras import losses, ops, regularizers
 
 from keras_extgrad import backend, private
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.step import row_losses
+from keras_extgrad.step.plan import Plan
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -30,6 +31,24 @@ _NAMES = (
 )
 _CLASSES = [getattr(losses, name) for name in _NAMES]
 _FUNCTIONS = [kind().fn for kind in _CLASSES]
+_PENALTIES = type(None), regularizers.L1, regularizers.L2, regularizers.L1L2
+
+
+def are_rowwise(plan: Plan, loss: Any) -> bool:
+    """Whether the losses are known to be sums over the rows, given outputs with several axes.
+
+    `loss` replaces the model's, unless it is `None`.
+    """
+    if loss is None and plan.network.has_own_loss:
+        return False
+    given = getattr(plan.model, "loss", None) if loss is None else loss
+    return all(map(is_rowwise, structure.present(given)))
+
+
+def are_penalties_rowwise(plan: Plan) -> bool:
+    """Whether each activity regularizer is known to be a sum over the rows."""
+    layers = plan.model, *plan.layers
+    return all(type(layer.activity_regularizer) in _PENALTIES for layer in layers)
 
 
 def is_rowwise(loss: Any) -> bool:

@@ -17,7 +17,7 @@ from keras import ops
 from keras_extgrad import autodiff, backend, private
 from keras_extgrad.protocol.ledger import Ledger, Refusal
 from keras_extgrad.protocol.part import Part
-from keras_extgrad.step import analysis, interception, reductions, segments
+from keras_extgrad.step import analysis, interception, pieces, reductions, segments
 from keras_extgrad.step.pending import Pending
 from keras_extgrad.step.plan import Plan
 from keras_extgrad.step.pull import Route
@@ -349,4 +349,4 @@ def _sum(a: Yield, b: Yield) -> Yield:
 def _join(*parts: Tensor) -> Tensor:
     if backend.values.lists_rows(parts[0]):
         return functools.reduce(backend.values.add, parts)
-    return backend.values.join_rows(parts) if len(parts[0].shape) else parts[0]
+    return pieces.joined(*parts)

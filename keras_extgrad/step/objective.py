@@ -57,14 +57,6 @@ class Objective:
         return dataclasses.replace(found, gated=self.gated)
 
 
-def is_rowwise(route: Route) -> bool:
-    """Whether the loss is known to be a sum over the rows, given an output with several axes."""
-    if route.loss is None and route.plan.network.has_own_loss:
-        return False
-    given = getattr(route.plan.model, "loss", None) if route.loss is None else route.loss
-    return all(map(losses.is_rowwise, structure.present(given)))
-
-
 def of(
     route: Route, part: Part, output: Nested, divisors: Divisors | None = None
 ) -> tuple[Objective, Exception | None]:
@@ -170,7 +162,6 @@ def _compute_loss(
             return compute()
     listed, trackers = private.loss_terms(compiled), compiled.metrics
     names = [name for name, _, _ in listed]
-    is_split = not part.is_whole or part.counts is not None
     wholes = divisors and divisors(functools.partial(losses.divisors_of, compiled), output)
 
     def wrap(index: int, name: str, loss: Any, loss_weight: float | None) -> Callable[..., Tensor]:
@@ -182,7 +173,7 @@ def _compute_loss(
             if wholes:
                 share = losses.share(loss, (y, output, sample_weight), wholes[index])
                 value = _reweighed(value, share, part)
-            if trackers and is_split:
+            if trackers and part.is_split:
                 trackers[index].update_state(
                     ops.sum(value), part.size if part.is_whole else part.rows
                 )
@@ -197,7 +188,7 @@ def _compute_loss(
         return term
 
     functions = [wrap(index, *parts) for index, parts in enumerate(listed)]
-    with private.replaced_loss_terms(compiled, functions, metrics=not is_split):
+    with private.replaced_loss_terms(compiled, functions, metrics=not part.is_split):
         return compute()
 
 

@@ -174,10 +174,12 @@ def made_up(part: Part, rows: int, scale: float) -> Part:
 
 
 def together(*parts: Part) -> Part:
-    def join(*leaves: Tensor) -> Tensor:
-        return backend.values.join_rows(leaves) if len(leaves[0].shape) else leaves[0]
+    return Part(*structure.map_tensors(joined, *((p.x, p.y, p.sample_weight) for p in parts)))
 
-    return Part(*structure.map_tensors(join, *((p.x, p.y, p.sample_weight) for p in parts)))
+
+def joined(*leaves: Tensor) -> Tensor:
+    """The rows of `leaves`, one after another. A value without rows is taken from the first."""
+    return backend.values.join_rows(leaves) if len(leaves[0].shape) else leaves[0]
 
 
 # Real rows

@@ -131,8 +131,7 @@ class Route:
     def checks_loss(self, part: Part) -> bool:
         """True if the loss has code of a user's, and is scaled or split: see `upstream.py`."""
         is_one_row = isinstance(part.size, int) and part.size == 1
-        is_split = not part.is_whole or part.counts is not None
-        plan, is_weighed = self.plan, is_split or (self.by_row and not is_one_row)
+        plan, is_weighed = self.plan, part.is_split or (self.by_row and not is_one_row)
         if not (is_weighed or plan.combiners or loss_scale.scales(plan.optimizer)):
             return False
         if self.loss is None and plan.network.has_own_loss:

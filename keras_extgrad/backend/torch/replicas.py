@@ -125,8 +125,8 @@ class Replicas(interface.Replicas):
 
     def dealing(self, model: keras.Model | None) -> interface.Dealing:
         distribution = keras.distribution.distribution()
-        is_sharded = getattr(distribution, "auto_shard_dataset", False)
-        stride = distribution.num_data_shards if is_sharded else 1
+        shards_data = getattr(distribution, "auto_shard_dataset", False)
+        stride = distribution.num_data_shards if shards_data else 1
         with meeting():
             return interface.Dealing(self.count(), self.count(), (self.index(),), stride)
 
