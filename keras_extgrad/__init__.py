@@ -27,7 +27,7 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 _SAVED_CLASSES = {
     **{name: "." for name in __all__ if name[0].isupper()},
     "PartitionedModel": ".stages.model",
-    "Tap": ".step.taps",
+    "Tap": ".core.taps",
     "Remote": ".split",
     "RemoteLayer": ".split",
 }

@@ -4,6 +4,8 @@ from . import explain as explain
 from . import split as split
 from .check.gradcheck import gradcheck as gradcheck
 from .check.report import GradcheckReport as GradcheckReport
+from .core.interception import paused as paused
+from .core.taps import tap as tap
 from .derivatives import grad as grad
 from .derivatives import vjp as vjp
 from .hooks.basic import Lambda as Lambda
@@ -41,7 +43,5 @@ from .protocol.sites import attention_of as attention_of
 from .protocol.sites import input_of as input_of
 from .stages.partition import partition as partition
 from .stages.stage import Stage as Stage
-from .step.interception import paused as paused
-from .step.taps import tap as tap
 
 def _naming_versions() -> contextlib.AbstractContextManager[None]: ...

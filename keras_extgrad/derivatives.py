@@ -8,8 +8,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad import autodiff, backend, private
-from keras_extgrad.step import interception
+from keras_extgrad import autodiff, backend
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core import interception
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 

@@ -6,7 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested
 

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.once
 
 def private_names():
     """The attributes, methods and keywords of `private.py` that start with one underscore."""
-    source = (PACKAGE / "private.py").read_text()
+    source = (PACKAGE / "compat/keras.py").read_text()
     names = set(re.findall(r'"(_[a-z]\w+)"', source))
     for node in ast.walk(ast.parse(source)):
         names.add(getattr(node, "attr", None) or getattr(node, "arg", None) or "")
@@ -42,7 +42,7 @@ def test_every_private_keras_name_still_exists():
 
 
 def test_keras_still_shows_a_model_its_data_before_the_first_step():
-    from keras_extgrad import private
+    from keras_extgrad.compat import keras as private
 
     class Watcher(private.Model):
         def call(self, x):
@@ -61,7 +61,7 @@ def test_keras_still_shows_a_model_its_data_before_the_first_step():
 @pytest.mark.parametrize(
     ("pattern", "homes"),
     [
-        (r"keras\.src", {"private.py"}),
+        (r"keras\.src", {"compat"}),
         (
             r"^\s*(import|from) (tensorflow|jax)\b|(config|backend)\.backend\(\)",
             {"backend", "__init__.py"},

@@ -10,15 +10,17 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_extgrad import backend, private, versions
+from keras_extgrad import backend, versions
 from keras_extgrad.attached import clock, steps
 from keras_extgrad.attached.inbox import Inbox
 from keras_extgrad.attached.logs import RunningLogs
 from keras_extgrad.attached.passes import Entry
+from keras_extgrad.compat import keras as private
+from keras_extgrad.compat import patches
+from keras_extgrad.core import interception, survey, taps
+from keras_extgrad.core.plan import Network, Plan, sees_gradients
 from keras_extgrad.protocol.hook import GradientHook, optimizers_in, overrides
 from keras_extgrad.protocol.sites import MODEL_OUTPUT
-from keras_extgrad.step import interception, survey, taps
-from keras_extgrad.step.plan import Network, Plan, sees_gradients
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 
@@ -59,6 +61,8 @@ class Attachment:
     ) -> None:
         for hook in hooks:
             _check_suits(hook)
+        patches.make("model")
+        patches.make("hook")
         self.hooks, self.is_own, self.given = hooks, is_own, list[Any]()
         self.network, self.logs = Network(model, self._step), RunningLogs()
         self.inbox, self.clock = Inbox(self), clock.Clock()

@@ -9,13 +9,14 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
 from keras_extgrad.attached import steps
 from keras_extgrad.attached.attachment import among, changed
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core import interception, recorder
+from keras_extgrad.core.plan import Plan, sees_gradients
 from keras_extgrad.protocol.hook import GradientHook, overrides
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
-from keras_extgrad.step import interception, recorder
-from keras_extgrad.step.plan import Plan, sees_gradients
 from keras_extgrad.values.types import Nested
 
 

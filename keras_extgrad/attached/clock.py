@@ -6,8 +6,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
 from keras_extgrad.attached import steps
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values.types import Tensor
 
 

@@ -10,11 +10,13 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
 from keras_extgrad.attached import bypass, steps, watches
 from keras_extgrad.attached.attachment import Attachment, all_live, live
+from keras_extgrad.compat import keras as private
+from keras_extgrad.compat import patches
+from keras_extgrad.core import interception, logs
 from keras_extgrad.protocol.hook import GradientHook, supports_jit
-from keras_extgrad.step import interception, logs
 
 
 def attachments_in(model: keras.Model) -> list[Attachment]:
@@ -38,8 +40,10 @@ def _holds_hooked_model(model: keras.Model) -> bool:
     return any(hasattr(layer, "fit_step") and layer.hooks for layer in layers)
 
 
-def _making(make: Callable[..., Any], phase: str) -> Callable[..., Any]:
-    name = f"{phase}_function"
+@patches.wrapper_for("make_function")
+def _making(make: Callable[..., Any]) -> Callable[..., Any]:
+    name = make.__name__.removeprefix("make_")
+    phase = name.removesuffix("_function")
 
     @functools.wraps(make)
     def wrapper(model: keras.Model, force: bool = False) -> Any:
@@ -102,6 +106,7 @@ class _Report(keras.callbacks.Callback):
         logs.update(self._logs.read())
 
 
+@patches.wrapper_for("fit")
 def _fitting(fit: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fit)
     def wrapper(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,19 +123,11 @@ def _fitting(fit: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+@patches.wrapper_for("export")
 def _exporting(export: Callable[..., Any]) -> Callable[..., Any]:
-    """A SavedModel would hold the derivative of each node, and with it the hooks."""
-
     @functools.wraps(export)
     def wrapper(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
         with interception.paused():
             return export(model, *args, **kwargs)
 
     return wrapper
-
-
-keras.Model.export = _exporting(keras.Model.export)
-keras.Model.fit = _fitting(keras.Model.fit)
-for _phase in ("train", "test", "predict"):
-    _name = f"make_{_phase}_function"
-    setattr(keras.Model, _name, _making(getattr(keras.Model, _name), _phase))

@@ -15,11 +15,12 @@ from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.attached import steps
+from keras_extgrad.batch import parts
+from keras_extgrad.core import update
 from keras_extgrad.protocol.context import Phase
 from keras_extgrad.protocol.hook import overrides
 from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.protocol.part import Part
-from keras_extgrad.step import parts, update
 from keras_extgrad.values import structure
 
 

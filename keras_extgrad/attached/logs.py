@@ -8,7 +8,7 @@ import numpy as np
 from keras_extgrad import backend
 from keras_extgrad.attached import steps
 from keras_extgrad.backend.interface import RunningSum
-from keras_extgrad.step import logs
+from keras_extgrad.core import logs
 from keras_extgrad.values.types import Tensor
 
 

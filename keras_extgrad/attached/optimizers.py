@@ -10,14 +10,16 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
 from keras_extgrad.attached import bypass, steps, watches
 from keras_extgrad.attached.attachment import Attachment, all_live, among, live, on_change, removed
 from keras_extgrad.attached.inbox import Inbox, Left
+from keras_extgrad.compat import keras as private
+from keras_extgrad.compat import patches
+from keras_extgrad.core import logits, loss_scale, update
+from keras_extgrad.core.pending import Pending
+from keras_extgrad.core.plan import sees_gradients
 from keras_extgrad.protocol.hook import learned_by, overrides
-from keras_extgrad.step import logits, loss_scale, update
-from keras_extgrad.step.pending import Pending
-from keras_extgrad.step.plan import sees_gradients
 from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Tensor, Tensors
 
@@ -33,6 +35,7 @@ def _is_watched() -> bool:
     return bool(live or bypass.passed or bypass.is_guarding()) and not _is_applying.get()
 
 
+@patches.wrapper_for("apply")
 def _applying(apply: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(apply)
     def wrapper(optimizer: keras.Optimizer, grads: Any, trainable_variables: Any = None) -> Any:
@@ -47,6 +50,7 @@ def _applying(apply: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
+@patches.wrapper_for("stateless_apply")
 def _applying_stateless(apply: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(apply)
     def wrapper(
@@ -231,6 +235,7 @@ def left_for(attachment: Attachment) -> Left:
     return left
 
 
+@patches.wrapper_for("scale_loss")
 def _announcing(scale_loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Makes a backward pass that starts from a scaled loss tell the hooks its scale."""
 
@@ -300,6 +305,7 @@ on_change.append(
 )
 
 
+@patches.wrapper_for("loss")
 def _noting_logits(call: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Gives a hook behind a softmax the gradient that it would get in an `ExtGradModel`."""
 
@@ -310,15 +316,3 @@ def _noting_logits(call: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return call(loss, y_true, y_pred, sample_weight)
 
     return wrapper
-
-
-for _kind in (
-    keras.Optimizer,
-    keras.optimizers.LossScaleOptimizer,
-    keras.optimizers.MultiOptimizer,
-):
-    _kind.apply = _applying(_kind.apply)
-for _kind in (keras.Optimizer, keras.optimizers.LossScaleOptimizer):
-    _kind.stateless_apply = _applying_stateless(_kind.stateless_apply)
-    _kind.scale_loss = _announcing(_kind.scale_loss)
-keras.Loss.__call__ = _noting_logits(keras.Loss.__call__)

@@ -16,14 +16,15 @@ from keras import ops
 from keras_extgrad import backend, versions
 from keras_extgrad.attached import steps
 from keras_extgrad.attached.inbox import Inbox
+from keras_extgrad.batch import parts
+from keras_extgrad.core import interception, loss_scale, pending, probe, recorder
+from keras_extgrad.core.node import Node, Shown
+from keras_extgrad.core.pull import Pull, Route, warn_of_bypass
+from keras_extgrad.core.recorder import Recorder
 from keras_extgrad.protocol.context import Context, Phase
 from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
-from keras_extgrad.step import interception, loss_scale, parts, pending, probe, recorder
-from keras_extgrad.step.node import Node, Shown
-from keras_extgrad.step.pull import Pull, Route, warn_of_bypass
-from keras_extgrad.step.recorder import Recorder
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values import state
 
 WAY_OUT = "Give the hook to a `kx.ExtGradModel`, and train in its `fit` or its `fit_step`."

@@ -7,8 +7,9 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
 from keras_extgrad.attached.attachment import among, changed
+from keras_extgrad.compat import keras as private
 from keras_extgrad.protocol.hook import GradientHook
 
 

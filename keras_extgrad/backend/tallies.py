@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values.types import Tensor
 
 

@@ -10,8 +10,9 @@ import ml_dtypes
 import numpy as np
 from keras import ops, tree
 
-from keras_extgrad import autodiff, backend, private
+from keras_extgrad import autodiff, backend
 from keras_extgrad.check.probe import Changes
+from keras_extgrad.compat import keras as private
 from keras_extgrad.layers import weights as weight_names
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Tensor, Tensors

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 from keras_extgrad.explain.scorer import PREDICTED, Scorer
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.arguments import check_counts

@@ -6,7 +6,8 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from keras_extgrad import autodiff, private
+from keras_extgrad import autodiff
+from keras_extgrad.compat import keras as private
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.values.types import Tensor

@@ -8,13 +8,13 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core import interception, logits
+from keras_extgrad.core.survey import Survey
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.model import ExtGradModel
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, overrides, read_only
-from keras_extgrad.step import interception, logits
-from keras_extgrad.step.survey import Survey
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import private
-from keras_extgrad.step.survey import Survey
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core.survey import Survey
 
 
 class Sites:

@@ -6,12 +6,13 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import autodiff, backend, private
+from keras_extgrad import autodiff, backend
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core import recorder
 from keras_extgrad.layers import derivative, weights
 from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import conform
 from keras_extgrad.protocol.ledger import Ledger
-from keras_extgrad.step import recorder
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensors
 

@@ -8,10 +8,10 @@ import numpy as np
 from keras import tree
 
 from keras_extgrad import autodiff, backend
+from keras_extgrad.core import recorder
 from keras_extgrad.layers import derivative
 from keras_extgrad.layers.round_trip import RoundTrip
 from keras_extgrad.protocol.hook import Participant
-from keras_extgrad.step import recorder
 from keras_extgrad.values import state, structure, tensors
 
 _FUNCTIONS = ("forward_pass", "backward_pass", "output_shape")

@@ -10,12 +10,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad import autodiff, backend, host, private
+from keras_extgrad import autodiff, backend, host
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core import loss_scale, recorder
 from keras_extgrad.layers import derivative
 from keras_extgrad.layers.round_trip import RoundTrip
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import Participant
-from keras_extgrad.step import loss_scale, recorder
 from keras_extgrad.values import state, structure, tensors
 
 _updates_expected = contextvars.ContextVar("updates_expected", default=True)

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
 from keras_extgrad.attached import bypass, optimizers, watches
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core import interception, update
+from keras_extgrad.core.pending import Pending
 from keras_extgrad.model import compiled
 from keras_extgrad.model.binding import Binding
 from keras_extgrad.model.traces import Traces
-from keras_extgrad.step import interception, update
-from keras_extgrad.step.pending import Pending
 
 
 def apply(binding: Binding, traces: Traces, pending: Pending, *, is_from_pass: bool) -> None:

@@ -8,10 +8,10 @@ import keras
 
 from keras_extgrad import backend
 from keras_extgrad.attached.attachment import Attachment
+from keras_extgrad.core import interception
 from keras_extgrad.model import loops
 from keras_extgrad.model.model import ExtGradModel
 from keras_extgrad.protocol.hook import GradientHook
-from keras_extgrad.step import interception
 from keras_extgrad.values import foreign
 
 

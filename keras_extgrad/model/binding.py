@@ -7,17 +7,18 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import backend, private, versions
+from keras_extgrad import backend, versions
 from keras_extgrad.attached.attachment import Attachment
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core import plan as plans
+from keras_extgrad.core import survey as surveys
+from keras_extgrad.core import update
+from keras_extgrad.core.logs import HookLogs
+from keras_extgrad.core.plan import Plan, SteppedNetwork
 from keras_extgrad.protocol import learning, sites
 from keras_extgrad.protocol.catalog import Catalog
 from keras_extgrad.protocol.hook import GradientHook, learned_by, overrides
 from keras_extgrad.protocol.sites import MODEL_OUTPUT
-from keras_extgrad.step import plan as plans
-from keras_extgrad.step import survey as surveys
-from keras_extgrad.step import update
-from keras_extgrad.step.logs import HookLogs
-from keras_extgrad.step.plan import Plan, SteppedNetwork
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested
 

@@ -3,12 +3,13 @@
 from typing import Literal
 
 from keras_extgrad import backend
+from keras_extgrad.batch import parts
+from keras_extgrad.core import assignments
+from keras_extgrad.core.backward import Result
 from keras_extgrad.model import run
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.traces import Traces
 from keras_extgrad.per_example.passes import Passes
-from keras_extgrad.step import assignments, parts
-from keras_extgrad.step.backward import Result
 from keras_extgrad.values.types import Nested, Tensor
 
 Wanted = Literal["norms", "each", "weighed"]

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from keras_extgrad import private
 from keras_extgrad.backend.interface import Pullback
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core import backward, forward, interception, loss_scale, update
+from keras_extgrad.core.plan import Plan
 from keras_extgrad.model.traces import Traces, runs_in_place
-from keras_extgrad.step import backward, forward, interception, loss_scale, update
-from keras_extgrad.step.plan import Plan
 from keras_extgrad.watch.walk import parts_of
 
 

@@ -8,12 +8,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core.backward import Result
+from keras_extgrad.core.pending import Pending, scaled
+from keras_extgrad.inside.loops import Stacked
 from keras_extgrad.protocol import copies, sites
 from keras_extgrad.protocol.hook import overrides
-from keras_extgrad.step.backward import Result
-from keras_extgrad.step.loops import Stacked
-from keras_extgrad.step.pending import Pending, scaled
 from keras_extgrad.values import tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 

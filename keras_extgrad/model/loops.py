@@ -1,16 +1,15 @@
 """What `compile` and `fit` have to know of a model's hooks and layers."""
 
-import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
-from keras_extgrad import backend, private
-from keras_extgrad.protocol.hook import GradientHook, Participant, overrides, supports_jit
-from keras_extgrad.step import segments
-from keras_extgrad.values.types import Nested
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
+from keras_extgrad.inside import segments
+from keras_extgrad.protocol.hook import GradientHook, Participant, Step, overrides, supports_jit
 
 
 def as_hooks(value: Any) -> tuple[GradientHook, ...]:
@@ -32,16 +31,14 @@ def as_hooks(value: Any) -> tuple[GradientHook, ...]:
     return hooks
 
 
-@contextlib.contextmanager
 def around_step(
-    model: keras.Model, hooks: Sequence[GradientHook], sample_weight: Nested
-) -> Iterator[Nested]:
-    """Enters each hook's `around_step`, and gives the sample weights that they leave."""
-    with contextlib.ExitStack() as stack:
-        for hook in hooks:
-            if overrides(hook, "around_step"):
-                sample_weight = stack.enter_context(hook.around_step(model, sample_weight))
-        yield sample_weight
+    model: keras.Model, hooks: Sequence[GradientHook], step: Step, *, is_own: bool
+) -> Step:
+    """`step` inside the `around_step` of each hook, the first hook's outermost."""
+    for hook in reversed(hooks):
+        if overrides(hook, "around_step"):
+            step = hook.around_step(model, step, is_own=is_own)
+    return step
 
 
 def host_users(model: keras.Model, hooks: Sequence[GradientHook]) -> list[Participant]:

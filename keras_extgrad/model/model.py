@@ -1,5 +1,6 @@
 """The model that trains through hooks."""
 
+import contextlib
 import functools
 import inspect
 import warnings
@@ -8,8 +9,17 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import backend, private, versions
+from keras_extgrad import backend, versions
 from keras_extgrad.attached import bypass, fitting, steps
+from keras_extgrad.batch import parts, train
+from keras_extgrad.compat import keras as private
+from keras_extgrad.compat import patches
+from keras_extgrad.core import gates, interception, recorder, update
+from keras_extgrad.core.backward import Result
+from keras_extgrad.core.logs import with_callbacks
+from keras_extgrad.core.pending import Pending
+from keras_extgrad.core.plan import SteppedNetwork
+from keras_extgrad.core.pull import Route
 from keras_extgrad.model import (
     applying,
     by_example,
@@ -28,12 +38,6 @@ from keras_extgrad.model.wrapper import Wrapper, redefines
 from keras_extgrad.per_example import passes
 from keras_extgrad.protocol import config as configs
 from keras_extgrad.protocol.hook import GradientHook, Participant, learned_by, overrides
-from keras_extgrad.step import gates, interception, parts, recorder, train, update
-from keras_extgrad.step.backward import Result
-from keras_extgrad.step.logs import with_callbacks
-from keras_extgrad.step.pending import Pending
-from keras_extgrad.step.plan import SteppedNetwork
-from keras_extgrad.step.pull import Route
 from keras_extgrad.values import tensors
 from keras_extgrad.values.arguments import check_counts, check_flags
 from keras_extgrad.values.types import Nested, Tensor, Tensors
@@ -86,6 +90,7 @@ class ExtGradModel(Wrapper):
         **kwargs: Any,
     ) -> None:
         super().__init__(inputs, outputs, **kwargs)
+        patches.make("model")
         with private.isolated(), backend.devices.for_seeds():
             options = {"trainable": False, "aggregation": "only_first_replica"}
             step = keras.Variable("zeros", (), "int", name="extgrad_step", **options)
@@ -114,7 +119,8 @@ class ExtGradModel(Wrapper):
 
     @hooks.setter
     def hooks(self, value: GradientHook | Sequence[GradientHook] | None) -> None:
-        hooks = loops.as_hooks(value)
+        if hooks := loops.as_hooks(value):
+            patches.make("hook")
         if self._binding.is_fitting:
             self.__dict__["_next_hooks"] = hooks
             return
@@ -156,6 +162,10 @@ class ExtGradModel(Wrapper):
     @backend.compiler.plain
     def fit_step(self, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
         """Trains on one batch and returns the logs. Override it for one step on every backend."""
+        hooks = self._binding.hooks
+        return loops.around_step(self, hooks, self._step, is_own=False)(x, y, sample_weight)
+
+    def _step(self, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
         self._note_trace()
         bypass.forget(self)
         plan, part = self._binding.bind(x, y), parts.of_batch(x, y, sample_weight)
@@ -177,9 +187,8 @@ class ExtGradModel(Wrapper):
         return _logs(self.compute_metrics(x, y, output, sample_weight), pending.loss)
 
     def _train_on(self, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
-        hooks = self._all_hooks() if self._has_own_step else self._binding.hooks
-        with loops.around_step(self, hooks, sample_weight) as sample_weight:
-            logs = self.fit_step(x, y, sample_weight)
+        hooks = self._all_hooks() if redefines(self, "fit_step", ExtGradModel) else ()
+        logs = loops.around_step(self, hooks, self.fit_step, is_own=True)(x, y, sample_weight)
         if redefines(self, "fit_step", ExtGradModel) and isinstance(logs, dict) and "loss" in logs:
             is_applied = any(logs["loss"] is loss for loss in self._applied or ())
             self._binding.logs.__dict__["has_own_loss"] = not is_applied
@@ -534,7 +543,10 @@ class ExtGradModel(Wrapper):
             with_callbacks(options, own, functools.partial(submodels.is_quiet, found))
         self._announce_class_weight(options)
         try:
-            with private.swapped(binding, is_fitting=True, phase="train"):
+            with contextlib.ExitStack() as stack:
+                for part in dict.fromkeys([*self._all_hooks(), *participants]):
+                    stack.enter_context(part.around_fit(self, options))
+                stack.enter_context(private.swapped(binding, is_fitting=True, phase="train"))
                 history = super().fit(**options)
             binding.warn_of_uncalled()
             return history

@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 from keras_extgrad.protocol.catalog import Catalog
 
 _MARK = "shared_object_id"

@@ -9,24 +9,18 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend
 from keras_extgrad.backend.interface import Pullback
+from keras_extgrad.batch import parts
+from keras_extgrad.core import assignments, backward, forward, interception, recorder
+from keras_extgrad.core.backward import Result
+from keras_extgrad.core.plan import Plan, Watched
+from keras_extgrad.core.pull import Route
+from keras_extgrad.inside import segments
+from keras_extgrad.inside.recompute import Recomputation, sketch
 from keras_extgrad.model import compiled
 from keras_extgrad.model import gradients as results
 from keras_extgrad.model.binding import Binding
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.traces import Traces, runs_in_place
-from keras_extgrad.step import (
-    assignments,
-    backward,
-    forward,
-    interception,
-    parts,
-    recorder,
-    segments,
-)
-from keras_extgrad.step.backward import Result
-from keras_extgrad.step.plan import Plan, Watched
-from keras_extgrad.step.pull import Route
-from keras_extgrad.step.recompute import Recomputation, sketch
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.arguments import check_flags
 from keras_extgrad.values.types import Nested, Tensor, Tensors

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 from keras_extgrad.model import references
 from keras_extgrad.model.binding import Binding
 from keras_extgrad.protocol import config as configs

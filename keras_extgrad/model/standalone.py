@@ -10,13 +10,15 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.batch import parts
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core import logs, update
 from keras_extgrad.model import saving
 from keras_extgrad.model.traces import Traces, runs_in_place
 from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Phase
 from keras_extgrad.protocol.hook import GradientHook, ModelSpec, optimizers_of
-from keras_extgrad.step import logs, parts, update
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 

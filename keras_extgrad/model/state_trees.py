@@ -14,7 +14,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 from keras_extgrad.model import saving
 from keras_extgrad.protocol.hook import GradientHook, Participant
 from keras_extgrad.values import state, tensors

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 from keras_extgrad.model.binding import Binding
 
 

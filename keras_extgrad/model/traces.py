@@ -10,7 +10,8 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values.types import Nested
 from keras_extgrad.watch.cache import CAPACITY, Cache, Entry
 

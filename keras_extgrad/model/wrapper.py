@@ -5,7 +5,8 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values import foreign, structure
 from keras_extgrad.values.types import Nested, Tensor
 

@@ -12,11 +12,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core.plan import Plan
 from keras_extgrad.per_example import memory, tracing
 from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.protocol.part import Part
-from keras_extgrad.step.plan import Plan
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 from keras_extgrad.watch.cache import Entry

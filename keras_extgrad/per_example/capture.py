@@ -13,14 +13,15 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad import autodiff, backend, private
+from keras_extgrad import autodiff, backend
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core import gates, interception
+from keras_extgrad.core.node import Node
+from keras_extgrad.core.plan import Plan
+from keras_extgrad.core.pull import Route
+from keras_extgrad.core.recorder import Recorder
 from keras_extgrad.per_example import rules
 from keras_extgrad.per_example.terms import Term
-from keras_extgrad.step import gates, interception
-from keras_extgrad.step.node import Node
-from keras_extgrad.step.plan import Plan
-from keras_extgrad.step.pull import Route
-from keras_extgrad.step.recorder import Recorder
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 

@@ -16,13 +16,15 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.batch import parts
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core import backward, forward
+from keras_extgrad.core.pending import Pending
+from keras_extgrad.core.plan import Plan
 from keras_extgrad.per_example import apart, capture, memory
 from keras_extgrad.per_example.terms import Explicit, Sum, Term
 from keras_extgrad.protocol.part import Part
-from keras_extgrad.step import backward, forward, parts
-from keras_extgrad.step.pending import Pending
-from keras_extgrad.step.plan import Plan
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 

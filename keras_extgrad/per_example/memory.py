@@ -15,8 +15,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_extgrad import backend, private
-from keras_extgrad.step.plan import Plan
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core.plan import Plan
 from keras_extgrad.values import state, structure
 from keras_extgrad.watch import kinds
 from keras_extgrad.watch.snapshots import Place, Snapshot

@@ -8,7 +8,12 @@ from typing import Any
 
 from keras import ops
 
-from keras_extgrad import autodiff, backend, private
+from keras_extgrad import autodiff, backend
+from keras_extgrad.batch import micro, parts
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core import backward
+from keras_extgrad.core.pending import Pending
+from keras_extgrad.core.plan import Plan, Watched
 from keras_extgrad.per_example import apart, capture, examples, rowwise, shares, trial
 from keras_extgrad.per_example.examples import Examples, Group
 from keras_extgrad.per_example.shares import Shares
@@ -17,9 +22,6 @@ from keras_extgrad.protocol.context import Phase
 from keras_extgrad.protocol.hook import lend
 from keras_extgrad.protocol.ledger import Refusal
 from keras_extgrad.protocol.part import Part
-from keras_extgrad.step import backward, micro, parts
-from keras_extgrad.step.pending import Pending
-from keras_extgrad.step.plan import Plan, Watched
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 from keras_extgrad.watch.cache import Cache

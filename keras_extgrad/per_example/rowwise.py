@@ -12,13 +12,15 @@ from typing import Any
 import keras
 from keras import layers
 
-from keras_extgrad import private
+from keras_extgrad.batch import losses
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core import interception
+from keras_extgrad.core.plan import Plan
+from keras_extgrad.core.taps import Tap
 from keras_extgrad.hooks.basic import Reverse, Scale, Stop
 from keras_extgrad.hooks.clip import Clip
 from keras_extgrad.hooks.monitor.hook import Monitor
-from keras_extgrad.step import interception, losses, segments
-from keras_extgrad.step.plan import Plan
-from keras_extgrad.step.taps import Tap
+from keras_extgrad.inside import segments
 from keras_extgrad.values import structure
 
 _HOOKS = Monitor, Reverse, Scale, Stop

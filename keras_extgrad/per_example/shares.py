@@ -9,14 +9,16 @@ from typing import Any
 
 from keras import ops
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.batch import micro
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core import forward, row_losses
+from keras_extgrad.core.pending import Pending
+from keras_extgrad.core.plan import Plan
 from keras_extgrad.per_example import apart, capture, memory
 from keras_extgrad.per_example.examples import Examples
 from keras_extgrad.protocol.ledger import Ledger, Refusal
 from keras_extgrad.protocol.part import Part
-from keras_extgrad.step import forward, micro, row_losses
-from keras_extgrad.step.pending import Pending
-from keras_extgrad.step.plan import Plan
 from keras_extgrad.values import structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 

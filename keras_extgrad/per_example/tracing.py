@@ -8,12 +8,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core import forward, interception
+from keras_extgrad.core.plan import Plan
+from keras_extgrad.core.recorder import Recorder
 from keras_extgrad.per_example import capture
 from keras_extgrad.protocol.part import Part
-from keras_extgrad.step import forward, interception
-from keras_extgrad.step.plan import Plan
-from keras_extgrad.step.recorder import Recorder
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 

@@ -17,13 +17,13 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad import backend
+from keras_extgrad.core import backward, forward
+from keras_extgrad.core.plan import Plan
 from keras_extgrad.per_example import capture, memory, rowwise, tracing
 from keras_extgrad.per_example.tracing import Call
 from keras_extgrad.protocol.hook import overrides
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
-from keras_extgrad.step import backward, forward
-from keras_extgrad.step.plan import Plan
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 from keras_extgrad.watch import undo

@@ -7,7 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
 from keras_extgrad.privacy import numerics
 from keras_extgrad.privacy.accounting import Entry
 from keras_extgrad.values.types import Tensor

@@ -12,14 +12,15 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
 from keras_extgrad.attached import watches
+from keras_extgrad.compat import keras as private
 from keras_extgrad.hooks.seeds import checked_seed
 from keras_extgrad.privacy import accounting, filling, numerics, sampling, tickets, vetting
 from keras_extgrad.privacy.account import Account
 from keras_extgrad.privacy.examples import Examples
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.hook import GradientHook, read_only
+from keras_extgrad.protocol.hook import GradientHook, Step, read_only
 from keras_extgrad.protocol.settings import NeededSetting, Setting
 from keras_extgrad.values import tensors
 from keras_extgrad.values.arguments import check_counts
@@ -162,8 +163,15 @@ class DPSGD(GradientHook):
     def build(self, shapes: dict[str, Any]) -> None:
         self._account.build()
 
+    def around_step(self, model: keras.Model, step: Step, *, is_own: bool) -> Step:
+        def with_ticket(x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
+            with self._reading_ticket(model, sample_weight) as weights:
+                return step(x, y, weights)
+
+        return step if id(self) in _tickets.get({}) else with_ticket
+
     @contextlib.contextmanager
-    def around_step(self, model: keras.Model, sample_weight: Nested) -> Iterator[Nested]:
+    def _reading_ticket(self, model: keras.Model, sample_weight: Nested) -> Iterator[Nested]:
         is_own = model in self._settings.steppers
         ticket, weights = tickets.read(sample_weight, self._account.run, needs_fixed=is_own)
         if ticket is None:

@@ -7,7 +7,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
 from keras_extgrad.protocol import copies, gathering
 from keras_extgrad.protocol.ledger import Kind, Latest, Ledger, NotFinite, only_if
 from keras_extgrad.protocol.part import Part

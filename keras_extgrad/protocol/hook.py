@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import keras
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 from keras_extgrad.protocol import config as configs
 from keras_extgrad.protocol import copies, learning, sites
 from keras_extgrad.protocol.context import Context
@@ -19,6 +19,8 @@ from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
+# Takes `x`, `y` and `sample_weight`, trains on them, and gives the logs.
+Step = Callable[[Nested, Nested, Nested], dict[str, Tensor]]
 _in_forward_pass = contextvars.ContextVar("in_forward_pass", default=False)
 
 
@@ -58,6 +60,15 @@ class Participant:
         A layer is asked for them only if it has `uses_host`.
         """
         return []
+
+    def around_fit(
+        self, model: keras.Model, arguments: dict[str, Any]
+    ) -> AbstractContextManager[Any]:
+        """The context of a call of `model.fit`, given its arguments by name.
+
+        A layer is asked for it only if it has `uses_host`.
+        """
+        return contextlib.nullcontext()
 
     # A participant with `uses_host` is told of three events that Keras has no callback for.
 
@@ -198,14 +209,16 @@ class GradientHook(Participant, keras.Layer):
             shapes: The shape of the activation at each site, with `None` for the batch size.
         """
 
-    def around_step(
-        self, model: keras.Model, sample_weight: Nested
-    ) -> AbstractContextManager[Nested]:
-        """The context of a training step, which gives the sample weights that the step is to use.
+    def around_step(self, model: keras.Model, step: Step, *, is_own: bool) -> Step:
+        """The function to run in place of `step(x, y, sample_weight)`, which gives the logs.
 
-        `model` is the hook's own, or one whose `fit_step` trains that.
+        Args:
+            model: The model whose `fit_step` it is: the hook's own, or one that holds that.
+            step: One training step.
+            is_own: Whether it is a `fit_step` that the user has written. If that calls
+                `super().fit_step`, the hooks of that model are asked again, without `is_own`.
         """
-        return contextlib.nullcontext(sample_weight)
+        return step
 
     def on_activation(self, activation: Nested, ctx: Context) -> Nested:
         """Reads or replaces the activation, in each forward call, `predict` included."""

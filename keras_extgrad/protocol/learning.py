@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 
 # The name scope in which a hook makes its variables. Only a path tells where a variable was made.
 SCOPE = "extgrad_hook"

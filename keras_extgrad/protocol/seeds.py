@@ -6,7 +6,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values.types import Tensor
 
 

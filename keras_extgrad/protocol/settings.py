@@ -10,7 +10,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad import backend, private, versions
+from keras_extgrad import backend, versions
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values import tensors
 from keras_extgrad.values.types import Tensor
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 
 _WAY_OUT = "Fix that, or wrap the model's parts in `Stage` before they are built."
 

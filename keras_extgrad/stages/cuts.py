@@ -9,9 +9,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core.taps import Tap
 from keras_extgrad.protocol.catalog import Catalog
-from keras_extgrad.step.taps import Tap
 
 # One call of a layer or an operation in a functional model.
 Call = Any

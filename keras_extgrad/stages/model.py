@@ -9,11 +9,12 @@ import keras
 import rich.console
 import rich.table
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
+from keras_extgrad.inside import segments
 from keras_extgrad.protocol.catalog import Catalog
 from keras_extgrad.stages import copies, cuts, section
 from keras_extgrad.stages.stage import Stage, devices_present, place
-from keras_extgrad.step import segments
 
 
 def on_host(devices: list[str | None]) -> Any:

@@ -5,7 +5,8 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
 from keras_extgrad.stages import copies, cuts
 from keras_extgrad.stages.model import PartitionedModel, on_host
 from keras_extgrad.stages.stage import resolve_device

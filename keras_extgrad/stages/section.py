@@ -6,7 +6,8 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
 from keras_extgrad.stages.cuts import Call
 
 # The value of each of a graph's symbolic tensors, by its `id`.

@@ -7,8 +7,10 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import backend, private
-from keras_extgrad.step import probe, segments
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core import probe
+from keras_extgrad.inside import segments
 from keras_extgrad.values import foreign, structure, tensors
 
 # Marks a variable that a stage has placed. Another stage may share it, and leaves it there.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import keras
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values.types import Tensor
 
 # From the `id` of a variable to the variable and its new value.

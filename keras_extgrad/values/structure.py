@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 Skeleton = tuple[Any, ...]

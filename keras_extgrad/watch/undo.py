@@ -10,7 +10,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
 from keras_extgrad.watch import kinds
 from keras_extgrad.watch.walk import snapshot
 

@@ -16,7 +16,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_extgrad import backend, private
+from keras_extgrad import backend
+from keras_extgrad.compat import keras as private
 from keras_extgrad.protocol.settings import Settings
 from keras_extgrad.watch import kinds, names
 from keras_extgrad.watch.kinds import Kind

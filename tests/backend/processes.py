@@ -13,10 +13,10 @@ from keras import layers, ops
 import keras_extgrad as kx
 from keras_extgrad import split
 from tests.backend.test_distribute import hooked, squared_error, tally
+from tests.core.test_whole_batch import Penalty, over_unpadded
 from tests.oracles import mlp, normal, state_of
 from tests.per_example.test_factors import Bounded
 from tests.split.halves import serve
-from tests.step.test_whole_batch import Penalty, over_unpadded
 from tests.workers import Rows, in_private
 
 X, Y, WEIGHTS = normal(12, 3), normal(12, 2, seed=1), 1 + normal(12, seed=2) ** 2

@@ -11,8 +11,8 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from tests import backends, native
+from tests.core.test_remat import Block, Wrapping, own_checkpoint
 from tests.oracles import ScaleGradient, after_steps, array, assert_close, mlp, normal, seeded
-from tests.step.test_remat import Block, Wrapping, own_checkpoint
 from tests.support import supports
 
 X, Y = normal(4, 3), normal(4, 2, seed=1)

@@ -19,8 +19,8 @@ from tests.backend.test_distribute import (  # noqa: F401
     tf,
     twins,
 )
+from tests.core.test_whole_batch import Penalty, Tasks, info_nce, over_unpadded, stack, two_heads
 from tests.oracles import assert_close, mlp, normal
-from tests.step.test_whole_batch import Penalty, Tasks, info_nce, over_unpadded, stack, two_heads
 
 pytestmark = pytest.mark.needs("tf-distribute")
 # ruff: noqa: F811

@@ -10,6 +10,8 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from keras_extgrad import split
+from tests.core.test_whole_batch import Penalty, info_nce
+from tests.core.test_whole_batch import stack as behind_dense
 from tests.oracles import (
     ScaleGradient,
     after_steps,
@@ -19,8 +21,6 @@ from tests.oracles import (
     seeded,
     stock_gradients,
 )
-from tests.step.test_whole_batch import Penalty, info_nce
-from tests.step.test_whole_batch import stack as behind_dense
 
 if os.environ.get("KERAS_TORCH_DEVICE") != "sim":
     pytest.skip("It needs a process of its own.", allow_module_level=True)

@@ -134,7 +134,7 @@ X, Y = normal(4, 3), normal(4, 2, seed=1)
 )
 def test_a_stock_layer_trains_as_in_stock_fit(name):
     if name == "SpectralNormalization" and not supports("stock-assignments"):
-        pytest.skip("Stock Keras loses its assignment. See tests/step/test_unusual_layers.py.")
+        pytest.skip("Stock Keras loses its assignment. See tests/core/test_unusual_layers.py.")
     try:
         expected = after_steps(Between(name), X, Y)
     except Exception as error:

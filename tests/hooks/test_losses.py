@@ -6,9 +6,9 @@ import pytest
 from keras import layers, ops
 
 import keras_extgrad as kx
+from tests.core.test_per_loss import PENALTY, X, branched, by_hand, of_trunk, sgd_step, targets
 from tests.hooks.training import EAGER, FIT, assert_resumes, mirrored
 from tests.oracles import array, assert_close
-from tests.step.test_per_loss import PENALTY, X, branched, by_hand, of_trunk, sgd_step, targets
 
 HOOKS = {"UPGrad": kx.UPGrad, "PCGrad": kx.PCGrad, "MGDA": kx.MGDA, "CAGrad": kx.CAGrad}
 

@@ -6,9 +6,9 @@ import pytest
 from keras import layers
 
 import keras_extgrad as kx
+from tests.core.test_per_loss import X, branched, by_hand, of_trunk, sgd_step, targets
 from tests.hooks.training import EAGER, FIT, assert_resumes, mirrored
 from tests.oracles import array, assert_close, mlp
-from tests.step.test_per_loss import X, branched, by_hand, of_trunk, sgd_step, targets
 
 
 def surgery(grads, orders):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
+from keras_extgrad.batch import losses as step_losses
 from keras_extgrad.per_example import rowwise
-from keras_extgrad.step import losses as step_losses
 from tests.fuzz import test_stock_layers as stock
 from tests.oracles import array, assert_close, normal
 

@@ -7,7 +7,7 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from keras_extgrad import backend
-from keras_extgrad.private import sync_state
+from keras_extgrad.compat.keras import sync_state
 from tests.oracles import array, assert_close, mlp, normal, state_of
 from tests.privacy.test_dpsgd import X, Y, flat, private, spent, uncompiled
 from tests.support import BACKEND

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import keras
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values import state as states
 from keras_extgrad.values.types import Nested, Tensors
 

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 from tensorflow.python.eager import record
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values import state
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values import structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 
 from .. import interface
 from . import graph

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework import auto_control_deps_utils, op_callbacks
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import interface

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values import state
 from keras_extgrad.values.types import Tensor, Tensors
 

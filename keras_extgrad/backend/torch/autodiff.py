@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import torch
 
-from keras_extgrad import private, pytorch
+from keras_extgrad import pytorch
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 

@@ -11,7 +11,7 @@ import keras
 import torch
 from torch._functorch.eager_transforms import enable_inplace_requires_grad
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values import state
 from keras_extgrad.values.types import Tensor, Tensors
 

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import torch
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values.types import Tensor, Tensors
 
 from .. import errors, interface

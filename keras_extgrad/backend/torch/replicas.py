@@ -19,7 +19,8 @@ import torch
 from torch import distributed
 from torch.distributed.tensor import DTensor
 
-from keras_extgrad import private, pytorch
+from keras_extgrad import pytorch
+from keras_extgrad.compat import keras as private
 from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 

@@ -11,7 +11,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad import backend, host, private
+from keras_extgrad import backend, host
+from keras_extgrad.compat import keras as private
 from keras_extgrad.model import saving
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import Participant

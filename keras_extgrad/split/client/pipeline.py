@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import private
+from keras_extgrad.compat import keras as private
 from keras_extgrad.model import loops
 from keras_extgrad.model.model import ExtGradModel
 from keras_extgrad.split.client.remote import Remote

@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad import host
+from keras_extgrad.core import loss_scale, recorder
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.split import encodings
 from keras_extgrad.split.client import link as links
@@ -18,7 +19,6 @@ from keras_extgrad.split.client.options import Options
 from keras_extgrad.split.errors import SplitError
 from keras_extgrad.split.limits import Limits
 from keras_extgrad.split.privacy import check_defense, max_norm_noise
-from keras_extgrad.step import loss_scale, recorder
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")

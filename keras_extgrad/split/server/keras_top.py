@@ -10,7 +10,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad import backend, derivatives, private
+from keras_extgrad import backend, derivatives
+from keras_extgrad.compat import keras as private
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.model import ExtGradModel
 from keras_extgrad.model.run import Run

@@ -1,0 +1,1 @@
+"""A batch that is split into micro-batches, or over replicas."""

@@ -1,0 +1,1 @@
+"""What the package needs of the frameworks beyond their public names."""

@@ -1,0 +1,44 @@
+"""Points around the loss at which a backward pass can read, block or replace the gradient.
+
+    model --> [ OUTPUT ] --> one output's loss --> [ its name ] --+
+    `add_loss` values -----------------------------> [ ADDED ] ---+--> `compute_loss` --> loss
+    the weights' regularisers ---------------> [ REGULARIZERS ] --+
+
+No hook sees a gate, and a pass gets only those that it may need.
+"""
+
+from collections.abc import Hashable
+
+from keras_extgrad.core.node import Node
+from keras_extgrad.core.pull import AtGate, Route
+from keras_extgrad.protocol.part import Part
+from keras_extgrad.values.types import Nested, Tensor, Tensors
+
+OUTPUT, ADDED, REGULARIZERS = "output", "added", "regularizers"
+
+
+def gate(route: Route, key: Hashable, value: Nested, anchor: Tensor = None) -> Nested:
+    """`value`, whose gradients are what `route.at_gate(key, gradients)` makes of them."""
+
+    def pulled(_: Nested, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
+        return route.at_gate(key, gradients), []
+
+    return Node(("gate", key), 0).attach(value, anchor, [], (), pulled, lambda: None)[0]
+
+
+def of_penalties(route: Route, part: Part, penalties: Tensors, added: Tensors) -> Tensors:
+    """A model's `penalties`, of which some were `added`, behind their gates if those are needed."""
+    if not route.recording or not (route.by_hand or route.checks_loss(part)):
+        return penalties
+    is_added = [any(value is other for other in added) for value in penalties]
+    pairs = list(zip(penalties, is_added, strict=True))
+    gated = {
+        flag: iter(gate(route, key, [value for value, kind in pairs if kind is flag]))
+        for flag, key in ((True, ADDED), (False, REGULARIZERS))
+    }
+    return [next(gated[flag]) for flag in is_added]
+
+
+def closing(*keys: Hashable) -> AtGate:
+    """What lets no gradient through these gates, and all through the others."""
+    return lambda key, gradients: [None] * len(gradients) if key in keys else gradients

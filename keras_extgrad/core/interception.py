@@ -1,0 +1,371 @@
+"""Shows observers the activation at every site that a forward pass reaches.
+
+Keras has no hook around a layer's call, so `Layer.__call__` is patched. The wrapper lets a call
+straight through unless its thread has an observer at work, or the layer has been marked for one.
+Some code goes to a layer's `call` directly, as `TimeDistributed` does, so a layer that is a site
+also gets a wrapper around its own `call`, for as long as it is `followed`.
+"""
+
+import abc
+import contextlib
+import dataclasses
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import keras
+
+from keras_extgrad import backend, versions
+from keras_extgrad.compat import keras as private
+from keras_extgrad.compat import patches
+from keras_extgrad.core import logits
+from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
+from keras_extgrad.values import state as states
+from keras_extgrad.values import tensors
+from keras_extgrad.values.types import Nested, Tensor
+
+_MARK, _FOLLOWED = "_extgrad_mark", "_extgrad_followed"
+
+
+class Observer(abc.ABC):
+    """Watches one forward pass of one model.
+
+    Attributes:
+        recording: Whether a backward pass may follow.
+        saw_layers: Whether any layer's call has come through the wrapper.
+        owner: The `Guest` that it works for, unless it is that of a step.
+        whole: A layer whose output is the model's, wherever it is called from.
+    """
+
+    recording = saw_layers = False
+    owner: Any = None
+    whole: keras.Layer | None = None
+
+    def __init__(self, model: keras.Model) -> None:
+        self.model = model
+        self.begin()
+
+    def begin(self) -> None:
+        """Notes where the pass runs."""
+        self._symbolic, self._trace = private.symbolic(), backend.compiler.trace_identity()
+        self._graphs = backend.compiler.graphs()
+
+    @abc.abstractmethod
+    def wants(self, key: Key) -> bool: ...
+
+    @abc.abstractmethod
+    def visit(self, key: Key, activation: Nested) -> Nested:
+        """Returns the activation that goes on."""
+
+    def meet(self, key: Key, activation: Nested) -> None:  # noqa: B027
+        """Runs ahead of `wants`, for an observer that may not have known of the site."""
+
+    def around(self, call: Callable[..., Nested]) -> Callable[..., Nested]:
+        """What to run in place of `call(layer, *args, **kwargs)`."""
+        return call
+
+    @property
+    def is_apart(self) -> bool:
+        """Whether no tensor that is made now can get back to the pass, but as a result."""
+        return backend.compiler.trace_identity() != self._trace
+
+    @property
+    def in_control_flow(self) -> bool:
+        """Whether the present call is compiled apart from the pass, as a loop's body is."""
+        return self.is_apart and backend.compiler.graphs() != self._graphs
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[None]:
+        self.begin()
+        guests = self, *_thread.state.guests
+        with changed(step=self) if self.owner is None else changed(guests=guests):
+            yield
+
+
+class Guest(Protocol):
+    """Something that observes a model under code which knows nothing of it."""
+
+    def enter(self, layer: keras.Layer, args: Any, kwargs: Any) -> AbstractContextManager[Any]:
+        """The context of the outermost call of one of its layers."""
+
+
+@dataclasses.dataclass(frozen=True)
+class State:
+    """What a thread's calls of layers are subject to.
+
+    Attributes:
+        step: The observer of the step or survey in progress.
+        guests: The observers of guests, the newest first.
+        paused: Whether `kx.paused` is in force.
+        muted: Whether no site is visited, and no guest enters.
+        repeating: Whether these calls repeat earlier ones, which have logged already.
+        derivatives: The calls of `kx.grad` and `kx.vjp` in progress.
+    """
+
+    step: Observer | None = None
+    guests: tuple[Observer, ...] = ()
+    paused: bool = False
+    muted: bool = False
+    repeating: bool = False
+    derivatives: tuple[Any, ...] = ()
+
+
+class _Thread(threading.local):
+    state = State()
+    # The `id` of each layer whose call has been seen, and has not ended.
+    calling = frozenset[int]()
+
+
+_thread, _lock = _Thread(), threading.Lock()
+
+
+def state() -> State:
+    return _thread.state
+
+
+@contextlib.contextmanager
+def changed(**changes: Any) -> Iterator[None]:
+    before = _thread.state
+    _thread.state = State(**{**vars(before), **changes})
+    try:
+        yield
+    finally:
+        _thread.state = before
+
+
+@backend.compiler.plain
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """A context in which forward calls get no gradient hook, whenever their backward pass runs.
+
+    ```python
+    with kx.paused():
+        attack = model.gradients(x, y).inputs  # the true gradient
+    ```
+
+    It holds for attached hooks, and for a model's own in `fit`, `gradients` and `record`.
+    `on_activation` still runs.
+    """
+    with changed(paused=True), versions.paused():
+        yield
+
+
+def current() -> Observer | None:
+    """The step's observer, unless Keras has stepped aside to build a layer from shapes."""
+    observer = _thread.state.step
+    return observer if observer is not None and observer._symbolic is private.symbolic() else None
+
+
+def observers() -> Sequence[Observer]:
+    """All that are at work. The last one's nodes come first in a backward pass."""
+    now = _thread.state
+    if now.muted or (now.step is None and not now.guests):
+        return ()
+    symbolic = private.symbolic()
+    return [o for o in (*now.guests, now.step) if o is not None and o._symbolic is symbolic]
+
+
+def standing_in(others: Sequence[Observer]) -> AbstractContextManager[None]:
+    """A context in which `others` observe in place of all that do now."""
+    guests = tuple(observer for observer in others if observer.owner is not None)
+    step = next((observer for observer in others if observer.owner is None), None)
+    return changed(step=step, guests=guests, muted=False)
+
+
+def visit(key: Key, activation: Nested, watching: Sequence[Observer]) -> Nested:
+    for observer in watching:
+        observer.meet(key, activation)
+        if observer.wants(key) and not tensors.is_symbolic(activation):
+            activation = observer.visit(key, activation)
+    return activation
+
+
+def at_output(output: Nested) -> Nested:
+    """Shows the step's observer the output of its model."""
+    observer = current()
+    assert observer is not None
+    return observer.visit(MODEL_OUTPUT, output) if observer.wants(MODEL_OUTPUT) else output
+
+
+def check_in_place(observer: Observer) -> None:
+    """Raises if `observer` saw nothing of a pass, since someone has taken the wrapper away."""
+    if not observer.saw_layers:
+        patches.undo("call")
+        patches.make("model")
+        raise RuntimeError(
+            f"The hooks of model '{observer.model.name}' did not run: other code has put back a "
+            "`keras.Layer.__call__` from before keras_extgrad wrapped it. It is wrapped again now, "
+            "so repeat the call. To avoid this, make an ExtGradModel before that code runs."
+        )
+
+
+class _Mark:
+    """The guests of a layer. Keras neither tracks nor saves them."""
+
+    def __init__(self, guests: tuple[Guest, ...]) -> None:
+        self.guests = guests
+
+
+def guests_of(layer: keras.Layer) -> tuple[Any, ...]:
+    return vars(layer)[_MARK].guests if _MARK in vars(layer) else ()
+
+
+def mark(layer: keras.Layer, guest: Guest) -> None:
+    if guest not in guests_of(layer):
+        _follow(layer, 1)
+        vars(layer)[_MARK] = _Mark((*guests_of(layer), guest))
+
+
+def unmark(layer: keras.Layer, guest: Guest) -> None:
+    others = tuple(other for other in guests_of(layer) if other is not guest)
+    _follow(layer, len(others) - len(guests_of(layer)))
+    vars(layer)[_MARK] = _Mark(others)
+    if not others:
+        del vars(layer)[_MARK]
+
+
+@contextlib.contextmanager
+def followed(layers: Sequence[keras.Layer]) -> Iterator[None]:
+    """A context in which a direct call of the `call` of one of `layers` is observed too."""
+    for layer in layers:
+        _follow(layer, 1)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            _follow(layer, -1)
+
+
+def _follow(layer: keras.Layer, change: int) -> None:
+    """Counts who follows `layer`. Keras runs a rematerialised `call` again, unseen by its layer."""
+    if private.rematerializes(layer) or not change:
+        return
+    with _lock:
+        attributes = vars(layer)
+        count, own = attributes.pop(_FOLLOWED, (0, attributes.get("call")))
+        if count + change:
+            attributes[_FOLLOWED] = count + change, own
+        if not count:
+            attributes["call"] = _observed_directly(layer, layer.call)
+        elif not count + change:
+            attributes.pop("call") if own is None else attributes.update(call=own)
+
+
+def _observed_directly(layer: keras.Layer, call: Callable[..., Nested]) -> Callable[..., Nested]:
+    @functools.wraps(call)
+    def wrapper(*args: Any, **kwargs: Any) -> Nested:
+        if id(layer) in _thread.calling:
+            return call(*args, **kwargs)
+        return _call(lambda _, /, *args, **kwargs: call(*args, **kwargs), layer, args, kwargs)
+
+    return wrapper
+
+
+@contextlib.contextmanager
+def calling(layer: keras.Layer) -> Iterator[None]:
+    outer, _thread.calling = _thread.calling, _thread.calling | {id(layer)}
+    try:
+        yield
+    finally:
+        _thread.calling = outer
+
+
+@backend.compiler.opaque
+def _call(call: Callable[..., Nested], layer: keras.Layer, args: Any, kwargs: Any) -> Nested:
+    # Also for a layer that is not followed: an observer may start to follow it inside this call.
+    outer, _thread.calling = _thread.calling, _thread.calling | {id(layer)}
+    try:
+        return _entering(call, layer, args, kwargs)
+    finally:
+        _thread.calling = outer
+
+
+def _entering(call: Callable[..., Nested], layer: keras.Layer, args: Any, kwargs: Any) -> Nested:
+    if _MARK in vars(layer) and not _thread.state.muted and not private.symbolic():
+        inside = [observer.owner for observer in _thread.state.guests]
+        due = [guest for guest in guests_of(layer) if guest not in inside]
+        if due and not tensors.is_symbolic((args, kwargs)):
+            with contextlib.ExitStack() as stack:
+                for guest in due:
+                    stack.enter_context(guest.enter(layer, args, kwargs))
+                return _visiting(call, layer, args, kwargs)
+    return _visiting(call, layer, args, kwargs)
+
+
+def _visiting(call: Callable[..., Nested], layer: keras.Layer, args: Any, kwargs: Any) -> Nested:
+    watching = observers()
+    if not watching:
+        return call(layer, *args, **kwargs)
+    key = "input", id(layer)
+    for observer in watching:
+        observer.saw_layers, call = True, observer.around(call)
+        if not observer.wants(key):
+            continue
+        if args:
+            args = (visit(key, args[0], [observer]), *args[1:])
+        elif (first := next(iter(inspect.signature(layer.call).parameters), None)) in kwargs:
+            kwargs[first] = visit(key, kwargs[first], [observer])
+    output = visit(("output", id(layer)), call(layer, *args, **kwargs), watching)
+    step = watching[-1]
+    if layer is step.whole and id(step.model) not in _thread.calling:
+        return visit(MODEL_OUTPUT, output, [step])
+    return output
+
+
+@patches.wrapper_for("call")
+def _observed(call: Callable[..., Nested]) -> Callable[..., Nested]:
+    @functools.wraps(call)
+    def wrapper(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Nested:
+        now = _thread.state
+        if now.step is None and not now.guests and _MARK not in vars(layer):
+            return call(layer, *args, **kwargs)
+        return _call(call, layer, args, kwargs)
+
+    return wrapper
+
+
+@patches.wrapper_for("stateless_call")
+def _observed_stateless(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `stateless_call`, which goes to the layer's `call` directly."""
+
+    @functools.wraps(call)
+    def wrapper(
+        layer: keras.Layer,
+        /,
+        trainable_variables: Any,
+        non_trainable_variables: Any,
+        *args: Any,
+        return_losses: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        values, rest = (trainable_variables, non_trainable_variables), list[Any]()
+        if not observers() and _MARK not in vars(layer):
+            return call(layer, *values, *args, return_losses=return_losses, **kwargs)
+
+        def output_only(layer: keras.Layer, *args: Any, **kwargs: Any) -> Nested:
+            output, *rest[:] = call(layer, *values, *args, return_losses=return_losses, **kwargs)
+            return output
+
+        # Hooks at the layer's own input and output run outside the scope of its call.
+        with states.Rewound() as scope:
+            output = _call(output_only, layer, args, kwargs)
+        return (output, rest[0], rest[1] + scope.losses) if return_losses else (output, *rest)
+
+    return wrapper
+
+
+@patches.wrapper_for("probabilities")
+def _noting_logits(activation: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wraps softmax or sigmoid. Keras notes the logits of only some calls, and never the axis."""
+
+    @functools.wraps(activation)
+    def wrapper(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        output = activation(x, *args, **kwargs)
+        if _thread.state.step is not None or _thread.state.guests:
+            logits.note(output, x, lambda z: activation(z, *args, **kwargs))
+        return output
+
+    return wrapper
