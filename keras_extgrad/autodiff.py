@@ -3,6 +3,7 @@
 Here the gradient of a ragged or sparse tensor is that of its entries, a dense tensor.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -27,11 +28,10 @@ class Floats:
 
     def __init__(self, leaves: Tensors, skeleton: structure.Skeleton = ()) -> None:
         self.skeleton, self.count = skeleton, len(leaves)
-        differentiable = backend.values.is_differentiable
-        self.places = [place for place, leaf in enumerate(leaves) if differentiable(leaf)]
+        self.places = [p for p, leaf in enumerate(leaves) if tensors.is_differentiable(leaf)]
 
     def pick(self, leaves: Tensors) -> Tensors:
-        floats = [leaves[place] for place in self.places]
+        floats = list(map(leaves.__getitem__, self.places))
         return floats if backend.values.are_all_dense else list(map(backend.values.entries, floats))
 
     def put(self, floats: Tensors, leaves: Tensors) -> Tensors:
@@ -124,6 +124,13 @@ def attach(
 
     floats = backend.autodiff.attach(sources.pick(given), results.pick(leaves), kept, flat)
     return structure.unflatten(after, results.put(floats, leaves))
+
+
+def map_entries(function: Callable[[Tensor], Tensor], gradient: Nested) -> Nested:
+    """Applies an elementwise linear function of dense tensors to each tensor of `gradient`."""
+    if not backend.values.are_all_dense:
+        function = functools.partial(backend.values.map_entries, function)
+    return structure.map_present(function, gradient)
 
 
 def add(a: Tensor, b: Tensor) -> Tensor:

@@ -15,10 +15,13 @@ from keras_extgrad.attached import clock, steps
 from keras_extgrad.attached.inbox import Inbox
 from keras_extgrad.attached.logs import RunningLogs
 from keras_extgrad.attached.passes import Entry
+from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
 from keras_extgrad.compat import patches
-from keras_extgrad.core import interception, survey, taps
-from keras_extgrad.core.plan import Network, Plan, sees_gradients
+from keras_extgrad.core import building, interception, survey, taps
+from keras_extgrad.core.hookset import HookSet
+from keras_extgrad.core.placing import sees_gradients
+from keras_extgrad.core.plan import Plan
 from keras_extgrad.protocol.hook import GradientHook, optimizers_in, overrides
 from keras_extgrad.protocol.sites import MODEL_OUTPUT
 from keras_extgrad.values import structure, tensors
@@ -64,22 +67,26 @@ class Attachment:
         patches.make("model")
         patches.make("hook")
         self.hooks, self.is_own, self.given = hooks, is_own, list[Any]()
-        self.network, self.logs = Network(model, self._step), RunningLogs()
+        self.logs = RunningLogs()
+        self.hookset = HookSet(model, hooks, self.logs, self._step)
+        self.hookset.described = tuple(hook for hook in hooks if not hook.built)
         self.inbox, self.clock = Inbox(self), clock.Clock()
-        self.network.grow = weakref.WeakMethod(self._grow)
         self.has_updated = self._has_trained = self._is_updated_unseen = False
         self._was_called = self._was_called_whole = False
         self._last_weight: Any = None
         self.served = weakref.WeakKeyDictionary[keras.Model, dict[str, bool]]()
         self.serial, self.is_resting = next(_serials), False
-        self._unbuilt = [hook for hook in hooks if not hook.built]
         self._surveyed: set[tuple[int, bool]] = set()
-        self._inputs: Nested = None
         self._take(self._whole_survey() or survey.Survey(weakref.ref(model), is_partial=True))
 
     @property
     def model(self) -> keras.Model:
-        return self.network.model
+        return self.hookset.model
+
+    @property
+    def plan(self) -> Plan:
+        assert self.hookset.plan is not None
+        return self.hookset.plan
 
     def start(self) -> None:
         live.add(self)
@@ -139,23 +146,17 @@ class Attachment:
 
         specs = structure.map_tensors(tensors.spec_of, (args, kwargs))
         found = survey.run(self.model, layer, call, specs, (args, kwargs))
-        if self.is_whole(layer) or self._inputs is None:
-            self._inputs = next(iter([*specs[0], *specs[1].values()]), None)
+        if self.is_whole(layer) or self.hookset.inputs is None:
+            self.hookset.inputs = next(iter([*specs[0], *specs[1].values()]), None)
         return found
 
     def _take(self, found: survey.Survey) -> None:
-        self.plan = Plan(self.network, self.hooks, found)
-        self.survey, self.network.outline = found, found.outline
-        self._models = [m for m in self.plan.layers if isinstance(m, keras.Model)]
+        self.hookset.take(found)
         self._optimizers: list[Any] | None = None
-        for hook in self._unbuilt:
-            self.plan.describe(hook, found, self._inputs, None)
+        for hook in self.hookset.described:
+            self.hookset.describe(hook)
         if not found.is_partial:
             self.build(self.hooks)
-
-    def _grow(self, news: survey.Survey) -> Plan:
-        self._take(self.survey | news)
-        return self.plan
 
     def is_whole(self, layer: keras.Layer) -> bool:
         return layer is self.model or layer is getattr(self.model, "wrapped", None)
@@ -164,19 +165,19 @@ class Attachment:
         """Builds hooks as late as can be, when most is known of their sites."""
         for hook in hooks:
             if not hook.built:
-                self.plan.build(hook)
+                building.build(self.plan, hook)
 
     def check_sites(self) -> None:
         """Raises for a hook that all of a step's forward calls have missed."""
         self.plan.check_matched()
-        hooks = (self.plan.forward | self.plan.backward).get(MODEL_OUTPUT)
+        hooks = (self.plan.activation_hooks | self.plan.gradient_hooks).get(MODEL_OUTPUT)
         if hooks and self._was_called and not self._was_called_whole:
             raise ValueError(
                 f"Hook '{hooks[0][0].name}' is at 'output', but model '{self.model.name}' itself "
                 "is never called, only its layers. Name a layer in `at`."
             )
         if self._surveyed:
-            self.plan.warn_of_uncalled(self.survey)
+            self.hookset.warn_of_uncalled()
 
     def check_updated(self) -> None:
         """Raises if the model has trained, and hooks are still waiting for an optimizer."""
@@ -196,19 +197,19 @@ class Attachment:
             return contextlib.nullcontext()
         training = kwargs.get("training")
         training = private.call_in_progress()[1] if training is None else training is True
-        if self.survey.is_partial and (id(layer), training) not in self._surveyed:
+        if self.hookset.is_partial and (id(layer), training) not in self._surveyed:
             mode = {"training": True} if training and private.takes_training(layer) else {}
-            self._take(self.survey | self._survey_of(layer, args, {**kwargs, **mode}))
+            self._take(self.hookset.survey() | self._survey_of(layer, args, {**kwargs, **mode}))
             self._surveyed.add((id(layer), training))
             self.start()
-        placed = [hook for hooks in self.plan.forward.values() for hook, _ in hooks]
+        placed = [hook for hooks in self.plan.activation_hooks.values() for hook, _ in hooks]
         self.build([hook for hook in placed if hook.spec and hook.spec.sites])
         self._before_pass(training)
         first = next(iter([*args, *kwargs.values()]), None)
         entry = Entry(self.inbox, layer, first, training)
         self._was_called |= entry.recording and not interception.state().paused
         self._was_called_whole |= self.is_whole(layer)
-        return entry.running()
+        return entry.entered()
 
     def enter_tap(self, name: str, owner: keras.Layer | None) -> AbstractContextManager[Any]:
         """The context of a tap outside any layer's call, in a method of `owner` or of none."""
@@ -222,7 +223,7 @@ class Attachment:
             self.inbox, self.model, None, getattr(steps.current(), "phase", "") == "train"
         )
         entry.has_begun = True
-        return entry.running()
+        return entry.entered()
 
     def note_backward_pass(self, training: bool) -> None:
         self._has_trained |= training
@@ -236,11 +237,8 @@ class Attachment:
         if self.given:
             return self.given
         if self._optimizers is None:
-            models = [
-                self.model,
-                *self._models,
-                *(step.model for step in [steps.current()] if step),
-            ]
+            inner = [layer for layer in self.plan.layers if isinstance(layer, keras.Model)]
+            models = [self.model, *inner, *(step.model for step in [steps.current()] if step)]
             values = (value for model in models for value in vars(model).values())
             self._optimizers = [
                 *optimizers_in(models),
@@ -326,7 +324,7 @@ def _check_suits(hook: GradientHook) -> None:
             backend.compiler.freezes_variables and overrides(hook, "on_update")
         ),
         "the totals of all processes in `on_update`": (
-            backend.replicas.averages_gradients() and overrides(hook, "on_update")
+            replicas.average_in_stock_step() and overrides(hook, "on_update")
         ),
     }
     for what, is_needed in needs.items():

@@ -13,8 +13,9 @@ from keras_extgrad import backend
 from keras_extgrad.attached import steps
 from keras_extgrad.attached.attachment import among, changed
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import interception, recorder
-from keras_extgrad.core.plan import Plan, sees_gradients
+from keras_extgrad.core import active, interception
+from keras_extgrad.core.placing import sees_gradients
+from keras_extgrad.core.plan import Plan
 from keras_extgrad.protocol.hook import GradientHook, overrides
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.values.types import Nested
@@ -54,7 +55,7 @@ class Guard:
         is_attached = any(getattr(g, "is_own", False) for g in interception.guests_of(self.model))
         if is_own or is_attached or interception.state().paused:
             return contextlib.nullcontext()
-        return _Watcher(self, layer).observing()
+        return interception.observed_by(_Watcher(self, layer))
 
     def refuse(self) -> None:
         raise ValueError(
@@ -69,8 +70,7 @@ class _Watcher(interception.Observer):
     """Leaves one node, at the output of the outermost call."""
 
     def __init__(self, guard: Guard, layer: keras.Layer) -> None:
-        super().__init__(guard.model)
-        self.owner, self._key = guard, ("output", id(layer))
+        self.model, self.owner, self._key = guard.model, guard, ("output", id(layer))
 
     def wants(self, key: Key) -> bool:
         return key == self._key
@@ -81,7 +81,7 @@ class _Watcher(interception.Observer):
         def note() -> None:
             guard.is_bypassed = True
 
-        return recorder.on_backward(activation, note, key)
+        return active.on_backward(activation, note, key)
 
 
 def guarded(model: keras.Model, plan: Callable[[], Plan | None], step: Any) -> Callable[..., Any]:
@@ -154,7 +154,7 @@ def forget(*models: keras.Model) -> None:
 def _watched(model: keras.Model, value: Nested, on_gradient: Callable[[], None]) -> Nested:
     if not _waiting(model) or interception.state().paused or private.symbolic() or is_guarding():
         return value
-    return recorder.on_backward(value, on_gradient)
+    return active.on_backward(value, on_gradient)
 
 
 def _waiting(model: keras.Model) -> list[str]:
@@ -178,7 +178,7 @@ def _around_sites(model: keras.Model, plan: Plan | None) -> list[keras.Layer]:
     if plan is None:
         return [model, *private.sublayers(model, recursive=True)]
     keys = {key for places in plan.places.values() for key in places} - {MODEL_OUTPUT}
-    inside = plan.network.outline.inside
+    inside = plan.hookset.outline.inside
     whole = [model, model.wrapped] if model.wrapped is not None else [model]
 
     def reaches(key: int) -> bool:

@@ -8,6 +8,7 @@ from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.attached import steps
+from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
 from keras_extgrad.values.types import Tensor
 
@@ -45,7 +46,7 @@ class Clock:
 
     def tick(self, optimizer: Any) -> None:
         """Counts a step of another optimizer. Those that take turns, as in a GAN, count once."""
-        if backend.replicas.count() > 1 or not can_count():
+        if replicas.are_threads() or replicas.are_processes() or not can_count():
             if self.is_read:
                 raise ValueError(
                     f"An attached hook reads `ctx.step`, but the steps of optimizer "

@@ -11,12 +11,12 @@ from typing import Any
 import keras
 
 from keras_extgrad import backend
-from keras_extgrad.attached import bypass, steps, watches
+from keras_extgrad.attached import bypass, functions, steps, watches
 from keras_extgrad.attached.attachment import Attachment, all_live, live
 from keras_extgrad.compat import keras as private
 from keras_extgrad.compat import patches
 from keras_extgrad.core import interception, logs
-from keras_extgrad.protocol.hook import GradientHook, supports_jit
+from keras_extgrad.protocol.hook import GradientHook
 
 
 def attachments_in(model: keras.Model) -> list[Attachment]:
@@ -63,10 +63,8 @@ def _making(make: Callable[..., Any]) -> Callable[..., Any]:
                 hook._settings.attached.add(model)
         step = steps.announced(model, phase, getattr(model, f"{phase}_step"))
         hooks = [hook for one in attachments for hook in one.hooks]
-        with private.swapped(model, **{f"{phase}_step": step}), _compiling(model, hooks):
-            make(model, True)
-        uses_host = any(hook.uses_host for hook in hooks)
-        function = backend.training.guard(model, getattr(model, name), uses_host=uses_host)
+        with _compiling(model, hooks):
+            function = functions.remake(model, phase, lambda: make(model, True), step, hooks)
         setattr(model, name, function)
         return None
 
@@ -75,13 +73,7 @@ def _making(make: Callable[..., Any]) -> Callable[..., Any]:
 
 def _compiling(model: keras.Model, hooks: list[GradientHook]) -> AbstractContextManager[Any]:
     """Leaves out `jit_compile` where it cannot work. No one can tell whether it was "auto"."""
-    compiler = backend.compiler
-    unfit = [
-        hook.name
-        for hook in hooks
-        if not (compiler.compiles and supports_jit(hook))
-        or (hook.uses_host and not compiler.jit_calls_host)
-    ]
+    unfit = [h.name for h in (functions.beyond_xla(hooks) if backend.compiler.compiles else hooks)]
     if not unfit or not model.jit_compile or model.run_eagerly:
         return contextlib.nullcontext()
     warnings.warn(

@@ -15,8 +15,8 @@ from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.attached import steps
-from keras_extgrad.batch import parts
-from keras_extgrad.core import update
+from keras_extgrad.batch import replicas
+from keras_extgrad.core import empty, update
 from keras_extgrad.protocol.context import Phase
 from keras_extgrad.protocol.hook import overrides
 from keras_extgrad.protocol.ledger import Ledger
@@ -53,7 +53,7 @@ class Inbox:
     Attributes:
         scaling: That of the backward pass in progress, if it has come from a scaled loss.
         passes: The number of forward passes since the last update.
-        open: The routes of those whose backward pass is still to come.
+        open: Those whose backward pass is still to come.
         is_scaled: Whether a backward pass has come from a scaled loss since the last update.
         is_unscaled: Whether one has been taken for unscaled, for want of a known optimizer.
     """
@@ -86,7 +86,7 @@ class Inbox:
         attachment, is_alone = self.attachment, not (waits and self.attachment.has_optimizer)
         phase.ledger = _joined(phase.ledger)
         deliver = functools.partial(self._deliver, phase, reached, is_alone=is_alone)
-        if backend.replicas.count() == 1 or backend.replicas.are_apart:
+        if not replicas.are_threads():
             with backend.autodiff.untransformed():
                 return deliver()
         if _is_nested():
@@ -95,8 +95,8 @@ class Inbox:
                 "checks inside a nested compiled function or loop, where replicas cannot add that "
                 f"up. {steps.WAY_OUT}"
             )
-        phase.ledger = parts.ledger_over_replicas(parts.ledger_of(phase.part, phase.ledger))
-        return steps.once(deliver)
+        phase.ledger = replicas.summed_ledger(empty.ledger_of(phase.part, phase.ledger))
+        return replicas.once(deliver)
 
     def _deliver(self, phase: Phase, reached: set[int], *, is_alone: bool) -> None:
         logs, ledger = self.attachment.logs, phase.ledger

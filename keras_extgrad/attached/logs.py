@@ -1,6 +1,5 @@
 """The running means of what attached hooks log."""
 
-import collections
 from typing import Any
 
 import numpy as np
@@ -12,49 +11,37 @@ from keras_extgrad.core import logs
 from keras_extgrad.values.types import Tensor
 
 
-class RunningLogs:
-    """Unlike a metric, it needs no one to carry its variables through a compiled step.
-
-    Attributes:
-        quiet: The keys that a progress bar is to leave out.
-    """
+class RunningLogs(logs.Logs):
+    """Unlike a metric, it needs no one to carry its variables through a compiled step."""
 
     def __init__(self) -> None:
-        self.quiet: set[str] = set()
-        self._owners: dict[str, int] = {}
+        super().__init__()
         self._groups: dict[tuple[str, tuple[Any, ...], object], RunningSum] = {}
         self._withdrawn: set[object] = set()
 
-    def add(
-        self, entries: dict[Any, Any], overflow: Tensor = None, *, early: object = None
-    ) -> None:
-        """Takes the "log" entries of a ledger. What an `overflow` has spoilt is left out."""
+    def add(self, entries: dict[Any, Any], is_void: Tensor = None, *, early: object = None) -> None:
+        """What is added under an `early` mark can be withdrawn later."""
         phase = getattr(steps.current(), "phase", "train")
         if not entries or phase == "predict":
             return
         key = "val_" if phase == "test" else "", tuple(entries), early
         if key not in self._groups:
-            logs.enrol(entries, self._owners, self.quiet)
+            self.enrol(entries)
             self._groups[key] = backend.compiler.running_sum((2, len(logs.labels(entries))))
-        self._groups[key].add(logs.stacked(entries, overflow))
+        self._groups[key].add(logs.stacked(entries, is_void))
 
     def withdraw(self, early: object) -> None:
         """Leaves out all that is added under `early`. A compiled function goes on adding to it."""
         self._withdrawn.update(() if early is None else [early])
 
     def read(self) -> dict[str, float]:
-        totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
-        for (prefix, keys, early), group in self._groups.items():
-            if early in self._withdrawn:
-                continue
-            for label, pair in zip(logs.labels(keys), group.read().T, strict=True):
-                totals[prefix + label] += pair
-        logs.warn_of_skips((label, total) for label, (total, _) in totals.items())
-        return {
-            label: float(total if label == logs.SKIPPED else total / weight)
-            for label, (total, weight) in totals.items()
-            if weight and logs.FAILED not in label
-        }
+        groups = [item for item in self._groups.items() if item[0][2] not in self._withdrawn]
+        if not groups:
+            return {}
+        columns = [prefix + label for (prefix, keys, _), _ in groups for label in logs.labels(keys)]
+        sums = np.concatenate([group.read() for _, group in groups], axis=1)
+        logs.warn_of_skips(zip(columns, sums[0], strict=True))
+        return logs.numbers(columns, sums)
 
     def reset(self) -> None:
         for group in self._groups.values():

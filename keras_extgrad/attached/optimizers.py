@@ -14,11 +14,13 @@ from keras_extgrad import backend
 from keras_extgrad.attached import bypass, steps, watches
 from keras_extgrad.attached.attachment import Attachment, all_live, among, live, on_change, removed
 from keras_extgrad.attached.inbox import Inbox, Left
+from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
 from keras_extgrad.compat import patches
 from keras_extgrad.core import logits, loss_scale, update
 from keras_extgrad.core.pending import Pending
-from keras_extgrad.core.plan import sees_gradients
+from keras_extgrad.core.placing import sees_gradients
+from keras_extgrad.protocol import gathering
 from keras_extgrad.protocol.hook import learned_by, overrides
 from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Tensor, Tensors
@@ -91,8 +93,9 @@ def _apply(
     afterwards: Afterwards = operator.call,
 ) -> None:
     bypass.check(weights)
-    is_replica = backend.replicas.count() > 1 and not backend.replicas.are_apart
-    if is_replica and any(one.own_weights(weights) and _takes_part(one) for one in all_live()):
+    if replicas.are_threads() and any(
+        one.own_weights(weights) and _takes_part(one) for one in all_live()
+    ):
         return _apply_once(optimizer, gradients, weights, optimize)
     for attachment in reversed(all_live()):
         own = attachment.own_weights(weights)
@@ -108,13 +111,13 @@ def _apply_once(
 ) -> None:
     """Hooks act on the whole batch's update. So the replicas sum first, and it runs once."""
     leaves, skeleton = structure.flatten(gradients)
-    summed = structure.unflatten(skeleton, backend.replicas.all_sum(leaves))
+    summed = structure.unflatten(skeleton, gathering.summed(leaves))
 
     def apply() -> None:
         with backend.training.updating(optimizer, weights), private.blind_to_replicas(optimizer):
             _apply(optimizer, summed, weights, optimize)
 
-    steps.once(apply)
+    replicas.once(apply)
 
 
 def _inside_apply(function: Callable[[], None]) -> None:
@@ -137,8 +140,8 @@ def _takes_part(attachment: Attachment) -> bool:
 
 def _is_due(attachment: Attachment, optimizer: Any) -> bool:
     is_due = attachment.takes(optimizer)
-    if not is_due and _acting(attachment) and "optimizer" not in attachment.network.warned:
-        attachment.network.warned.add("optimizer")
+    if not is_due and _acting(attachment) and "optimizer" not in attachment.hookset.warned:
+        attachment.hookset.warned.add("optimizer")
         warnings.warn(
             f"Optimizer '{_name(optimizer)}' updates model '{attachment.model.name}', but "
             f"the hooks {[hook.name for hook in _acting(attachment)]} wait for "
@@ -185,7 +188,7 @@ def _through(
     idle = {id(hook) for hook in waiting} - left.reached
     plan, hooks = attachment.plan, [hook for hook in acting if id(hook) not in idle]
     pending = Pending(true, (*own.values(),), rows=left.rows, ledger=left.ledger)
-    at_this_step = functools.partial(private.swapped, plan.network, step=lambda: step)
+    at_this_step = functools.partial(private.swapped, plan.hookset, step=lambda: step)
 
     def later(function: Callable[[], None]) -> None:
         def run() -> None:
@@ -195,7 +198,14 @@ def _through(
         afterwards(run)
 
     with at_this_step():
-        arguments = plan, hooks, optimizer, attachment.logs.add, with_the_others
+        arguments = (
+            plan,
+            hooks,
+            optimizer,
+            loss_scale.scales(optimizer),
+            attachment.logs,
+            with_the_others,
+        )
         update.run(update.Update(*arguments, afterwards=later), pending, lambda: None)
 
 

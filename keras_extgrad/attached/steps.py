@@ -53,12 +53,6 @@ def running(
         _current.reset(token)
 
 
-def once(function: Callable[[], None]) -> None:
-    """Runs `function` for all replicas, with the tensors and in the step of the first."""
-    context = contextvars.copy_context()
-    backend.replicas.once(lambda _: context.run(function), {})
-
-
 def announced(model: keras.Model, phase: str, step: Callable[..., Any]) -> Callable[..., Any]:
     """`step`, which is then the `current` one while it runs."""
 

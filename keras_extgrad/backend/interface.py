@@ -34,16 +34,7 @@ class Values(abc.ABC):
     # Whether the backend has neither ragged nor sparse tensors.
     are_all_dense = False
 
-    def is_differentiable(self, value: Any) -> bool:
-        """Whether `value` is a floating-point or complex tensor."""
-        return ops.is_tensor(value) and tensors.is_float(value)
-
-    def scalar(self, value: Any) -> Tensor:
-        """A number, or a tensor that holds one, as a float32 tensor."""
-        return ops.cast(value, "float32")
-
-    def ones_like(self, tensor: Tensor) -> Tensor:
-        return ops.ones_like(tensor)
+    is_differentiable = staticmethod(tensors.is_differentiable)
 
     def all_finite(self, gradients: Tensors) -> Tensor:
         finite = [ops.all(ops.isfinite(self.entries(gradient))) for gradient in gradients]
@@ -209,6 +200,10 @@ class Autodiff(abc.ABC):
     # Whether the gradient of a complex tensor is the conjugate of the direction of ascent.
     conjugates = False
 
+    # Whether Keras's cross-entropy finds the logits behind probabilities by itself.
+    losses_read_logits = False
+    # Whether a layer can assign a variable past every scope, so that a step needs `postponing`.
+    assigns_past_scopes = False
     # Whether tensors enter a loop's backward pass, and leave a derivative, only as its arguments
     # and results.
     seals = False
@@ -309,9 +304,8 @@ class Autodiff(abc.ABC):
     def full_precision(self) -> AbstractContextManager[Any]:
         """A context in which no float32 operation rounds its inputs, as TF32 does."""
 
-    def source(self, variable: keras.Variable) -> Tensor:
-        """What to differentiate with respect to, for the gradient of `variable`."""
-        return state.current(variable)
+    # What to differentiate with respect to, for the gradient of a variable.
+    source = staticmethod(state.current)
 
     def rewound(self, held: state.Values, direct: Sequence[keras.Variable]) -> state.Scope:
         """A scope in which variables have their `held` values again.
@@ -422,9 +416,8 @@ class Compiler:
         """
         return None
 
-    def graphs(self) -> list[Any]:
-        """The compiled functions and control flow that are being traced, the innermost first."""
-        return []
+    # Gives the compiled functions and control flow that are being traced, the innermost first.
+    graphs: Callable[[], list[Any]] = staticmethod(list)
 
     def traces_loops(self) -> bool:
         """Whether the body of a loop that starts now is traced once, instead of run each time."""
@@ -611,6 +604,10 @@ class Replicas:
         """Whether the running code is under a strategy that keeps copies of the variables."""
         return False
 
+    def in_use(self) -> bool:
+        """Whether a step that starts now may have other replicas, or copies of its variables."""
+        return self.distributed() or self.count() > 1
+
     def in_none(self) -> bool:
         """Whether it is under such a strategy, but in none of its replicas."""
         return False
@@ -705,6 +702,8 @@ class Listener(Protocol):
 class Training:
     """Optimizers and metrics."""
 
+    replicas: Replicas
+
     def is_own_optimizer(self, value: Any) -> bool:
         """Whether `value` is one of the backend's own optimizers, which a `Listener` follows."""
         return False
@@ -715,6 +714,26 @@ class Training:
 
     def listen(self, listener: Listener | None) -> None:
         """Shows `listener` the steps of all such optimizers from now on. `None` ends that."""
+
+    def scope_of(self, model: keras.Model) -> AbstractContextManager[Any]:
+        """The context in which the variables of `model` are made."""
+        return self.replicas.scope_of(model)
+
+    def start_alike(self, variables: list[keras.Variable]) -> None:
+        """Gives new variables the same values wherever the model has a copy."""
+        self.replicas.align(variables)
+
+    def apply(
+        self,
+        optimizer: keras.Optimizer,
+        gradients: Tensors,
+        weights: list[keras.Variable],
+        finite: Tensor,
+        **options: bool,
+    ) -> None:
+        """`optimize`, in `updating`. Under a dynamic scale, `finite` says if the gradients are."""
+        with self.updating(optimizer, weights):
+            self.optimize(optimizer, gradients, weights, **options)
 
     def optimize(
         self,
@@ -743,10 +762,6 @@ class Training:
         """A context in which `optimizer` updates each weight after its readings, on its device."""
         return contextlib.nullcontext()
 
-    def knowing(self, optimizer: keras.Optimizer, finite: Tensor) -> AbstractContextManager[Any]:
-        """A context in which `optimizer` need not ask the device whether gradients are finite."""
-        return contextlib.nullcontext()
-
     def carried(self, model: keras.Model, phase: str, arguments: tuple[Any, ...]) -> state.Values:
         """The values of variables among the arguments of a model's step of that phase."""
         return []
@@ -761,8 +776,7 @@ class Training:
         """Whether the backend's own hooks would run around a call of `layer`."""
         return False
 
-    def count(self, variable: keras.Variable) -> None:
-        """Adds one."""
+    def count(self, variable: keras.Variable) -> None:  # TEMP
         variable.assign_add(1)
 
     def add_to_mean(self, mean: keras.metrics.Mean, value: Tensor, weight: Any) -> None:

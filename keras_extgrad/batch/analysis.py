@@ -14,7 +14,6 @@ from keras_extgrad.batch.reductions import Reduction, Reductions
 from keras_extgrad.compat import keras as private
 from keras_extgrad.core import interception, probe
 from keras_extgrad.core.plan import Plan
-from keras_extgrad.core.pull import Route
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import state, tensors
 from keras_extgrad.values.types import Nested
@@ -25,25 +24,25 @@ _ROWS, _OTHER_ROWS = sum(pieces.ROWS), 11
 Shape = tuple[int | None, ...]
 
 
-def of(route: Route, part: Part, *, anew: bool = False) -> Reductions | None:
+def of(plan: Plan, part: Part, *, anew: bool = False) -> Reductions | None:
     """The model's, or `None` if it runs only on real rows. Raises if a result compares rows."""
-    known, key = route.plan.findings, ("reductions", route.training, route.recording)
+    known, key = plan.findings, ("reductions", plan.training, plan.recording)
     if anew or key not in known:
-        known[key] = _found(route, part)
+        known[key] = _found(plan, part)
     return known[key]
 
 
-def ahead_of_step(route: Route, part: Part, count: int = 1) -> Reductions | None:
+def ahead_of_step(plan: Plan, part: Part, count: int = 1) -> Reductions | None:
     """`of`. Real rows, if they are at hand, settle what made-up ones have left open."""
-    found = of(route, part)
+    found = of(plan, part)
     if found and not found.are_settled and not backend.compiler.tracing() and tensors.rows(part.x):
-        _settle(route, found, *pieces.ends(part, count, None))
+        _settle(plan, found, *pieces.ends(part, count, None))
     return found
 
 
-def _found(route: Route, part: Part) -> Reductions | None:
+def _found(plan: Plan, part: Part) -> Reductions | None:
     try:
-        found = _by_shapes(route, part)
+        found = _by_shapes(plan, part)
     except Unsplittable:
         raise
     except Exception:
@@ -51,28 +50,28 @@ def _found(route: Route, part: Part) -> Reductions | None:
     # Pieces of unequal scale show a threshold on a mean. A penalty may be zero on small inputs.
     for scales in (1, 1), (0.01, 3), (1000, 1000):
         if not found.are_settled or (scales[0] < 1 and any(one.is_checked for one in found.all)):
-            with pieces.trying(route.plan):
+            with pieces.trying(plan):
                 sizes = zip(pieces.ROWS, scales, strict=True)
-                _settle(route, found, *(pieces.made_up(part, *size) for size in sizes))
+                _settle(plan, found, *(pieces.made_up(part, *size) for size in sizes))
     return found
 
 
 # Shapes
 
 
-def _by_shapes(route: Route, part: Part) -> Reductions:
-    outputs, added, owners = _shapes(route, part, _ROWS)
+def _by_shapes(plan: Plan, part: Part) -> Reductions:
+    outputs, added, owners = _shapes(plan, part, _ROWS)
     # A size that is a multiple of the rows may follow them. Another number of rows tells.
     is_clear = not any(added) and all(
         len(shape) > 1 and shape[0] == _ROWS and all(not n or n % _ROWS for n in shape[1:])
         for shape in outputs
     )
-    others = _shapes(route, part, _OTHER_ROWS) if not is_clear else None
+    others = _shapes(plan, part, _OTHER_ROWS) if not is_clear else None
     found = Reductions([], [])
     for place, shape in enumerate(outputs):
         other = others[0][place] if others else (_OTHER_ROWS, *shape[1:])
-        found.outputs.append(_of_output(route.plan, shape, other))
-    is_open = not _are_known_means(route.plan)
+        found.outputs.append(_of_output(plan, shape, other))
+    is_open = not _are_known_means(plan)
     for place, (shape, owner) in enumerate(zip(added, owners, strict=True)):
         has_rows = bool(others and shape and (not shape[0] or shape[0] != others[1][place][0]))
         kind = {"is_output": False, "is_checked": is_open, "is_settled": not is_open}
@@ -80,13 +79,13 @@ def _by_shapes(route: Route, part: Part) -> Reductions:
     return found
 
 
-def _shapes(route: Route, part: Part, rows: int) -> tuple[list[Shape], list[Shape], list[str]]:
+def _shapes(plan: Plan, part: Part, rows: int) -> tuple[list[Shape], list[Shape], list[str]]:
     """Those of the output's tensors and of the `add_loss` values, and who has added each."""
     found: list[Any] = []
 
     def traced(data: Nested) -> None:
-        outputs, added, _ = pieces.run(route, Part(*data))
-        owners = [owner.name for owner in private.owners_of(added, route.plan.model)]
+        outputs, added, _ = pieces.run(plan, Part(*data))
+        owners = [owner.name for owner in private.owners_of(added, plan.model)]
         found[:] = *([tensors.spec_of(v).shape for v in kind] for kind in (outputs, added)), owners
 
     probe.output_spec(traced, pieces.specs(part, rows))
@@ -124,31 +123,31 @@ def _are_known_means(plan: Plan) -> bool:
 # Trials
 
 
-def _values(route: Route, *parts: Part) -> list[np.ndarray]:
+def _values(plan: Plan, *parts: Part) -> list[np.ndarray]:
     """The results for these rows together. Each call starts from the same random state."""
-    with backend.autodiff.withholding(route.plan.model):
-        return list(map(tensors.to_numpy, pieces.totals(route, pieces.together(*parts))[0]))
+    with backend.autodiff.withholding(plan.model):
+        return list(map(tensors.to_numpy, pieces.totals(plan, pieces.together(*parts))[0]))
 
 
-def _twice(route: Route, a: Part, b: Part) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def _twice(plan: Plan, a: Part, b: Part) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """`_values`, and the same with the next random draws."""
-    with backend.autodiff.withholding(route.plan.model):
-        first, moved = pieces.totals(route, pieces.together(a, b))
+    with backend.autodiff.withholding(plan.model):
+        first, moved = pieces.totals(plan, pieces.together(a, b))
         with state.Scope(pair for pair in moved.values() if private.is_seed_state(pair[0])):
-            return list(map(tensors.to_numpy, first)), _values(route, a, b)
+            return list(map(tensors.to_numpy, first)), _values(plan, a, b)
 
 
-def _settle(route: Route, found: Reductions, a: Part, b: Part) -> None:
+def _settle(plan: Plan, found: Reductions, a: Part, b: Part) -> None:
     """Fills in what two pieces of a batch can tell, or raises if they rule out every way."""
-    (both, redrawn), of_a, of_b = _twice(route, a, b), _values(route, a), _values(route, b)
+    (both, redrawn), of_a, of_b = _twice(plan, a, b), _values(plan, a), _values(plan, b)
     if not len(both) == len(of_a) == len(of_b) == len(found.all):
         return
-    tolerance, (m, n) = reductions.tolerance(route.plan), (tensors.rows(p.x) for p in (a, b))
+    tolerance, (m, n) = reductions.tolerance(plan), (tensors.rows(p.x) for p in (a, b))
     due = {
         p: one for p, one in enumerate(found.all) if one.is_checked and np.isfinite(both[p]).all()
     }
     is_fixed = {place: np.array_equal(both[place], redrawn[place]) for place in due}
-    slopes = _slopes(route, a, b, {p: both[p] for p in due if is_fixed[p] and not due[p].is_joined})
+    slopes = _slopes(plan, a, b, {p: both[p] for p in due if is_fixed[p] and not due[p].is_joined})
 
     def misfit(way: Reduction, values: list[Any], floor: float = reductions.FLOOR) -> float:
         gap, scale = way.gap(np, values[0], values[1], values[2], m / (m + n))
@@ -168,7 +167,7 @@ def _settle(route: Route, found: Reductions, a: Part, b: Part) -> None:
                 way for way, error in zip(ways, errors, strict=True) if error <= 2 * min(errors)
             ]
         else:
-            fits = _fits_with_noise(lambda *rows: _values(route, *rows)[place], a, b, tolerance)  # noqa: B023
+            fits = _fits_with_noise(lambda *rows: _values(plan, *rows)[place], a, b, tolerance)  # noqa: B023
             ways = [way for way in ways if fits[way.is_sum]]
         if not ways or (one.is_joined and not is_fixed[place] and len(ways) > 1):
             raise Unsplittable(dataclasses.replace(one, is_settled=True).refusal)
@@ -186,15 +185,15 @@ def _ways(one: Reduction, whole: np.ndarray, a: np.ndarray, b: np.ndarray) -> li
     return [dataclasses.replace(one, blocks=n) for n in range(1, common + 1) if not common % n]
 
 
-def _slopes(route: Route, a: Part, b: Part, values: dict[int, np.ndarray]) -> dict[int, list[Any]]:
+def _slopes(plan: Plan, a: Part, b: Part, values: dict[int, np.ndarray]) -> dict[int, list[Any]]:
     """Sketches of the gradients of some results, for both pieces together and for each.
 
     They tell where the values cannot: a loss that balances experts is almost constant.
     """
     # The seeds keep gradients of 16 bits away from zero.
     seeds = {place: 64 / max(float(np.abs(value).sum()), 1e-3) for place, value in values.items()}
-    with contextlib.suppress(Exception), backend.autodiff.withholding(route.plan.model):
-        found = [pieces.slopes(route, p, seeds) for p in (pieces.together(a, b), a, b) if seeds]
+    with contextlib.suppress(Exception), backend.autodiff.withholding(plan.model):
+        found = [pieces.slopes(plan, p, seeds) for p in (pieces.together(a, b), a, b) if seeds]
         return {
             place: [one[place] for one in found]
             for place in seeds
@@ -223,18 +222,18 @@ def _fits_with_noise(
     return [0.4 < ratio < 2.5, 3.2 < ratio < 20]
 
 
-def mixes_inputs(route: Route, part: Part) -> bool:
+def mixes_inputs(plan: Plan, part: Part) -> bool:
     """False if a trial shows that cutting all inputs gives the output's rows as they were."""
-    known, key = route.plan.findings, ("mixes", route.training, route.recording)
+    known, key = plan.findings, ("mixes", plan.training, plan.recording)
     if key not in known:
         known[key], joined = True, Reduction("", has_rows=True)
-        with pieces.trying(route.plan):
+        with pieces.trying(plan):
             a, b = (pieces.made_up(part, rows, 1) for rows in pieces.ROWS)
-            found = zip(*_twice(route, a, b), _values(route, a), _values(route, b), strict=True)
+            found = zip(*_twice(plan, a, b), _values(plan, a), _values(plan, b), strict=True)
             gaps = [
                 joined.gap(np, whole, u, v, 0)
                 for whole, again, u, v in found
                 if whole.shape != u.shape and np.array_equal(whole, again)
             ]
-            known[key] = any(gap > reductions.tolerance(route.plan) * scale for gap, scale in gaps)
+            known[key] = any(gap > reductions.tolerance(plan) * scale for gap, scale in gaps)
     return bool(known[key])

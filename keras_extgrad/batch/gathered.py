@@ -8,30 +8,30 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import objective
+from keras_extgrad.core import loss
+from keras_extgrad.core.forward import Forward
 from keras_extgrad.core.objective import Objective
-from keras_extgrad.core.recorder import Recorder
+from keras_extgrad.core.plan import Plan
 from keras_extgrad.protocol import gathering
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import state, tensors
 from keras_extgrad.values.types import Nested, Tensor
 
 
-def whole_of(recorder: Recorder, part: Part) -> Part:
+def whole_of(plan: Plan, part: Part) -> Part:
     """The rows of all replicas, with their inputs only if someone may read those."""
-    route = recorder.route
-    x = part.x if route.loss is None and route.plan.network.has_own_loss else None
-    return part.of_all_replicas(*gathering.gathered((x, part.y, part.sample_weight)))
+    x = part.x if plan.loss is None and plan.hookset.has_own_loss else None
+    return gathering.whole_of(part, *gathering.gathered((x, part.y, part.sample_weight)))
 
 
 def objective_of(
-    recorder: Recorder, part: Part, whole: Part, output: Nested
+    forward: Forward, part: Part, whole: Part, output: Nested
 ) -> tuple[Objective, Exception | None]:
-    """`objective.of` for `part`, given the `output` of the `whole` batch."""
+    """`loss.compute` for `part`, given the `output` of the `whole` batch."""
     scope = private.stateless_scope()
     before = dict(scope.updates)
-    with private.swapped(recorder.phase, part=whole):
-        found, error = objective.of(recorder.route, whole, output)
+    with private.swapped(forward, part=whole), backend.replicas.as_one():
+        found, error = loss.compute(forward, whole, output)
     for key, (variable, value) in scope.updates.items():
         if variable.aggregation == "sum":  # The counters of metrics add up over the replicas.
             old = before[key][1] if key in before else _outside(scope, variable)

@@ -4,6 +4,7 @@ Such a loss divides by the number of its values, of its unmasked ones or by thei
 Weighted by their shares of that divisor, the parts of a batch add up to the whole batch's loss.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +14,11 @@ from keras import losses, ops, regularizers
 from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
 from keras_extgrad.core import row_losses
+from keras_extgrad.core.loss import Divisors, Reweigh
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
-
-# Gives each loss's divisor in the whole batch, from what measures those of any rows, and an output.
-Measure = Callable[[Part, Nested], Tensors]
-Divisors = Callable[[Measure, Nested], Tensors]
 
 # `Hinge` and `SquaredHinge` are missing: they recode the labels if all in the batch are 0 or 1.
 _NAMES = (
@@ -35,14 +33,11 @@ _FUNCTIONS = [kind().fn for kind in _CLASSES]
 _PENALTIES = type(None), regularizers.L1, regularizers.L2, regularizers.L1L2
 
 
-def are_rowwise(plan: Plan, loss: Any) -> bool:
-    """Whether the losses are known to be sums over the rows, given outputs with several axes.
-
-    `loss` replaces the model's, unless it is `None`.
-    """
-    if loss is None and plan.network.has_own_loss:
+def are_rowwise(plan: Plan) -> bool:
+    """Whether the losses are known to be sums over the rows, given outputs with several axes."""
+    if plan.loss is None and plan.hookset.has_own_loss:
         return False
-    given = getattr(plan.model, "loss", None) if loss is None else loss
+    given = getattr(plan.model, "loss", None) if plan.loss is None else plan.loss
     return all(map(is_rowwise, structure.present(given)))
 
 
@@ -65,25 +60,40 @@ def is_rowwise(loss: Any) -> bool:
     return any(loss is function for function in _FUNCTIONS)
 
 
-def divisors(whole: Part, output: Callable[[Nested], Nested] | None = None) -> Divisors:
+def divisors(plan: Plan, whole: Part, output: Callable[[Nested], Nested] | None = None) -> Divisors:
     """Measures, once for all parts, what each output's loss is divided by in the whole batch.
 
     Args:
+        plan: The model and its loss.
         whole: This replica's rows.
         output: Gives the masks of the output for those rows, from the output of a part.
     """
     found: list[Tensors] = []
 
-    def in_whole(measure: Measure, of_part: Nested) -> Tensors:
+    def measure(loss: Any, of_part: Nested) -> Tensors:
+        masked = output(of_part) if output else of_part
+        if plan.loss is None:
+            return _divisors_of(loss, whole, masked)
+        return [divisor(loss, whole.y, masked, whole.sample_weight)]
+
+    def for_part(loss: Any, part: Part, output: Nested) -> Reweigh:
         if not found:
-            own = measure(whole, output(of_part) if output else of_part)
-            found.append(backend.replicas.all_sum(own))
-        return found[0]
+            found.append(backend.replicas.all_sum(measure(loss, output)))
+        return functools.partial(_reweighed, found[0], part)
 
-    return in_whole
+    return for_part
 
 
-def divisors_of(compiled: Any, part: Part, output: Nested) -> Tensors:
+def _reweighed(
+    wholes: Tensors, part: Part, index: int, loss: keras.Loss, arguments: Any, value: Tensor
+) -> Tensor:
+    """One output's loss such that it has its share, once all are weighted by the rows' share."""
+    own = _share(loss, arguments, wholes[index])
+    ratio = ops.divide_no_nan(own, part.share(tensors.dtype_of(own)))
+    return ops.sum(value) * ops.cast(ratio, value.dtype)
+
+
+def _divisors_of(compiled: Any, part: Part, output: Nested) -> Tensors:
     """`divisor` for each term of a compiled loss."""
     found: Tensors = []
 
@@ -119,7 +129,7 @@ def divisor(loss: keras.Loss, y: Nested, output: Nested, sample_weight: Tensor) 
     return ops.sum(weights[0] if len(weights) == 1 else weights[0] * weights[1])
 
 
-def share(loss: keras.Loss, arguments: tuple[Nested, ...], whole: Tensor) -> Tensor:
+def _share(loss: keras.Loss, arguments: tuple[Nested, ...], whole: Tensor) -> Tensor:
     """The weight of `loss(*arguments)` in the loss of a batch whose divisor is `whole`."""
     if loss.reduction in row_losses.SUMS:
         return ops.ones_like(whole)

@@ -20,7 +20,6 @@ from keras_extgrad.compat import keras as private
 from keras_extgrad.core import interception
 from keras_extgrad.core.pending import Pending
 from keras_extgrad.core.plan import Plan
-from keras_extgrad.core.pull import Route
 from keras_extgrad.inside import segments
 from keras_extgrad.protocol.ledger import Ledger, Refusal
 from keras_extgrad.protocol.part import Part
@@ -63,7 +62,7 @@ def summed(
             f"{tensors.describe(whole.y)} for the inputs {tensors.describe(whole.x)}. Give them, "
             "and their weights, one row for each row of an input."
         )
-    checks = (cuts := Cuts(plan, whole, count)).check_inputs(Route(plan, training=True))
+    checks = (cuts := Cuts(plan, whole, count)).check_inputs(plan)
     pending, output = cuts.summed(compute, may_loop=may_loop)
     return dataclasses.replace(pending, ledger=checks + pending.ledger), output
 
@@ -123,12 +122,12 @@ class Cuts:
             fits, self._may_be_empty = counts <= max(rows), min(rows) < min(self.count, max(rows))
         return _number(xp.max(xp.where(fits, counts, 1)))
 
-    def check_inputs(self, route: Route) -> Ledger:
+    def check_inputs(self, plan: Plan) -> Ledger:
         """The fault of inputs whose rows differ in number, if the model relates them."""
         ledger, first = Ledger(), self._inputs[0]
         if len(self._inputs) == 1 or (self._is_known and len(set(self._inputs)) == 1):
             return ledger
-        if analysis.mixes_inputs(route, self.whole):
+        if analysis.mixes_inputs(plan, self.whole):
             counts = f"{self._inputs} rows" if self._is_known else "different numbers of rows"
             message = Refusal(
                 f"The inputs of model '{self.plan.model.name}' have {counts}, and `micro_batches` "
@@ -137,7 +136,7 @@ class Cuts:
                 "`micro_batches`."
             )
             differ = [ops.not_equal(first, other) for other in self._inputs[1:]]
-            ledger.add("fault", message, backend.values.scalar(ops.any(ops.stack(differ))))
+            ledger.add("fault", message, tensors.scalar(ops.any(ops.stack(differ))))
         return ledger
 
     def summed(

@@ -14,9 +14,8 @@ from keras import ops
 from keras_extgrad import autodiff, backend
 from keras_extgrad.compat import keras as private
 from keras_extgrad.core import interception, probe
+from keras_extgrad.core.forward import Forward
 from keras_extgrad.core.plan import Plan
-from keras_extgrad.core.pull import Route
-from keras_extgrad.core.recorder import Recorder
 from keras_extgrad.inside import recompute
 from keras_extgrad.protocol.hook import Participant
 from keras_extgrad.protocol.part import Part
@@ -33,72 +32,70 @@ class Unsplittable(ValueError):
     """The model gives a result of which no micro-batch or replica can give its part."""
 
 
-class _Calm(Route):
-    """Runs Keras's own layers in inference mode, in which they draw nothing and keep rows apart."""
+def _in_inference_mode(_: Forward, call: Callable[..., Nested]) -> Callable[..., Nested]:
+    """Runs Keras's own layers in the mode in which they draw nothing and keep rows apart."""
 
-    def around(self, recorder: Any, call: Callable[..., Nested]) -> Callable[..., Nested]:
-        def calm(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Nested:
-            is_stock = all(
-                map(private.is_stock, (layer, *private.sublayers(layer, recursive=True)))
-            )
-            is_foreign = isinstance(layer, Participant | keras.layers.TorchModuleWrapper)
-            if not ((is_stock or is_foreign) and private.takes_training(layer)):
-                return call(layer, *args, **kwargs)
-            with private.same_call_context()():  # The layers after it would inherit its mode.
-                return call(layer, *args, **{**kwargs, "training": False})
+    def inferring(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Nested:
+        is_stock = all(map(private.is_stock, (layer, *private.sublayers(layer, recursive=True))))
+        is_foreign = isinstance(layer, Participant | keras.layers.TorchModuleWrapper)
+        if not ((is_stock or is_foreign) and private.takes_training(layer)):
+            return call(layer, *args, **kwargs)
+        with private.same_call_context()():  # The layers after it would inherit its mode.
+            return call(layer, *args, **{**kwargs, "training": False})
 
-        return calm
+    return inferring
 
 
 def run(
-    route: Route, part: Part, values: state.Values | None = None
+    plan: Plan, part: Part, values: state.Values | None = None
 ) -> tuple[Tensors, Tensors, state.Updates]:
     """The output's tensors, the `add_loss` values, and the assignments, which are not made.
 
     `values` are those of weights that are being differentiated.
     """
-    plan = copy.copy(route.plan)  # A hook that talks to the host would take this for a step.
-    plan.forward = {k: [p for p in v if not p[0].uses_host] for k, v in plan.forward.items()}
-    recording = route.recording and not any(isinstance(p, Participant) for p in plan.layers)
-    calm = _Calm(plan, training=route.training, recording=recording)
+    recording = plan.recording and not any(isinstance(p, Participant) for p in plan.layers)
+    plan = copy.copy(plan.plain(training=plan.training, recording=recording))
+    # A hook that talks to the host would take this for a step.
+    hooks = plan.activation_hooks.items()
+    plan.activation_hooks = {key: [p for p in own if not p[0].uses_host] for key, own in hooks}
     part = Part(part.x, part.y, part.sample_weight, tensors.batch_size(part.x))
     with (
         interception.changed(repeating=True, paused=True),
         backend.autodiff.scope(values or ()) as scope,
         contextlib.nullcontext() if values else backend.autodiff.unrecorded(),
-        Recorder(calm, part).observing(),
+        Forward(plan, part, around=_in_inference_mode).observing(),
     ):
-        output = plan.network.call(part.x, route.training)
+        output = plan.hookset.call(part.x, plan.training)
     return structure.flatten(output)[0], list(scope.losses), scope.updates
 
 
-def totals(route: Route, part: Part) -> tuple[Tensors, state.Updates]:
+def totals(plan: Plan, part: Part) -> tuple[Tensors, state.Updates]:
     """The results in at least float32, with those that have rows left as they are."""
-    outputs, added, updates = run(route, part)
+    outputs, added, updates = run(plan, part)
     added = [ops.sum(tensors.widen(value)) for value in added]
     return autodiff.detach(
         [tensors.widen(backend.values.entries(v)) for v in outputs] + added
     ), updates
 
 
-def slopes(route: Route, part: Part, seeds: dict[int, float]) -> dict[int, np.ndarray]:
+def slopes(plan: Plan, part: Part, seeds: dict[int, float]) -> dict[int, np.ndarray]:
     """For the results at some places, a sketch of the weights' gradient from a seed."""
     scope, thread = private.stateless_scope(), private.thread_state()
 
     def apart() -> dict[int, np.ndarray]:
         with private.in_scope(scope), private.as_in_thread(thread):
-            return _slopes(route, part, seeds)
+            return _slopes(plan, part, seeds)
 
     # In a thread that has stepped outside a trace, TensorFlow's tapes record nothing.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         return pool.submit(apart).result()
 
 
-def _slopes(route: Route, part: Part, seeds: dict[int, float]) -> dict[int, np.ndarray]:
-    weights = route.plan.model.trainable_weights
+def _slopes(plan: Plan, part: Part, seeds: dict[int, float]) -> dict[int, np.ndarray]:
+    weights = plan.model.trainable_weights
 
     def function(values: Tensors) -> tuple[Tensors, Nested]:
-        outputs, added, _ = run(route, part, list(zip(weights, values, strict=True)))
+        outputs, added, _ = run(plan, part, list(zip(weights, values, strict=True)))
         return [ops.sum(tensors.widen((outputs + added)[place])) for place in seeds], ()
 
     sums, _, pullback = autodiff.vjp(function, list(map(backend.autodiff.source, weights)))

@@ -18,7 +18,6 @@ from keras import ops
 from keras_extgrad import backend
 from keras_extgrad.batch import pieces
 from keras_extgrad.core.plan import Plan
-from keras_extgrad.core.pull import Route
 from keras_extgrad.inside import recompute
 from keras_extgrad.protocol.ledger import Ledger, Refusal
 from keras_extgrad.protocol.part import Part
@@ -135,22 +134,22 @@ def tolerance(plan: Plan) -> float:
     return max(recompute.rounding_of(plan.model), 1e-3)
 
 
-def check(route: Route, part: Part, found: Reductions | None, count: int = 1) -> Ledger:
+def check(plan: Plan, part: Part, found: Reductions | None, count: int = 1) -> Ledger:
     """The faults of results that do not add up as `found` says, in a replica's `count` parts."""
-    ledger, model = Ledger(), route.plan.model
+    ledger, model = Ledger(), plan.model
     if found is not None and part.replicas > 1:
-        _check_replicas(route.plan, part, found, ledger)
+        _check_replicas(plan, part, found, ledger)
     if found is None or not any(one.is_checked for one in found.all):
         return ledger
     a, b = pieces.ends(part, count, _SAMPLE if found.are_settled else None)
     with backend.autodiff.withholding(model), backend.autodiff.postponing(model):
-        results = [pieces.totals(route, piece)[0] for piece in (pieces.together(a, b), a, b)]
+        results = [pieces.totals(plan, piece)[0] for piece in (pieces.together(a, b), a, b)]
     for one, *values in zip(found.all, *results, strict=False):
         if one.is_checked:
             gap, scale = one.gap(ops, values[0], values[1], values[2], 0.5)
             # A value that is not finite passes: the loss or the loss scale shows that.
-            failed = gap > tolerance(route.plan) * scale + FLOOR
-            ledger.add("fault", one.refusal, backend.values.scalar(failed))
+            failed = gap > tolerance(plan) * scale + FLOOR
+            ledger.add("fault", one.refusal, tensors.scalar(failed))
     return ledger
 
 
@@ -163,13 +162,11 @@ def _check_replicas(plan: Plan, part: Part, found: Reductions, ledger: Ledger) -
             )
     inputs = [leaf for leaf in structure.flatten(part.x)[0] if len(leaf.shape)]
     if len(inputs) > 1 and found.has_means:
-        rows = ops.stack([backend.values.scalar(tensors.rows(leaf)) for leaf in inputs])
+        rows = ops.stack([tensors.scalar(tensors.rows(leaf)) for leaf in inputs])
         shares = ops.divide_no_nan(rows, backend.replicas.all_sum([rows])[0])
         message = Refusal(
             f"Model '{plan.model.name}' adds a mean over rows, but the replicas have other shares "
             "of one input than of another, so it is not known how much each one counts. Give every "
             f"input a number of rows that {part.replicas} divides. Or: {WAYS_OUT}"
         )
-        ledger.add(
-            "fault", message, backend.values.scalar(ops.max(shares) - ops.min(shares) > 1e-6)
-        )
+        ledger.add("fault", message, tensors.scalar(ops.max(shares) - ops.min(shares) > 1e-6))

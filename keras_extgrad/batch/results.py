@@ -10,7 +10,7 @@ from keras_extgrad.batch import analysis, reductions
 from keras_extgrad.batch.reductions import Reduction
 from keras_extgrad.compat import keras as private
 from keras_extgrad.core import logits
-from keras_extgrad.core.pull import Route
+from keras_extgrad.core.plan import Plan
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
@@ -25,13 +25,13 @@ class Results:
         added: Where the `add_loss` values are among the flat results.
     """
 
-    def __init__(self, route: Route, part: Part, output: Nested) -> None:
+    def __init__(self, plan: Plan, part: Part, output: Nested) -> None:
         leaves, self._skeleton = structure.flatten(output)
         added = private.stateless_scope().losses
-        self._model = route.plan.model
+        self._model = plan.model
         self._owners = private.owners_of(added, self._model)
         self._dtypes = list(map(tensors.dtype_of, leaves + added))
-        found = _reductions(route, part, leaves, added)
+        found = _reductions(plan, part, leaves, added)
         self.origins = {p: o for p, o in logits.split(leaves)[1].items() if found[p].has_rows}
         self._reductions = found + [found[place] for place in self.origins]
         self.has_rows = [one.has_rows for one in self._reductions]
@@ -83,15 +83,15 @@ def _times(value: Tensor, factor: Callable[[str], Tensor]) -> Tensor:
     return ops.where(ops.equal(own, 0), ops.zeros_like(product), product)
 
 
-def _reductions(route: Route, part: Part, outputs: Tensors, added: Tensors) -> list[Reduction]:
+def _reductions(plan: Plan, part: Part, outputs: Tensors, added: Tensors) -> list[Reduction]:
     for anew in (False, True):  # The model may have changed since its reductions were found.
-        found = analysis.of(route, part, anew=anew)
+        found = analysis.of(plan, part, anew=anew)
         if found and (len(found.outputs), len(found.added)) == (len(outputs), len(added)):
             return found.all
         if not added and all(len(leaf.shape) for leaf in outputs) and (anew or not found):
             return [Reduction("", has_rows=True)] * len(outputs)
     raise ValueError(
-        f"Model '{route.plan.model.name}' gives values without rows, such as those of `add_loss`, "
+        f"Model '{plan.model.name}' gives values without rows, such as those of `add_loss`, "
         "and it does not run alike on other rows, which would show whether they are sums or "
         f"means. {reductions.WAYS_OUT}"
     )

@@ -45,7 +45,7 @@ def of(updates: state.Updates) -> Assignments:
     """Those of one pass that has just ended."""
     if any(private.stored_value(variable) is None for variable, _ in updates.values()):
         probe.initialize_variables()  # The global seed generator is made at its first use.
-    one = backend.values.scalar(1) if updates else None
+    one = tensors.scalar(1) if updates else None
     return {key: Assignment(v, ops.copy(_now(v)), new, one) for key, (v, new) in updates.items()}
 
 

@@ -1,41 +1,318 @@
-"""The forward pass of a step."""
+"""A forward pass: it runs `on_activation`, and leaves a node at each site that needs one.
+
+Backends skip a derivative that has nothing trainable below it or no gradient above it. A hook has
+to run all the same, so each node also takes the pass's *anchor*, a scalar that is always
+differentiated, and gives a *token*, a scalar that is always seeded:
+
+    activation --> [ node ] --> activation --> ... --> loss
+        anchor --> [      ] --> token
+"""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
+from keras import ops
 
 from keras_extgrad import autodiff, backend
 from keras_extgrad.backend.interface import Pullback
-from keras_extgrad.batch import analysis, gathered, losses, micro, parts, reductions
-from keras_extgrad.batch.leftovers import Leftovers
-from keras_extgrad.batch.losses import Divisors
-from keras_extgrad.batch.results import Results
-from keras_extgrad.compat import keras as private
-from keras_extgrad.core import gates, interception, objective
+from keras_extgrad.core import empty, interception, loss_scale, survey
+from keras_extgrad.core.node import Node
 from keras_extgrad.core.objective import Objective
-from keras_extgrad.core.pull import AtGate, Pull, Route
-from keras_extgrad.core.recorder import Recorder
-from keras_extgrad.protocol import gathering
+from keras_extgrad.core.plan import Plan
+from keras_extgrad.protocol import copies
+from keras_extgrad.protocol.context import Phase
+from keras_extgrad.protocol.hook import on_activation
 from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.protocol.part import Part
-from keras_extgrad.values import state, structure
+from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
+from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
-# What a forward pass runs. It takes the pass's recorder and the inputs that are differentiated, if
-# any. It gives the output, the objective, and why no backward pass can start from the loss.
-Body = Callable[[Recorder, Nested], tuple[Nested, Objective, Exception | None]]
+# For each site, its number of nodes so far, and of calls. A compiled loop has one node for many.
+Calls = dict[Key, tuple[int, Any]]
+# Takes the key of a gate and the gradients that arrive there, and gives those that go on.
+AtGate = Callable[[Hashable, Tensors], Tensors]
+# Takes a pass and `call(layer, *args, **kwargs)`, and gives what to run in place of that.
+Around = Callable[["Forward", Callable[..., Nested]], Callable[..., Nested]]
+# What a pass runs. It takes the pass and the inputs that are differentiated, if any. It gives the
+# output, the objective, and why no backward pass can start from the loss.
+Body = Callable[["Forward", Nested], tuple[Nested, Objective, Exception | None]]
+
+
+class Forward(Phase, interception.Observer):
+    """Observes a model for as long as it runs, and later leads its nodes to a backward pass.
+
+    A stage or the body of a loop is observed by a *fork*, which has tokens and a ledger of its own.
+    All nodes refer to the `root`, which lets go of its tensors when it ends: a compiled `record`
+    and its `backward` are two graphs, and a tensor that held its own node would never be freed.
+
+    Args:
+        plan: The hooks and the mode.
+        part: The rows.
+        anchor: The anchor, or `None` if there is none.
+        around: What to run in place of each call of a layer, if anything.
+        root: The pass that this one is a fork of.
+        calls: How often each site has been called so far.
+
+    Attributes:
+        backward: The `Backward` that is going through the nodes, or `None` in any other derivative.
+        differentiated: The sites that a derivative has passed which the model took itself.
+        out_of_reach: The watched sites whose activations only the backward pass can bring out.
+        done: For some sites, how many of their hooks have run on the whole batch already.
+    """
+
+    degree = 0
+    # Whether it is that of the body of a compiled loop.
+    in_loop = False
+    # Whether nodes keep the rows, as no one else does until the backward pass.
+    saves_part = False
+    backward: Any = None
+    _around: Around | None
+    _at_gate: AtGate | None = None
+    _is_running = False
+
+    def __init__(
+        self,
+        plan: Plan,
+        part: Part,
+        anchor: Tensor = None,
+        *,
+        around: Around | None = None,
+        root: "Forward | None" = None,
+        calls: Calls | None = None,
+    ) -> None:
+        super().__init__(part, plan.hookset.step, training=plan.training, recording=plan.recording)
+        self.plan, self.anchor, self.calls, self._root = plan, anchor, dict(calls or {}), root
+        self.tokens: Tensors = []
+        if root is None:
+            self.subject: Callable[[], Any] = weakref.ref(plan.hookset.model)
+            self.differentiated, self.out_of_reach = set[Key | None](), set[Key]()
+            self.done: dict[Key, int] = {}
+        else:
+            self.subject, self.owner, around = root.subject, root.owner, root._around
+        self.model, self._around = self.subject(), around
+        self.whole = plan.whole
+        self.is_blind = not (plan.hooks or plan.sites or around)
+
+    @property
+    def root(self) -> "Forward":
+        return self._root or self
+
+    def release(self) -> None:
+        """Lets go of the tensors and the model."""
+        self.part, self.ledger, self.tokens, self.calls = Part(), Ledger(), [], {}
+        self.anchor = self.model = None
+
+    # Observing
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[None]:
+        """The context in which the model runs."""
+        with interception.observed_by(self), self.running():
+            yield
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """The context of this pass or its repeat, in which no derivative is the backward pass."""
+        root = self.root
+        outer = root.backward, root._at_gate, root._is_running
+        root.backward, root._at_gate, root._is_running = None, None, True
+        try:
+            # An attachment follows its layers for as long as it lasts.
+            with interception.followed(self.plan.followed if self.owner is None else ()):
+                yield
+        finally:
+            root.backward, root._at_gate, root._is_running = outer
+
+    def around(self, call: Callable[..., Nested]) -> Callable[..., Nested]:
+        return call if self._around is None else self._around(self, call)
+
+    def wants(self, key: Key) -> bool:
+        return key in self.plan.sites
+
+    def meet(self, key: Key, activation: Nested) -> None:
+        plan = self.plan
+        is_open = key[1] in plan.unseen or key[0] == "tap"
+        if is_open and plan.is_news(key) and not tensors.is_symbolic(activation):
+            news = survey.of_site(plan.model, key, activation, in_control_flow=self.in_control_flow)
+            self.plan = self.root.plan = plan.hookset.grow(news).but(**plan.mode)
+
+    def visit(self, key: Key, activation: Nested) -> Nested:
+        plan, paused = self.plan, interception.state().paused
+        has_node = key in plan.nodes and (self.anchor is not None or self.owner is not None)
+        has_node &= key in plan.watched or not paused
+        is_reachable = self.is_reachable
+        if not is_reachable and self.in_control_flow and (has_node or key in plan.activation_hooks):
+            raise ValueError(
+                "A hooked site is called inside compiled control flow, such as a loop or a "
+                "conditional. Put the hook on the layer that holds the control flow."
+            )
+        activation, (serial, index) = tensors.read(activation), self.count(key)
+        for hook, name in plan.activation_hooks.get(key, ()):
+            activation = self._through(hook, name, activation, index)
+        if key in plan.watched and is_reachable:
+            self.ledger.add("activation", (key, serial), self.kept(activation))
+        elif key in plan.watched:
+            self.root.out_of_reach.add(key)
+        if not has_node:
+            return activation
+        node = Node(key, serial, is_paused=paused, hooks=slice(self.root.done.get(key), None))
+        for hook, _ in plan.gradient_hooks.get(key, ()) if backend.values.writes_in_place else ():
+            node.copies |= hook.keeps_activation
+        return self.place(node, activation, index)
+
+    def _through(self, hook: Any, name: str, activation: Nested, index: Any) -> Nested:
+        """What the hook's `on_activation` makes of `activation`."""
+        phase: Phase = self
+        if not self.is_reachable:
+            phase = Phase(self.part, self.step, training=self.training, recording=self.recording)
+        ctx = phase.context(hook, name, activation, index)
+        result, penalties = on_activation(hook, activation, ctx)
+        if phase is not self and (penalties or phase.ledger.entries):
+            raise ValueError(
+                f"Hook '{hook.name}' logs, accumulates or adds a loss in `on_activation` at "
+                f"'{name}', which is called inside a compiled loop or a derivative that no such "
+                "value can leave. Do that in `on_gradient`, which has `ctx.activation`, or give a "
+                "recurrent layer `unroll=True`."
+            )
+        for penalty in penalties:
+            self.add_loss(penalty)
+        return activation if result is None else structure.with_masks_of(result, activation)
+
+    @property
+    def is_reachable(self) -> bool:
+        """Whether what is added to its ledger or tokens now gets to the end of the pass."""
+        return not self.in_loop and backend.compiler.trace_identity() == self.trace
+
+    def count(self, key: Key) -> tuple[int, Any]:
+        """The serial number and the index of a call that is made now."""
+        serial, index = self.calls.get(key, (0, 0))
+        self.calls[key] = serial + 1, index + 1
+        order = self.plan.hookset.outline.order.get(key, ())
+        return (order[serial], order[serial]) if serial < len(order) else (serial, index)
+
+    def add_loss(self, penalty: Tensor) -> None:
+        keras.Layer.add_loss(self.model, penalty)  # A functional model refuses its own.
+
+    def kept(self, activation: Nested) -> Nested:
+        """A watched site's activation, as the caller is to get it."""
+        return copies.own(activation if self.plan.create_graph else autodiff.detach(activation))
+
+    def place(self, node: Node, activation: Nested, index: Any) -> Nested:
+        """Puts `node` behind `activation`."""
+        anchor, waiting = self.anchor if self.is_reachable else None, []
+        if node.key == MODEL_OUTPUT and anchor is not None:
+            # The model's output takes over the tokens, so that its gradient is known first.
+            waiting, self.tokens = self.tokens, []
+        pulling, root = self.pulling(node.key), self.root
+
+        def pulled(saved: Nested, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
+            with pulling(saved[1]) as backward:
+                if backward is None:
+                    return root.onward(node.key, gradients), []
+                return backward.pull(node, saved[0], leaves, gradients), []
+
+        saved, on_tangent = (index, self.saved_part), functools.partial(root.on_tangent, node.key)
+        activation, token = node.attach(activation, anchor, waiting, saved, pulled, on_tangent)
+        self.tokens += waiting if token is None else [token]
+        return activation
+
+    @property
+    def saved_part(self) -> Part | None:
+        """The rows, if a node has to keep them for its hooks."""
+        return self.part if self.root.saves_part or self.part.counts is not None else None
+
+    # Forks
+
+    def forks(self) -> Callable[[Part, Tensor], "Forward"]:
+        """Makes passes that go on from here, given their rows and anchor. It holds no tensor."""
+        root, calls = self.root, dict(self.calls)
+        return lambda part, anchor: Forward(
+            root.plan, part, None if root.owner else anchor, root=root, calls=calls
+        )
+
+    def absorb(self, fork: "Forward") -> None:
+        """Goes on from where a fork has got to."""
+        self.calls, self.plan = fork.calls, self.root.plan
+        if self.is_reachable:
+            self.ledger += fork.ledger
+        else:
+            self.root.out_of_reach.update(key for key, _ in fork.ledger.of("activation"))
+
+    # Where the nodes lead. Only the root is asked, and attached hooks have their own answers.
+
+    @contextlib.contextmanager
+    def pulled_by(self, backward: Any, at_gate: AtGate | None) -> Iterator[None]:
+        """The context of a backward pass. With `None` for that, no hook runs in it."""
+        outer = self.backward, self._at_gate, self._is_running
+        self.backward, self._at_gate, self._is_running = backward, at_gate, False
+        try:
+            yield
+        finally:
+            self.backward, self._at_gate, self._is_running = outer
+
+    def pulling(self, key: Key | None) -> Callable[..., AbstractContextManager[Any]]:
+        """For a node made now: gives the context of the pass whose hooks it runs, or of `None`."""
+        return functools.partial(self.root._pulling, key, interception.state().derivatives)
+
+    def _pulling(self, key: Key | None, derivatives: Any, *saved: Any) -> Any:
+        if self.is_idle or (derivatives and any(one.is_pulling for one in derivatives)):
+            self.passed_over(key)
+            return contextlib.nullcontext()
+        return self.backward_on(*saved)
+
+    def backward_on(
+        self, part: Part | None, scaling: dict[str, Any] | None = None
+    ) -> AbstractContextManager[Any]:
+        """The context in which a node runs its hooks, given what it has saved for that."""
+        return contextlib.nullcontext(self.backward) if part is None else self.backward.on(part)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether a derivative that comes through a node now is to leave its hooks alone."""
+        return self.backward is None
+
+    @property
+    def is_checking(self) -> bool:
+        """Whether a backward pass is running in which no hook runs, not even an attached one."""
+        return self._at_gate is not None and (self.backward is None or not self.backward.runs_hooks)
+
+    def at_gate(self, key: Hashable, gradients: Tensors) -> Tensors:
+        return gradients if self._at_gate is None else self._at_gate(key, gradients)
+
+    def passed_over(self, key: Key | None) -> None:
+        """Notes that a derivative has gone through a node without its hooks."""
+        if self._is_running:
+            self.differentiated.add(key)
+
+    on_tangent = passed_over
+
+    def onward(self, key: Key, gradients: Tensors) -> Tensors:
+        """What such a derivative goes on with, below the node at `key`."""
+        return gradients
+
+    def scaling(self, part: Part) -> dict[str, Any]:
+        """What a backward pass over these rows has to know of the loss scale."""
+        if self.plan.by_row:  # No step is going to follow that could lower a scale which overflows.
+            return {"loss_scale": tensors.scalar(part.size)}
+        return loss_scale.of(self.plan.optimizer) if self.plan.scales_loss else {}
+
+    def rehearsal(self, part: Part) -> Any:
+        """A backward pass like those to come, or `None` if that is an ordinary one."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Forward:
-    """A forward pass that has run. It can leave a compiled function.
+class Recording:
+    """The results of a forward pass. They can leave a compiled function.
 
     Attributes:
-        route: Its plan and its nodes.
+        forward: The pass, to which its nodes refer.
         part: Its rows.
         output: The model's output.
         objective: The loss and its terms.
@@ -49,7 +326,7 @@ class Forward:
             those on through the model, and gives the weights' gradients.
     """
 
-    route: Route
+    forward: Forward
     part: Part
     output: Nested
     objective: Objective
@@ -59,180 +336,60 @@ class Forward:
     tokens: int = 0
     weights: tuple[keras.Variable, ...] = ()
     layout: autodiff.Layout | None = None
-    below: Callable[[Pull, AtGate, Tensors], Tensors] | None = None
+    below: Callable[[Any, AtGate | None, Tensors], Tensors] | None = None
 
     @property
     def activations(self) -> dict[str, Nested]:
         """Those of the watched sites, as far as they can leave the forward pass."""
-        calls, missed = self.ledger.of("activation").items(), self.route.out_of_reach
-        return self.route.by_name(
-            {place: value for place, value in calls if place[0] not in missed}
-        )
+        calls, missed = self.ledger.of("activation").items(), self.forward.out_of_reach
+        return self.forward.plan.by_name({at: value for at, value in calls if at[0] not in missed})
 
 
-def run(route: Route, part: Part, divisors: Divisors | None = None) -> Forward:
-    """Runs the model and its loss, with nothing kept for a backward pass, and no variable changed.
-
-    Args:
-        route: The model, its hooks and its mode.
-        part: The rows to run.
-        divisors: Needed if `part` is a micro-batch.
-    """
-    return run_body(route, *_model_and_loss(route, part, divisors))
+def run(forward: Forward, body: Body) -> Recording:
+    """Runs `body`, with nothing kept for a backward pass, and no variable changed."""
+    part = forward.part
+    (output, objective, _), held_back = _run(forward, body, (), ([], None, None))
+    return Recording(forward, part, output, objective, *held_back)
 
 
 def differentiate(
-    route: Route, part: Part, divisors: Divisors | None = None
-) -> tuple[Pullback, Forward]:
-    """`run`, ready for a backward pass."""
-    inputs = structure.map_present(_unless_sparse, part.x) if route.by_hand else None
-    return differentiate_body(route, *_model_and_loss(route, part, divisors), inputs)
-
-
-def run_body(route: Route, part: Part, body: Body) -> Forward:
-    (output, found, _), held_back = _run(route, part, body, (), ([], None, None))
-    return Forward(route, part, output, found, *held_back)
-
-
-def differentiate_body(
-    route: Route, part: Part, body: Body, inputs: Nested = None
-) -> tuple[Pullback, Forward]:
-    weights = tuple(route.plan.model.trainable_weights)
-    has_nodes = route.nodes or route.plan.participants or route.needs_anchor
-    anchor = backend.values.scalar(0.0) if has_nodes or route.checks_loss(part) else None
+    forward: Forward, body: Body, inputs: Nested = None
+) -> tuple[Pullback, Recording]:
+    """`run`, ready for a backward pass to the weights and to `inputs`."""
+    plan, part, model = forward.plan, forward.part, forward.model
+    weights = tuple(model.trainable_weights)
+    has_gate = plan.has_loss_code and plan.checks_loss(part)
+    needs_anchor = plan.nodes or plan.participants or forward._around or has_gate
+    anchor = ops.zeros((), "float32") if needs_anchor else None
     primals = list(map(backend.autodiff.source, weights)), inputs, anchor
-    function = functools.partial(_run, route, part, body, weights)
-    model, nothing = route.plan.model, contextlib.nullcontext()
-    with nothing if route.training else backend.autodiff.in_inference_mode(model):
-        linearized = autodiff.linearize(function, primals, nestable=route.create_graph)
-    (output, found, tokens), held_back, pullback, layout = linearized
+    function = functools.partial(_run, forward, body, weights)
+    with contextlib.nullcontext() if plan.training else backend.autodiff.in_inference_mode(model):
+        linearized = autodiff.linearize(function, primals, nestable=plan.create_graph)
+    (output, objective, tokens), held_back, pullback, layout = linearized
     ledger, updates, no_loss = held_back
     ends = len(tokens), weights, layout
-    return pullback, Forward(route, part, output, found, ledger, updates, no_loss, *ends)
-
-
-def _unless_sparse(x: Tensor) -> Tensor:
-    """Few of the operations on a sparse input have a derivative for it."""
-    return None if backend.values.is_sparse(x) else x
+    return pullback, Recording(forward, part, output, objective, ledger, updates, no_loss, *ends)
 
 
 def _run(
-    route: Route,
-    part: Part,
+    forward: Forward,
     body: Body,
     weights: tuple[keras.Variable, ...],
     primals: tuple[Tensors, Nested, Tensor],
 ) -> tuple[tuple[Nested, Objective, Tensors], tuple[Ledger, state.Updates, Any]]:
-    values, inputs, anchor = primals
-    plan = route.plan
-    for hook in plan.hooks if route.recording else ():
-        if hook.needs_labels and id(hook) not in plan.idle and part.y is None:
+    (values, inputs, forward.anchor), plan, part = primals, forward.plan, forward.part
+    for hook in plan.hooks if plan.recording and part.y is None else ():
+        if hook.needs_labels and id(hook) not in plan.idle:
             raise ValueError(f"Hook '{hook.name}' needs labels, but `y` is None. Pass `y`.")
-    recorder = Recorder(route, part, anchor)
-    with backend.autodiff.scope(zip(weights, values, strict=True)) as scope, recorder.observing():
-        output, found, error = body(recorder, inputs)
-    ledger, updates = parts.ledger_of(part, recorder.phase.ledger), scope.updates
-    return (output, found, recorder.tokens), (ledger, parts.updates_of(part, updates), error)
-
-
-def call_model(recorder: Recorder, x: Nested) -> Nested:
-    output = recorder.route.plan.network.call(x, recorder.route.training)
-    interception.check_in_place(recorder)
-    return output
-
-
-def _model_and_loss(route: Route, part: Part, divisors: Divisors | None) -> tuple[Part, Body]:
-    """The body of an ordinary pass, after what has to be found out ahead of it."""
-    if route.by_row or not route.plan.network.whole_batch:
-        part = dataclasses.replace(part, whole_batch=False)
-    is_shared, checks, leftovers = part.whole_batch and not part.is_whole, Ledger(), None
-    if is_shared and part.count == 1:
-        found = analysis.ahead_of_step(route, part)
-        checks = reductions.check(route, part, found)
-        if adds_up(route, part, found):
-            divisors = losses.divisors(part)
-        else:
-            leftovers = Leftovers(route.plan)
-
-    def body(recorder: Recorder, x: Nested) -> tuple[Nested, Objective, Exception | None]:
-        rows = part
-        if x is not None:
-            x = keras.tree.map_structure(lambda old, new: old if new is None else new, part.x, x)
-            rows = dataclasses.replace(part, x=x)
-        output = call_model(recorder, rows.x)
-        if not is_shared:
-            return output, *loss(recorder, rows, output, divisors)
-        recorder.phase.ledger += checks
-        results = Results(route, part, output)
-        if leftovers is None:
-            results.keep_sums_whole(part)
-            return output, *loss(recorder, rows, output, divisors)
-        flat = results.weighed(results.flatten(output), part)
-        return output, *whole_loss(recorder, rows, results, flat, leftovers)
-
-    return part, body
-
-
-def adds_up(route: Route, part: Part, found: reductions.Reductions | None) -> bool:
-    """Whether the parts' own losses are known to add up to that of the whole batch."""
-    network = route.plan.network
-    has_labels = part.y is not None and private.compiled_loss(network.model) is not None
-    if not (has_labels or network.has_own_loss or route.loss is not None):
-        return found is None or all(one.is_in_order for one in found.outputs)
-    is_plain = found is not None and all(one.is_plain for one in found.outputs)
-    return is_plain and losses.are_rowwise(route.plan, route.loss) and micro.can_cut_labels(part)
-
-
-def whole_loss(
-    recorder: Recorder, part: Part, results: Results, flat: Tensors, leftovers: Leftovers
-) -> tuple[Objective, Exception | None]:
-    """`loss` from the weighed results of this replica's rows, and those of the other replicas."""
-    if part.replicas == 1:
-        with leftovers.hidden():
-            return loss(recorder, part, results.nest(flat))
-    flat, whole = gathering.joined(flat, results.has_rows), gathered.whole_of(recorder, part)
-    with backend.replicas.with_all_rows(), leftovers.hidden():
-        compute = functools.partial(gathered.objective_of, recorder, part, whole)
-        return _checked(recorder, part, results.nest(flat), compute)
-
-
-def loss(
-    recorder: Recorder, part: Part, output: Nested, divisors: Divisors | None = None
-) -> tuple[Objective, Exception | None]:
-    compute = functools.partial(objective.of, recorder.route, part, divisors=divisors)
-    return _checked(recorder, part, output, compute)
-
-
-def _checked(
-    recorder: Recorder,
-    part: Part,
-    output: Nested,
-    compute: Callable[[Nested], tuple[Objective, Exception | None]],
-) -> tuple[Objective, Exception | None]:
-    """`compute(output)`, behind the gate that `upstream.py` needs, and checked for a loss."""
-    route, adds_loss = recorder.route, bool(private.stateless_scope().losses)
-    is_checked = route.recording and (
-        route.checks_loss(part) or (adds_loss and route.checks_added(part))
-    )
-    found, error = compute(
-        gates.gate(route, gates.OUTPUT, output, recorder.anchor) if is_checked else output
-    )
-    if found.loss is not None or not route.plan.network.has_own_loss:
-        route.plan.check_matched()
-    if error is None and found.loss is None and not route.plan.supplied:
-        error = _why_no_loss(route.plan.model, adds_loss=adds_loss)
-    return found, error
-
-
-def _why_no_loss(model: keras.Model, *, adds_loss: bool) -> ValueError | None:
-    if private.compiled_loss(model) is not None:
-        return ValueError(
-            f"Model '{model.name}' has a compiled loss, but `y` is None. Pass `y`, or give "
-            "`backward` the gradient of the output."
-        )
-    if not adds_loss:
-        return ValueError(
-            f"Model '{model.name}' has no loss and no other source of gradients. Compile it with "
-            "a `loss`, add a `Supply` hook, or give `backward` the gradient of the output."
-        )
-    return None
+    try:
+        with (
+            backend.autodiff.scope(zip(weights, values, strict=True)) as scope,
+            forward.observing(),
+        ):
+            output, objective, error = body(forward, inputs)
+        ledger, updates, tokens = forward.ledger, scope.updates, forward.tokens
+    finally:
+        forward.release()
+    if part.may_be_empty:
+        ledger, updates = empty.ledger_of(part, ledger), empty.updates_of(part, updates)
+    return (output, objective, tokens), (ledger, updates, error)

@@ -8,13 +8,12 @@ also gets a wrapper around its own `call`, for as long as it is `followed`.
 
 import abc
 import contextlib
-import dataclasses
 import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import keras
 
@@ -36,22 +35,21 @@ class Observer(abc.ABC):
     Attributes:
         recording: Whether a backward pass may follow.
         saw_layers: Whether any layer's call has come through the wrapper.
-        owner: The `Guest` that it works for, unless it is that of a step.
+        is_blind: Whether it has no use for any layer's call.
+        owner: The `Visitor` that it works for, unless it is that of a step.
         whole: A layer whose output is the model's, wherever it is called from.
+        symbolic: Keras's symbolic scope at the start of the pass.
+        trace: The `trace_identity` at that time.
+        graphs: The compiled functions that it started inside.
     """
 
-    recording = saw_layers = False
+    recording = saw_layers = is_blind = False
     owner: Any = None
     whole: keras.Layer | None = None
-
-    def __init__(self, model: keras.Model) -> None:
-        self.model = model
-        self.begin()
-
-    def begin(self) -> None:
-        """Notes where the pass runs."""
-        self._symbolic, self._trace = private.symbolic(), backend.compiler.trace_identity()
-        self._graphs = backend.compiler.graphs()
+    model: Any
+    symbolic: Any
+    trace: Any
+    graphs: list[Any]
 
     @abc.abstractmethod
     def wants(self, key: Key) -> bool: ...
@@ -68,21 +66,10 @@ class Observer(abc.ABC):
         return call
 
     @property
-    def is_apart(self) -> bool:
-        """Whether no tensor that is made now can get back to the pass, but as a result."""
-        return backend.compiler.trace_identity() != self._trace
-
-    @property
     def in_control_flow(self) -> bool:
         """Whether the present call is compiled apart from the pass, as a loop's body is."""
-        return self.is_apart and backend.compiler.graphs() != self._graphs
-
-    @contextlib.contextmanager
-    def observing(self) -> Iterator[None]:
-        self.begin()
-        guests = self, *_thread.state.guests
-        with changed(step=self) if self.owner is None else changed(guests=guests):
-            yield
+        compiler = backend.compiler
+        return compiler.trace_identity() != self.trace and compiler.graphs() != self.graphs
 
 
 class Guest(Protocol):
@@ -92,8 +79,7 @@ class Guest(Protocol):
         """The context of the outermost call of one of its layers."""
 
 
-@dataclasses.dataclass(frozen=True)
-class State:
+class State(NamedTuple):
     """What a thread's calls of layers are subject to.
 
     Attributes:
@@ -129,11 +115,24 @@ def state() -> State:
 @contextlib.contextmanager
 def changed(**changes: Any) -> Iterator[None]:
     before = _thread.state
-    _thread.state = State(**{**vars(before), **changes})
+    _thread.state = before._replace(**changes)
     try:
         yield
     finally:
         _thread.state = before
+
+
+def observed_by(observer: Observer) -> AbstractContextManager[None]:
+    """The context of a pass that starts now."""
+    _begin(observer)
+    if observer.owner is None:
+        return changed(step=observer)
+    return changed(guests=(observer, *_thread.state.guests))
+
+
+def _begin(observer: Observer) -> None:
+    observer.symbolic, observer.trace = private.symbolic(), backend.compiler.trace_identity()
+    observer.graphs = backend.compiler.graphs()
 
 
 @backend.compiler.plain
@@ -156,7 +155,7 @@ def paused() -> Iterator[None]:
 def current() -> Observer | None:
     """The step's observer, unless Keras has stepped aside to build a layer from shapes."""
     observer = _thread.state.step
-    return observer if observer is not None and observer._symbolic is private.symbolic() else None
+    return observer if observer is not None and observer.symbolic is private.symbolic() else None
 
 
 def observers() -> Sequence[Observer]:
@@ -165,11 +164,13 @@ def observers() -> Sequence[Observer]:
     if now.muted or (now.step is None and not now.guests):
         return ()
     symbolic = private.symbolic()
-    return [o for o in (*now.guests, now.step) if o is not None and o._symbolic is symbolic]
+    return [o for o in (*now.guests, now.step) if o is not None and o.symbolic is symbolic]
 
 
 def standing_in(others: Sequence[Observer]) -> AbstractContextManager[None]:
     """A context in which `others` observe in place of all that do now."""
+    for observer in others:
+        _begin(observer)
     guests = tuple(observer for observer in others if observer.owner is not None)
     step = next((observer for observer in others if observer.owner is None), None)
     return changed(step=step, guests=guests, muted=False)
@@ -190,16 +191,15 @@ def at_output(output: Nested) -> Nested:
     return observer.visit(MODEL_OUTPUT, output) if observer.wants(MODEL_OUTPUT) else output
 
 
-def check_in_place(observer: Observer) -> None:
-    """Raises if `observer` saw nothing of a pass, since someone has taken the wrapper away."""
-    if not observer.saw_layers:
-        patches.undo("call")
-        patches.make("model")
-        raise RuntimeError(
-            f"The hooks of model '{observer.model.name}' did not run: other code has put back a "
-            "`keras.Layer.__call__` from before keras_extgrad wrapped it. It is wrapped again now, "
-            "so repeat the call. To avoid this, make an ExtGradModel before that code runs."
-        )
+def raise_for_lost_wrapper(model: keras.Model) -> NoReturn:
+    """An observer saw nothing of a pass of `model`, so someone has taken the wrapper away."""
+    patches.undo("call")
+    patches.make("model")
+    raise RuntimeError(
+        f"The hooks of model '{model.name}' did not run: other code has put back a "
+        "`keras.Layer.__call__` from before keras_extgrad wrapped it. It is wrapped again now, so "
+        "repeat the call. To avoid this, make an ExtGradModel before that code runs."
+    )
 
 
 class _Mark:
@@ -278,13 +278,13 @@ def _call(call: Callable[..., Nested], layer: keras.Layer, args: Any, kwargs: An
     # Also for a layer that is not followed: an observer may start to follow it inside this call.
     outer, _thread.calling = _thread.calling, _thread.calling | {id(layer)}
     try:
-        return _entering(call, layer, args, kwargs)
+        return (_entering if _MARK in vars(layer) else _visiting)(call, layer, args, kwargs)
     finally:
         _thread.calling = outer
 
 
 def _entering(call: Callable[..., Nested], layer: keras.Layer, args: Any, kwargs: Any) -> Nested:
-    if _MARK in vars(layer) and not _thread.state.muted and not private.symbolic():
+    if not _thread.state.muted and not private.symbolic():
         inside = [observer.owner for observer in _thread.state.guests]
         due = [guest for guest in guests_of(layer) if guest not in inside]
         if due and not tensors.is_symbolic((args, kwargs)):
@@ -320,7 +320,7 @@ def _observed(call: Callable[..., Nested]) -> Callable[..., Nested]:
     @functools.wraps(call)
     def wrapper(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Nested:
         now = _thread.state
-        if now.step is None and not now.guests and _MARK not in vars(layer):
+        if (now.step is None or now.step.is_blind) and not now.guests and _MARK not in vars(layer):
             return call(layer, *args, **kwargs)
         return _call(call, layer, args, kwargs)
 

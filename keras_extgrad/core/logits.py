@@ -6,6 +6,7 @@ suit, so that a hook sees the same gradient on all three.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +17,9 @@ from keras_extgrad import autodiff, backend
 from keras_extgrad.compat import keras as private
 from keras_extgrad.values.types import Tensor, Tensors
 
-_ATTRIBUTE = "_extgrad_logits"
-_CROSS_ENTROPIES = (
+# The attribute of probabilities that has their logits and their `Origin`.
+NOTE = "_extgrad_logits"
+CROSS_ENTROPIES = (
     keras.losses.binary_crossentropy,
     keras.losses.binary_focal_crossentropy,
     keras.losses.categorical_crossentropy,
@@ -54,12 +56,12 @@ def _recognise(probabilities: Tensor, logits: Tensor) -> Tensor:
 
 def note(probabilities: Tensor, logits: Tensor, function: Callable[[Tensor], Tensor]) -> None:
     if backend.values.is_differentiable(logits) and backend.values.entries(logits) is logits:
-        private.set_attribute(probabilities, _ATTRIBUTE, (logits, Origin(function)))
+        private.set_attribute(probabilities, NOTE, (logits, Origin(function)))
 
 
 def note_loss(loss: Any, output: Tensor) -> None:
     """Marks `output` if `loss` is a cross-entropy of probabilities."""
-    if getattr(loss, "fn", None) in _CROSS_ENTROPIES and (found := _behind(output)):
+    if getattr(loss, "fn", None) in CROSS_ENTROPIES and (found := _behind(output)):
         found[1].feeds_cross_entropy = not getattr(loss, "from_logits", False)
 
 
@@ -74,14 +76,44 @@ def split(leaves: Tensors) -> tuple[Tensors, dict[int, Origin]]:
 def join(leaves: Tensors, logits: Tensors, origins: dict[int, Origin]) -> None:
     """Puts what `split` gave behind new `leaves`."""
     for z, (place, origin) in zip(logits, origins.items(), strict=True):
-        private.set_attribute(leaves[place], _ATTRIBUTE, (z, origin))
+        private.set_attribute(leaves[place], NOTE, (z, origin))
         private.set_logits(leaves[place], z)
+
+
+def redirect(
+    origins: dict[int, Origin], leaves: Tensors, gradients: Tensors, *, from_loss: bool
+) -> list[int]:
+    """Moves the gradient of probabilities to their logits, where a loss reads those.
+
+    `leaves` are an activation's own tensors and then the logits, and `gradients` are theirs. The
+    result is the place at which hooks see each of the activation's tensors.
+    """
+    places = list(range(len(leaves) - len(origins)))
+    for behind, (place, origin) in enumerate(origins.items(), len(places)):
+        if gradients[behind] is not None or (from_loss and origin.feeds_cross_entropy):
+            places[place], own, gradients[place] = behind, gradients[place], None
+            pulled = None if own is None else origin.pull_back(own, leaves[behind], leaves[place])
+            gradients[behind] = autodiff.add(gradients[behind], pulled)
+    return places
+
+
+def pulling_back(
+    origins: dict[int, Origin], leaves: Tensors, places: list[int]
+) -> Callable[[Tensors], Tensors]:
+    """What turns gradients of an activation into those at the `places` that `redirect` gave."""
+
+    def pull_back(place: int, gradient: Tensor) -> Tensor:
+        if gradient is None or places[place] == place:
+            return gradient
+        return origins[place].pull_back(gradient, leaves[places[place]], leaves[place])
+
+    return lambda gradients: list(itertools.starmap(pull_back, enumerate(gradients)))
 
 
 def _behind(tensor: Tensor) -> tuple[Tensor, Origin] | None:
     if not backend.values.is_differentiable(tensor) or backend.values.entries(tensor) is not tensor:
         return None
-    found = private.get_attribute(tensor, _ATTRIBUTE)
+    found = private.get_attribute(tensor, NOTE)
     if found is None and (logits := backend.autodiff.logits_read_by_loss(tensor)) is not None:
         return logits, Origin(None)
     return found

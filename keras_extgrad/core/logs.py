@@ -1,11 +1,13 @@
 """Carries what hooks log into Keras's logs."""
 
+import abc
 import itertools
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_extgrad import backend
@@ -39,8 +41,8 @@ def warn_of_skips(totals: Iterable[tuple[str, Any]]) -> None:
             return
 
 
-def stacked(entries: dict[Any, Any], overflow: Tensor) -> Tensor:
-    """The sums and the weights of a ledger's "log" entries, less those that `overflow` spoilt."""
+def stacked(entries: dict[Any, Any], is_void: Tensor) -> Tensor:
+    """The sums and the weights of "log" entries. If the step `is_void`, only finite ones count."""
     parts = []
     for is_single, group in itertools.groupby(entries.items(), lambda e: isinstance(e[0][1], str)):
         pairs = [pair for _, pair in group]
@@ -49,9 +51,9 @@ def stacked(entries: dict[Any, Any], overflow: Tensor) -> Tensor:
         else:
             parts += [ops.stack([sums, ops.broadcast_to(w, sums.shape)]) for sums, w in pairs]
     both = parts[0] if len(parts) == 1 else ops.concatenate(parts, axis=1)
-    if overflow is None:
+    if is_void is None:
         return both
-    return ops.where(ops.logical_and(overflow, ops.logical_not(ops.isfinite(both[0]))), 0, both)
+    return ops.where(ops.logical_and(is_void, ops.logical_not(ops.isfinite(both[0]))), 0, both)
 
 
 def labels(keys: Iterable[Any]) -> list[str]:
@@ -59,70 +61,109 @@ def labels(keys: Iterable[Any]) -> list[str]:
     return [one for _, label, _ in keys for one in ([label] if isinstance(label, str) else label)]
 
 
-def enrol(keys: Iterable[Any], owners: dict[str, int], quiet: set[str]) -> None:
-    """Notes who logs under each new key, and whether the progress bar is to leave it out."""
-    for key in keys:
-        owner, _, progress = key
-        for label in labels([key]):
-            if owners.setdefault(label, owner) != owner:
-                raise ValueError(f"Two hooks log '{label}'. Give each its own `name`.")
-            if not progress:
-                quiet.update((label, f"val_{label}"))
+def means(columns: list[str], sums: Tensor) -> dict[str, Tensor]:
+    """Each label's mean, given the weighted sums of all `columns` and below those their weights."""
+    distinct = {label: place for place, label in enumerate(dict.fromkeys(columns))}
+    if len(distinct) < len(columns):
+        places = ops.convert_to_tensor([distinct[label] for label in columns])
+        sums = ops.transpose(ops.segment_sum(ops.transpose(sums), places, len(distinct)))
+    totals, weights = ops.unstack(sums)
+    found = dict(zip(distinct, ops.unstack(ops.divide_no_nan(totals, weights)), strict=True))
+    if SKIPPED in found:
+        found[SKIPPED] = totals[distinct[SKIPPED]]
+    return {label: mean for label, mean in found.items() if FAILED not in label}
 
 
-class HookLogs(keras.metrics.Metric):
-    """The running mean of each logged value.
+def numbers(columns: list[str], sums: np.ndarray) -> dict[str, float]:
+    """`means` outside a step, of the labels that have been logged with any weight."""
+    logged = set(itertools.compress(columns, sums[1]))
+    found = means(columns, ops.convert_to_tensor(sums, "float32"))
+    return {label: float(mean) for label, mean in found.items() if label in logged}
+
+
+class Logs(abc.ABC):
+    """Sums up what some hooks log.
+
+    Attributes:
+        phase: That of the step in progress: "train" or "test".
+        quiet: The labels that a progress bar is to leave out.
+    """
+
+    def __init__(self) -> None:
+        self.phase, self.quiet, self._owners = "train", set[str](), dict[str, int]()
+
+    @abc.abstractmethod
+    def add(self, entries: dict[Any, Any], is_void: Tensor = None) -> None:
+        """Takes the "log" entries of a ledger. If the step `is_void`, only finite ones count."""
+
+    def enrol(self, keys: Iterable[Any]) -> None:
+        """Notes who logs under each new key, and whether the progress bar is to leave it out."""
+        for key in keys:
+            owner, _, progress = key
+            for label in labels([key]):
+                if self._owners.setdefault(label, owner) != owner:
+                    raise ValueError(f"Two hooks log '{label}'. Give each its own `name`.")
+                if not progress:
+                    self.quiet.update((label, f"val_{label}"))
+
+
+class MetricLogs(Logs):
+    """Keeps the sums in a metric, whose variables Keras carries through a compiled step.
 
     Values that are logged together share a variable, so that hundreds cost about as much as one.
     Only those of the present `phase` are reported: `evaluate` has no gradients to log.
 
     Attributes:
-        has_own_loss: Whether the training step logs a `loss` other than the one that it applied.
+        metric: What the model lists among its metrics, once there are `groups`.
     """
 
     def __init__(self) -> None:
-        super().__init__(name="hook_logs", dtype="float32")
-        self.__dict__.update(phase="train", has_own_loss=False, groups={}, quiet=set(), owners={})
+        super().__init__()
+        self.groups: dict[tuple[str, tuple[Any, ...]], keras.Variable] = {}
+        self.metric = _Metric(self)
 
-    def update_state(self, entries: dict[Any, Any], overflow: Tensor = None) -> None:
-        """Takes the "log" entries of a ledger. What an `overflow` has spoilt is left out."""
+    def add(self, entries: dict[Any, Any], is_void: Tensor = None) -> None:
         for replaces in (False, True):
             if own := {k: v for k, v in entries.items() if isinstance(k[1], Latest) == replaces}:
                 key = (self.phase, tuple(own))
                 if key not in self.groups:
                     self._add_group(key)
                 group = self.groups[key]
-                (group.assign if replaces else group.assign_add)(stacked(own, overflow))
+                (group.assign if replaces else group.assign_add)(stacked(own, is_void))
 
     def _add_group(self, key: tuple[str, tuple[Any, ...]]) -> None:
-        enrol(key[1], self.owners, self.quiet)
+        self.enrol(key[1])
         with backend.compiler.outside_trace(), private.isolated():
             name, shape = f"group_{len(self.groups)}", (2, len(labels(key[1])))
             # Every replica's copy gets the whole batch's values.
-            self.groups[key] = self.add_variable(
+            self.groups[key] = self.metric.add_variable(
                 shape, "zeros", "float32", aggregation="only_first_replica", name=name
             )
 
-    def result(self) -> dict[str, Any]:
-        groups = [(keys, v) for (phase, keys), v in self.groups.items() if phase == self.phase]
+    def means(self, phase: str) -> dict[str, Tensor]:
+        groups = [(keys, v.value) for (own, keys), v in self.groups.items() if own == phase]
         if not groups:
             return {}
-        columns = labels(key for keys, _ in groups for key in keys)
-        distinct = {label: place for place, label in enumerate(dict.fromkeys(columns))}
-        both = ops.concatenate([variable.value for _, variable in groups], axis=1)
-        if len(distinct) < len(columns):
-            places = ops.convert_to_tensor([distinct[label] for label in columns])
-            both = ops.transpose(ops.segment_sum(ops.transpose(both), places, len(distinct)))
-        sums, weights = ops.unstack(both)
-        means = dict(zip(distinct, ops.unstack(ops.divide_no_nan(sums, weights)), strict=True))
-        if SKIPPED in means:
-            means[SKIPPED] = sums[distinct[SKIPPED]]
-        return {label: mean for label, mean in means.items() if not label.startswith(FAILED)}
+        sums = [value for _, value in groups]
+        sums = sums[0] if len(sums) == 1 else ops.concatenate(sums, axis=1)
+        return means(labels(key for keys, _ in groups for key in keys), sums)
 
     def warn_of_skips(self) -> None:
         for (_, keys), variable in self.groups.items():
             if any(label.startswith(FAILED) for label in labels(keys)):
                 warn_of_skips(zip(labels(keys), variable.numpy()[0], strict=True))
+
+
+class _Metric(keras.metrics.Metric):
+    def __init__(self, logs: MetricLogs) -> None:
+        super().__init__(name="hook_logs", dtype="float32")
+        self._logs = logs
+
+    def update_state(self, *_: Any, **__: Any) -> None:
+        """A step of a user's may update all of a model's metrics. The hooks feed this one."""
+
+    def result(self) -> dict[str, Tensor]:
+        return self._logs.means(self._logs.phase)
 
 
 class QuietProgbar(keras.callbacks.ProgbarLogger):

@@ -30,10 +30,14 @@ def _like(scale: Tensor, values: Tensor) -> Tensor:
 
 def of_weights(gradients: Tensors, weights: Sequence[keras.Variable], scale: Tensor) -> Tensors:
     """`unscale` for each. What overwrites a weight is its next value, which no loss scale is in."""
-    if scale is None and {weight.dtype for weight in weights} == {"float32"}:
-        return gradients
     pairs = zip(gradients, weights, strict=True)
     return [unscale(g, None if weight.overwrite_with_gradient else scale) for g, weight in pairs]
+
+
+def for_optimizer(gradients: Tensors, weights: Sequence[keras.Variable], scale: Tensor) -> Tensors:
+    """The reverse of `of_weights`."""
+    pairs = zip(gradients, weights, strict=True)
+    return [rescale(g, None if w.overwrite_with_gradient else scale, w) for g, w in pairs]
 
 
 def unscale(gradient: Tensor, scale: Tensor) -> Tensor:

@@ -1,52 +1,13 @@
 """One call of one site: an identity whose derivative shows the gradient to hooks."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Protocol
-
-from keras import ops
 
 from keras_extgrad import autodiff, backend
-from keras_extgrad.core import logits, loss_scale
+from keras_extgrad.compat import keras as private
+from keras_extgrad.core import logits
 from keras_extgrad.protocol.sites import Key
-from keras_extgrad.values import structure, tensors
+from keras_extgrad.values import structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
-
-
-@dataclasses.dataclass
-class Shown:
-    """What hooks are shown at a node in one backward pass.
-
-    Attributes:
-        gradients: One for each tensor of `activation`: zeros if none arrived, `None` for integers.
-        arrived: For each of those, whether it arrived.
-        call_index: How often the site was called before.
-        output: What the site handed on.
-        activation: The same, with logits in the place of probabilities that the loss skips.
-        pull_back: Turns a gradient of `output` into one of `activation`.
-    """
-
-    gradients: Tensors
-    arrived: list[bool]
-    call_index: int | Tensor
-    output: Nested
-    activation: Nested
-    pull_back: Callable[[Nested], Nested]
-
-    @property
-    def reached(self) -> bool:
-        return any(self.arrived)
-
-
-class Listener(Protocol):
-    """A backward pass, as a node sees it."""
-
-    loss_scale: Tensor
-    from_loss: bool
-
-    def through_hooks(self, node: "Node", shown: Shown) -> Tensors:
-        """What the hooks make of `shown.gradients`."""
-
 
 # Takes what a node has saved, its leaves and their gradients. Gives new ones, and those of extras.
 Pulled = Callable[[Nested, Tensors, Tensors], tuple[Tensors, Tensors]]
@@ -63,21 +24,26 @@ class Node:
         is_paused: Whether it only serves a caller who asked for the gradient.
         copies: Whether it keeps a copy of the activation, which the model cannot write to.
         hooks: Which of the site's hooks it runs.
+        count: The number of the activation's own tensors.
+        origins: By the place of each that has logits behind it, how it came from those.
     """
 
-    hooks = slice(None)
+    copies = False
 
     def __init__(
-        self, key: Key, serial: int, *, is_paused: bool = False, copies: bool = False
+        self, key: Key, serial: int, *, is_paused: bool = False, hooks: slice = slice(None)
     ) -> None:
-        self.key, self.serial, self.is_paused, self.copies = key, serial, is_paused, copies
+        self.key, self.serial, self.is_paused, self.hooks = key, serial, is_paused, hooks
 
     def take(self, activation: Nested) -> Tensors:
         """Learns the layout of `activation`, and returns its leaves."""
         own, self._skeleton = structure.flatten(activation)
         self._gradient_skeleton = structure.tensors_only(self._skeleton)
-        behind, self._origins = logits.split(own)
-        self._count, self._floats = len(own), autodiff.Floats(own + behind)
+        behind, self.origins, self.count = list[Tensor](), dict[int, logits.Origin](), len(own)
+        notes = [private.get_attribute(leaf, logits.NOTE) for leaf in own]
+        if any(notes) or backend.autodiff.losses_read_logits:
+            behind, self.origins = logits.split(own)
+        self._floats = autodiff.Floats(own + behind)
         return own + behind
 
     def attach(
@@ -117,8 +83,12 @@ class Node:
         own = list(map(backend.values.copy, autodiff.detach(leaves))) if self.copies else leaves
         given = backend.autodiff.identity(floats + ends, extras, own + kept, backward, on_tangent)
         leaves = self._floats.put(given[:count], leaves)
-        logits.join(leaves, leaves[self._count :], self._origins)
-        return structure.unflatten(self._skeleton, leaves), given[count] if ends else None
+        if self.origins:
+            logits.join(leaves, leaves[self.count :], self.origins)
+        return self.nest_leaves(leaves), given[count] if ends else None
+
+    def nest_leaves(self, leaves: Tensors) -> Nested:
+        return structure.unflatten(self._skeleton, leaves)
 
     def nest(self, gradients: Tensors) -> Nested:
         """In new containers, so that a hook can assign to the one that it gets."""
@@ -126,45 +96,3 @@ class Node:
 
     def unnest(self, gradient: Nested) -> Tensors:
         return structure.flatten_like(self._gradient_skeleton, gradient)
-
-    def pull(
-        self, listener: Listener, call_index: int | Tensor, leaves: Tensors, gradients: Tensors
-    ) -> Tensors:
-        """The backend's gradients after the hooks, given one or `None` for each of `leaves`."""
-        seen_at, scale = list(range(self._count)), listener.loss_scale
-
-        def pull_back(place: int, gradient: Tensor) -> Tensor:
-            if gradient is None or seen_at[place] == place:
-                return gradient
-            return self._origins[place].pull_back(gradient, leaves[seen_at[place]], leaves[place])
-
-        for behind, (place, origin) in enumerate(self._origins.items(), self._count):
-            if gradients[behind] is not None or (listener.from_loss and origin.feeds_cross_entropy):
-                seen_at[place] = behind
-                pulled, gradients[place] = pull_back(place, gradients[place]), None
-                gradients[behind] = autodiff.add(gradients[behind], pulled)
-
-        output = structure.unflatten(self._skeleton, leaves)
-        seen = [leaves[place] for place in seen_at]
-        shown = Shown(
-            [_as_shown(gradients[place], leaves[place], scale) for place in seen_at],
-            [gradients[place] is not None for place in seen_at],
-            call_index,
-            output,
-            structure.unflatten(self._skeleton, seen) if self._origins else output,
-            lambda g: self.nest([pull_back(*item) for item in enumerate(self.unnest(g))]),
-        )
-        changed = listener.through_hooks(self, shown)
-        for place, before, after in zip(seen_at, shown.gradients, changed, strict=True):
-            if after is not before:
-                gradients[place] = loss_scale.rescale(after, scale, leaves[place])
-        return gradients
-
-
-def _as_shown(gradient: Tensor, leaf: Tensor, scale: Tensor) -> Tensor:
-    values = backend.values
-    if gradient is not None:
-        return values.with_entries(leaf, loss_scale.unscale(gradient, scale))
-    if not values.is_differentiable(leaf):
-        return None
-    return values.with_entries(leaf, tensors.widen(ops.zeros_like(values.entries(leaf))))

@@ -16,10 +16,10 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend
 from keras_extgrad.core import gates, interception, upstream
-from keras_extgrad.core.forward import Forward
-from keras_extgrad.core.node import Node, Shown
+from keras_extgrad.core.backward import Backward
+from keras_extgrad.core.forward import AtGate, Recording
+from keras_extgrad.core.node import Node
 from keras_extgrad.core.objective import Objective
-from keras_extgrad.core.pull import AtGate, Pull
 from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, overrides
@@ -32,8 +32,8 @@ from keras_extgrad.values.types import Tensor, Tensors
 Place = tuple[tuple[int, int], Key, int]
 
 
-def place_of(pull: Pull, hook: GradientHook, node: Node) -> Place:
-    return (id(hook), pull.part.index if pull.part.count > 1 else -1), node.key, node.serial
+def place_of(backward: Backward, hook: GradientHook, node: Node) -> Place:
+    return (id(hook), backward.part.index if backward.part.count > 1 else -1), node.key, node.serial
 
 
 class Gradient(NamedTuple):
@@ -44,10 +44,10 @@ class Gradient(NamedTuple):
 
 
 # Runs a backward pass from some seeds with a rule for the gates, and gives the weights' gradients.
-Sweep = Callable[[Pull, Objective, AtGate], Tensors]
+Sweep = Callable[[Backward, Objective, AtGate], Tensors]
 
 
-class _Pass(Pull):
+class _Pass(Backward):
     """Notes what arrives at each place, and combines nothing.
 
     Attributes:
@@ -58,43 +58,45 @@ class _Pass(Pull):
 
     counts = False
 
-    def __init__(self, forward: Forward, *, skips_unreached: bool = False) -> None:
-        super().__init__(forward.route, forward.part, **forward.route.scaling(forward.part))
-        self.losses, self.single = forward.objective.terms, skips_unreached
+    def __init__(self, recording: Recording, *, skips_unreached: bool = False) -> None:
+        super().__init__(recording.forward, recording.part)
+        self.losses, self.single = recording.objective.terms, skips_unreached
         self.at: dict[Place, Tensors] = {}
         self.calls: dict[Place, tuple[Node, Context]] = {}
 
-    def through_hooks(self, node: Node, shown: Shown) -> Tensors:
-        flat = super().through_hooks(node, shown)
+    def through_hooks(
+        self, node: Node, shown: Tensors, arrived: list[bool], view: dict[str, Any]
+    ) -> Tensors:
+        flat = super().through_hooks(node, shown, arrived, view)
         if not self.single:
             return flat
         # A hook on several outputs answers for each, which must not lead this loss to every head.
-        found = zip(flat, shown.gradients, shown.arrived, strict=True)
-        kept = [new if arrived else old for new, old, arrived in found]
+        found = zip(flat, shown, arrived, strict=True)
+        kept = [new if has_come else old for new, old, has_come in found]
         self.has_dropped |= not all(map(operator.is_, kept, flat))
         return kept
 
-    def _through(
+    def through(
         self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
     ) -> Tensors:
-        if hook.at and hook in self.route.plan.combiners:
+        if hook.at and hook in self.plan.combiners:
             place = place_of(self, hook, node)
             self.at[place], self.calls[place] = flat, (node, ctx)
-        new = super()._through(hook, node, flat, reached, ctx)
+        new = super().through(hook, node, flat, reached, ctx)
         return new if new is flat or self.single else list(map(_defined_at_zero, new, flat))
 
 
 class _Offsets(_Pass):
     """Notes what each hook gives when no loss arrives, and hands on zeros in its place."""
 
-    def __init__(self, forward: Forward) -> None:
-        super().__init__(forward)
+    def __init__(self, recording: Recording) -> None:
+        super().__init__(recording)
         self.found: dict[Place, Tensors] = {}
 
-    def _through(
+    def through(
         self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
     ) -> Tensors:
-        new = super()._through(hook, node, flat, reached, ctx)
+        new = super().through(hook, node, flat, reached, ctx)
         if new is flat or self.in_loop:  # What a loop adds is taken off at the end of the pass.
             return new
         self.found[place_of(self, hook, node)] = new
@@ -104,14 +106,14 @@ class _Offsets(_Pass):
 class _WithoutOffsets(_Pass):
     """Takes off what each hook adds by itself, before the next hook sees the gradient."""
 
-    def __init__(self, forward: Forward, offsets: _Offsets) -> None:
-        super().__init__(forward)
+    def __init__(self, recording: Recording, offsets: _Offsets) -> None:
+        super().__init__(recording)
         self._offsets = offsets.found
 
-    def _through(
+    def through(
         self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
     ) -> Tensors:
-        new = super()._through(hook, node, flat, reached, ctx)
+        new = super().through(hook, node, flat, reached, ctx)
         offset = None if self.in_loop else self._offsets.get(place_of(self, hook, node))
         return new if offset is None else structure.map_present(_minus, new, offset)
 
@@ -143,10 +145,10 @@ class Singles:
     fed: set[Place]
 
     def combine(
-        self, hook: GradientHook, node: Node, pull: Pull, ctx: Context
+        self, hook: GradientHook, node: Node, backward: Backward, ctx: Context
     ) -> dict[Place, Tensors]:
         """What leaves each call of a site, where `None` is unchanged. It is empty if all are."""
-        site = place_of(pull, hook, node)[:2]
+        site = place_of(backward, hook, node)[:2]
         places = sorted(place for place in self.calls if place[:2] == site)
         nodes = [self.calls[place][0] for place in places]
 
@@ -155,7 +157,7 @@ class Singles:
             return calls if len(calls) > 1 else calls[0]
 
         if len(places) > 1:
-            ctx = pull.joined([self.calls[place][1] for place in places])
+            ctx = backward.joined([self.calls[place][1] for place in places])
         by_loss = {name: nested(term.at) for name, term in self.terms.items()}
         result = copies.lend(hook.on_loss_gradients, by_loss, ctx)
         if result is None:
@@ -177,9 +179,9 @@ def _minus(a: Tensor, b: Tensor) -> Tensor:
     return _plus(a, backend.values.map_entries(ops.negative, b))
 
 
-def run(forward: Forward, sweep: Sweep, *, regularize: bool) -> Singles:
+def run(recording: Recording, sweep: Sweep, *, regularize: bool) -> Singles:
     """The passes that go before the one from the whole loss."""
-    plan, found = forward.route.plan, forward.objective
+    plan, found = recording.forward.plan, recording.objective
     # Hooks and hand-written derivatives may add to a gradient, but only to one that arrives.
     has_hooks = any(overrides(hook, "on_gradient") for hook in plan.hooks)
     has_hooks = has_hooks or any(map(interception.guests_of, (plan.model, *plan.layers)))
@@ -201,28 +203,28 @@ def run(forward: Forward, sweep: Sweep, *, regularize: bool) -> Singles:
         others = {key: ops.zeros_like(factor) for key, factor in factors.items() if zeros}
         return Objective(gated=others | {k: v for k, v in factors.items() if k[0] == name})
 
-    first = _Pass(forward)
+    first = _Pass(recording)
     rest = pulled(first, Objective(first.seed(found.loss)))
-    passes = {name: _Pass(forward, skips_unreached=True) for name in found.terms}
+    passes = {name: _Pass(recording, skips_unreached=True) for name in found.terms}
     terms = {name: pulled(one, seeds(name, zeros=False)) for name, one in passes.items()}
     if first.has_changed or not plan.runs_only_keras:
-        is_all_added = found.penalty is None and not plan.network.has_own_loss
+        is_all_added = found.penalty is None and not plan.hookset.has_own_loss
         # A hook that reads the output's gradient may send it to a site that the loss never reaches.
         may_send = first.has_changed and "output_gradient" in first.read
         may_send |= any(one.has_dropped for one in passes.values())
         if (
             backend.compiler.tracing()
-            or forward.part.replicas > 1  # They may meet in a pass, so all have to run the same.
+            or recording.part.is_split  # Replicas may meet in a pass, so all have to run the same.
             or may_send
             or _is_anything(
-                rest if is_all_added else pulled(_Pass(forward), seeds(None, zeros=True))
+                rest if is_all_added else pulled(_Pass(recording), seeds(None, zeros=True))
             )
         ):
-            added = pulled(offsets := _Offsets(forward), seeds(None, zeros=True))
+            added = pulled(offsets := _Offsets(recording), seeds(None, zeros=True))
             for name, alone in terms.items():
-                both = pulled(_WithoutOffsets(forward, offsets), seeds(name, zeros=True))
+                both = pulled(_WithoutOffsets(recording, offsets), seeds(name, zeros=True))
                 terms[name], rest = _less_added(both, added, alone, rest)
-    return Singles(terms, rest, first.calls, _fed(forward, sweep, terms))
+    return Singles(terms, rest, first.calls, _fed(recording, sweep, terms))
 
 
 def _is_anything(gradient: Gradient) -> bool:
@@ -256,12 +258,12 @@ def _less_added(
     return Gradient(own, at), Gradient(others, rest.at)
 
 
-def _fed(forward: Forward, sweep: Sweep, terms: dict[str, Gradient]) -> set[Place]:
+def _fed(recording: Recording, sweep: Sweep, terms: dict[str, Gradient]) -> set[Place]:
     """Sends a gradient back from every place, and from nowhere else, to see where one arrives."""
     sent = [term.at for term in terms.values()]
     if len(sent[0]) < 2:
         return set()
-    through = _Sending(forward, sent)
+    through = _Sending(recording, sent)
     sweep(through, Objective(), gates.closing())
     return through.fed
 
@@ -271,11 +273,11 @@ class _Sending(_Pass):
 
     runs_hooks = False
 
-    def __init__(self, forward: Forward, sent: list[dict[Place, Tensors]]) -> None:
-        super().__init__(forward)
+    def __init__(self, recording: Recording, sent: list[dict[Place, Tensors]]) -> None:
+        super().__init__(recording)
         self._sent, self.fed = sent, set[Place]()
 
-    def _through(
+    def through(
         self, hook: GradientHook, node: Node, flat: Tensors, reached: bool, ctx: Context
     ) -> Tensors:
         if (place := place_of(self, hook, node)) not in self._sent[0]:

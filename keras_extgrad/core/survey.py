@@ -172,7 +172,7 @@ class Surveyor(interception.Observer):
     """Notes all that it is shown."""
 
     def __init__(self, model: keras.Model) -> None:
-        super().__init__(model)
+        self.model = model
         self.activations: dict[Key, Nested] = {}
         self.outline = Outline()
         self._frames = [_Frame(None, ())]
@@ -268,7 +268,7 @@ def run(
     def activations(x: Nested) -> dict[Key, Nested]:
         surveyor = Surveyor(model)
         complete.append(False)
-        with interception.changed(guests=(), muted=False), surveyor.observing():
+        with interception.changed(guests=(), muted=False), interception.observed_by(surveyor):
             complete[-1] = call(x) is not False
         surveyor.finish()
         outlines.append(surveyor.outline)

@@ -12,20 +12,21 @@ from keras import ops
 from keras_extgrad import autodiff, backend
 from keras_extgrad.backend.interface import Pullback
 from keras_extgrad.core import gates
-from keras_extgrad.core.forward import Forward
+from keras_extgrad.core.forward import Recording
 from keras_extgrad.core.objective import Objective
 from keras_extgrad.protocol.ledger import Ledger, Refusal
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Tensor, Tensors
 
 
-def check(pullback: Pullback, forward: Forward) -> Ledger:
+def check(pullback: Pullback, recording: Recording) -> Ledger:
     """The fault, if a pass is due. No hook runs in it, and it ends at the model's output."""
-    route, found, ledger, brought = forward.route, forward.objective, Ledger(), list[Tensor]()
-    with_added = found.added is not None and route.checks_added(forward.part)
-    if found.loss is None or not (with_added or route.checks_loss(forward.part)):
+    plan, found = recording.forward.plan, recording.objective
+    ledger, brought = Ledger(), list[Tensor]()
+    with_added = found.added is not None and plan.checks_added(recording.part)
+    if found.loss is None or not (with_added or plan.checks_loss(recording.part)):
         return ledger
-    assert forward.layout is not None
+    assert recording.layout is not None
     closed = gates.closing(gates.OUTPUT, gates.REGULARIZERS, *[gates.ADDED] * (not with_added))
 
     def at_gate(key: Hashable, gradients: Tensors) -> Tensors:
@@ -34,12 +35,12 @@ def check(pullback: Pullback, forward: Forward) -> Ledger:
 
     seeds = None, Objective(ops.zeros_like(found.loss)), None
     wanted = None if with_added else (None, None, True)  # The anchor, which the gate leads to.
-    with route.pulled_by(None, at_gate):
-        of_weights, _, _ = forward.layout.pull(pullback, seeds, keep=True, wanted=wanted)
-    pairs = zip(of_weights, forward.weights, strict=True)
+    with recording.forward.pulled_by(None, at_gate):
+        of_weights, _, _ = recording.layout.pull(pullback, seeds, keep=True, wanted=wanted)
+    pairs = zip(of_weights, recording.weights, strict=True)
     brought += [gradient for gradient, weight in pairs if not weight.overwrite_with_gradient]
     message = Refusal(
-        f"A loss of model '{route.plan.model.name}' has a derivative of its own that ignores its "
+        f"A loss of model '{plan.model.name}' has a derivative of its own that ignores its "
         "upstream gradient: given 0, it still gives a gradient. This step scales or splits the "
         "loss by that factor. Multiply the derivative by the upstream gradient, or bring the "
         "gradient in with `Supply`."

@@ -87,12 +87,12 @@ class Scorer(ExtGradModel):
 
     def as_batch(self, x: Any) -> Nested:
         floatx = tensors.floatx_for(self.weights)
-        return tensors.as_batch(x, self._binding.inputs, floatx=floatx)
+        return tensors.as_batch(x, self._hookset.inputs, floatx=floatx)
 
     def survey(self, x: Nested) -> Survey:
         with self._alone():
-            self._binding.bind(x)
-            return self._binding.survey(x)
+            self._hookset.plan_for(x)
+            return self._hookset.survey(x)
 
     def run(self, x: Nested, labels: Nested, at: Any) -> Gradients:
         with self._alone():
@@ -107,7 +107,7 @@ class Scorer(ExtGradModel):
 def _without_hooks(model: keras.Model) -> contextlib.AbstractContextManager[None]:
     if not isinstance(model, ExtGradModel):
         return contextlib.nullcontext()
-    return private.swapped(vars(model)["_binding"], hooks=())
+    return private.swapped(vars(model)["_hookset"], hooks=())
 
 
 class _Scorers:

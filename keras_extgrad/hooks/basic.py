@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad.hooks.entries import map_entries
+from keras_extgrad.autodiff import map_entries
 from keras_extgrad.hooks.on_host import HostCalls
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, read_only

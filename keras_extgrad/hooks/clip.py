@@ -5,7 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad.hooks import axes, entries, norms
+from keras_extgrad import autodiff
+from keras_extgrad.hooks import axes, norms
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, read_only
 from keras_extgrad.protocol.settings import Setting
@@ -56,7 +57,7 @@ class Clip(GradientHook):
     def on_gradient(self, grad: Any, ctx: Context) -> Any:
         if self.value is not None:
             bound = self._limit("value", ctx, floatx_for(present(grad)))
-            grad = entries.map_entries(lambda leaf: _clip(leaf, bound), grad)
+            grad = autodiff.map_entries(lambda leaf: _clip(leaf, bound), grad)
         if self.norm is None:
             return grad
         leaves = present(grad)

@@ -1,19 +1,12 @@
 """The real numbers in a gradient, whether it is dense, ragged, sparse or complex."""
 
-from collections.abc import Callable
-
 from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.values import tensors
-from keras_extgrad.values.structure import map_present, present
-from keras_extgrad.values.types import Nested, Tensor
-
-
-def map_entries(function: Callable[[Tensor], Tensor], gradient: Nested) -> Nested:
-    """Applies an elementwise function of dense tensors to each tensor of `gradient`."""
-    return map_present(lambda leaf: backend.values.map_entries(function, leaf), gradient)
+from keras_extgrad.values.structure import present
+from keras_extgrad.values.types import Tensor
 
 
 def magnitudes(tensor: Tensor) -> Tensor:

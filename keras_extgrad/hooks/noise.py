@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from keras_extgrad import backend
-from keras_extgrad.hooks.entries import map_entries
+from keras_extgrad.autodiff import map_entries
 from keras_extgrad.hooks.seeds import checked_seed
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, read_only

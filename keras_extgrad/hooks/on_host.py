@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from keras_extgrad import host
+from keras_extgrad.core.logs import numbers
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.values import tensors
 from keras_extgrad.values.structure import map_present
@@ -73,4 +74,5 @@ class HostCalls(keras.callbacks.Callback):
         self._sums.clear()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        logs.update({key: float(total / weight) for key, (total, weight) in self._sums.items()})
+        if self._sums:
+            logs.update(numbers(list(self._sums), np.stack(list(self._sums.values()), axis=1)))

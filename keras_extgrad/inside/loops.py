@@ -21,10 +21,10 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import recorder as recorders
+from keras_extgrad.core import active
+from keras_extgrad.core.backward import Backward
+from keras_extgrad.core.forward import Forward
 from keras_extgrad.core.node import Node
-from keras_extgrad.core.pull import Pull
-from keras_extgrad.core.recorder import Recorder
 from keras_extgrad.protocol.hook import overrides
 from keras_extgrad.protocol.ledger import WATCHED, Ledger
 from keras_extgrad.protocol.part import Part
@@ -94,7 +94,7 @@ def _rows_from_last_step(steps: Tensor) -> Tensor:
 
 
 @dataclasses.dataclass
-class _Read:
+class _Saved:
     """What hooks read besides the gradient, as of the forward pass.
 
     A loop's backward pass can use no tensor or variable that the loop itself was not given.
@@ -106,24 +106,28 @@ class _Read:
     step: Tensor = None
     values: state.Values = dataclasses.field(default_factory=list)
 
-    def shown_to(self, pull: Pull) -> state.Scope:
-        pull.part, pull.loss_scale, pull.step = self.part, self.loss_scale, lambda: self.step
+    def shown_to(self, backward: Backward) -> state.Scope:
+        backward.part, backward.loss_scale, backward.step = (
+            self.part,
+            self.loss_scale,
+            lambda: self.step,
+        )
         return state.Scope(self.values)
 
 
-class _Turn(Recorder):
+class _Turn(Forward):
     """Observes one turn of a loop for `outer`.
 
     Args:
-        outer: The recorder outside the loop.
+        outer: The pass outside the loop.
         time: The number of turns before this one.
         per_turn: How often each site is called in a turn.
     """
 
     in_loop = True
 
-    def __init__(self, outer: Recorder, time: Tensor, per_turn: dict[Key, int]) -> None:
-        super().__init__(outer.route, outer.phase.part, outer.anchor, outer.calls, outer.owner)
+    def __init__(self, outer: Forward, time: Tensor, per_turn: dict[Key, int]) -> None:
+        super().__init__(outer.plan, outer.part, outer.anchor, root=outer.root, calls=outer.calls)
         self.time, self.per_turn = time, per_turn
 
     def count(self, key: Key) -> tuple[int, Any]:
@@ -134,13 +138,13 @@ class _Turn(Recorder):
 class _Rehearsal(_Turn):
     """Runs each node's hooks at once, to see what they leave."""
 
-    def __init__(self, outer: Recorder) -> None:
+    def __init__(self, outer: Forward) -> None:
         super().__init__(outer, ops.zeros((), "int32"), {})
         self.ledgers: list[Ledger] = []
-        self.read = _Read(self.phase.part)
+        self.saved = _Saved(self.part)
 
     def place(self, node: Node, activation: Nested, index: Any) -> Nested:
-        for hook, name in () if node.is_paused else self.route.plan.backward.get(node.key, ()):
+        for hook, name in () if node.is_paused else self.plan.gradient_hooks.get(node.key, ()):
             if hook.uses_host or overrides(hook, "on_loss_gradients"):
                 what = "calls Python code" if hook.uses_host else "combines losses"
                 raise ValueError(
@@ -149,23 +153,27 @@ class _Rehearsal(_Turn):
                 )
         leaves = autodiff.detach(node.take(activation))
         zeros = [ops.zeros_like(leaf) if tensors.is_float(leaf) else None for leaf in leaves]
-        pull, scope = self.route.rehearsal(self.phase.part).for_loop(), private.stateless_scope()
-        step = pull.step
+        backward = (self.root.rehearsal(self.part) or Backward(self.root, self.part)).for_loop()
+        scope = private.stateless_scope()
+        step = backward.step
 
         def noting_step() -> Tensor:
             with private.in_scope(scope):
-                self.read.step = backend.values.hold(step(), copy=False)
-            return self.read.step
+                self.saved.step = backend.values.hold(step(), copy=False)
+            return self.saved.step
 
-        pull.step = noting_step
-        self.read.loss_scale, self.read.skips_overflow = pull.loss_scale, pull.skips_overflow
+        backward.step = noting_step
+        self.saved.loss_scale, self.saved.skips_overflow = (
+            backward.loss_scale,
+            backward.skips_overflow,
+        )
         with state.Tracking() as tracking:
-            node.pull(pull, index, leaves, zeros)
+            backward.pull(node, index, leaves, zeros)
         for variable in tracking.used.values():
-            self.read.values.append(
+            self.saved.values.append(
                 (variable, backend.values.hold(state.current(variable), copy=False))
             )
-        self.ledgers.append(pull.ledger)
+        self.ledgers.append(backward.ledger)
         return activation
 
 
@@ -174,7 +182,7 @@ class _Body(_Turn):
 
     def __init__(self, lane: "_Lane", time: Tensor, sinks: list[Tensors]) -> None:
         super().__init__(lane.outer, time, lane.per_turn)
-        self._waiting, self._read = list(zip(lane.entries, sinks, strict=True)), lane.read
+        self._waiting, self._saved = list(zip(lane.entries, sinks, strict=True)), lane.saved
 
     def place(self, node: Node, activation: Nested, index: Any) -> Nested:
         (entries, sinks), pulling = self._waiting.pop(0), self.pulling(node.key)
@@ -186,25 +194,25 @@ class _Body(_Turn):
         def pulled(saved: Nested, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
             index, read = saved
             scaling = {"loss_scale": read.loss_scale, "skips_overflow": read.skips_overflow}
-            with pulling(read.part, scaling) as pull:
-                if pull is None:
+            with pulling(read.part, scaling) as backward:
+                if backward is None:
                     return gradients, []
-                inner = pull.for_loop()
+                inner = backward.for_loop()
                 with read.shown_to(inner):
-                    gradients = node.pull(inner, index, leaves, gradients)
+                    gradients = inner.pull(node, index, leaves, gradients)
             return gradients, entries.as_gradients(inner.ledger, dtypes) + untied
 
-        saved, on_tangent = (index, self._read), self.on_tangent(node.key)
+        saved, on_tangent = (index, self._saved), functools.partial(self.root.on_tangent, node.key)
         return node.attach(activation, None, sinks + ties, saved, pulled, on_tangent)[0]
 
 
 class _Lane:
-    """One recorder's way through a loop."""
+    """One forward pass's way through a loop."""
 
-    def __init__(self, outer: Recorder, rehearsal: _Rehearsal) -> None:
+    def __init__(self, outer: Forward, rehearsal: _Rehearsal) -> None:
         self.outer, self._ledgers = outer, rehearsal.ledgers
         self.entries = list(map(_Entries, rehearsal.ledgers))
-        self.read = rehearsal.read
+        self.saved = rehearsal.saved
         self.per_turn = {
             key: serial - outer.calls.get(key, (0, 0))[0]
             for key, (serial, _) in rehearsal.calls.items()
@@ -228,10 +236,10 @@ class _Lane:
         def collect(saved: Tensors, gradients: Tensors) -> Tensors:
             pairs = zip(gradients, saved, strict=False)
             steps = [in_order(zeros if g is None else g)[0, :, 0] for g, zeros in pairs]
-            with pulling(structure.unflatten(of_part, saved[count:])) as pull:
+            with pulling(structure.unflatten(of_part, saved[count:])) as backward:
                 for own, found in zip(entries, structure.unflatten(skeleton, steps), strict=True):
-                    if pull is not None:
-                        pull.ledger += own.joined(found)
+                    if backward is not None:
+                        backward.ledger += own.joined(found)
             return nothing
 
         sinks = backend.autodiff.identity(zeros, ties, zeros + kept, collect, lambda: None)
@@ -249,31 +257,31 @@ class _Lane:
 
         def pulled(scale: Tensor, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
             backend.autodiff.pull_hooked_loop(leaves, subject)
-            with pulling(None) as pull:
-                if pull is not None:
-                    _check_scale(pull, scale, subject)
+            with pulling(None) as backward:
+                if backward is not None:
+                    _check_scale(backward, scale, subject)
                     if all(gradient is None for gradient in gradients):  # Only the token has come.
                         gradients[0] = ops.zeros_like(leaves[0])
             return gradients, []
 
         gate, anchor = Node(("gate", None), 0), outer.anchor if outer.is_reachable else None
         outputs, token = gate.attach(
-            outputs, anchor, [], self.read.loss_scale, pulled, lambda: None
+            outputs, anchor, [], self.saved.loss_scale, pulled, lambda: None
         )
         outer.tokens += [] if token is None else [token]
         return outputs
 
 
-def _check_scale(pull: Pull, expected: Tensor, subject: str) -> None:
-    if expected is None and pull.loss_scale is None:
+def _check_scale(backward: Backward, expected: Tensor, subject: str) -> None:
+    if expected is None and backward.loss_scale is None:
         return
-    scales = [1.0 if scale is None else scale for scale in (expected, pull.loss_scale)]
+    scales = [1.0 if scale is None else scale for scale in (expected, backward.loss_scale)]
     message = (
         f"The hooks inside {subject} were given the loss scale in the forward pass, and the "
         "backward pass has another. Take it before the next update, with the one optimizer that "
         "the hooks know of, or give the layer `unroll=True`."
     )
-    pull.ledger.add("fault", message, ops.cast(ops.not_equal(*scales), "float32"))
+    backward.ledger.add("fault", message, ops.cast(ops.not_equal(*scales), "float32"))
 
 
 def _sink(leaf: Tensor, steps: Any) -> Tensor:
@@ -283,17 +291,17 @@ def _sink(leaf: Tensor, steps: Any) -> Tensor:
 
 def run(
     layer: keras.layers.RNN,
-    outer: list[Recorder],
+    outer: list[Forward],
     sequences: Tensor,
     initial_state: Nested,
     step: Callable[[Nested, Nested], Nested],
     keras_loop: Callable[..., Nested],
 ) -> Nested:
-    """Runs a recurrent layer's loop, with nodes for the `outer` recorders inside.
+    """Runs a recurrent layer's loop, with nodes for the `outer` passes inside.
 
     Args:
         layer: The layer.
-        outer: The recorders at work outside the loop.
+        outer: The passes at work outside the loop.
         sequences: Its inputs.
         initial_state: Its states.
         step: Calls the cell on one step's inputs and states.
@@ -305,7 +313,7 @@ def run(
             "control flow. Give one of the two loops `unroll=True`, or put the hook outside both."
         )
     rehearsals = list(map(_Rehearsal, outer))
-    with state.Scope(), recorders.standing_in([*rehearsals]):
+    with state.Scope(), active.standing_in([*rehearsals]):
         step(sequences[:, 0], tuple(initial_state))
     lanes = list(map(_Lane, outer, rehearsals))
 
@@ -320,7 +328,7 @@ def run(
     def turn(inputs: _Inputs, states: Nested) -> Nested:
         time = inputs.time[0, 0]
         bodies = [_Body(lane, time, sinks) for lane, sinks in zip(lanes, inputs.sinks, strict=True)]
-        with recorders.standing_in([*bodies]):
+        with active.standing_in([*bodies]):
             return step(inputs.sequences, states)
 
     has_nodes = any(lane.entries for lane in lanes)

@@ -111,7 +111,7 @@ class Recomputation:
         """1 if the repeat's `results` are not those of which `first` is the `sketch`, or else 0."""
         # A changed number may leave the results alone and not their derivative, as in a reversal.
         if not self._settled.items() <= self._numbers().items():
-            return backend.values.scalar(1)
+            return tensors.scalar(1)
         return differ(first, sketch(results), self._rounding)
 
     def _numbers(self) -> dict[tuple[int, str], Any]:
@@ -140,12 +140,12 @@ def rounding_of(layer: keras.Layer) -> float:
 def differ(first: Tensors, again: Tensors, rounding: float) -> Tensor:
     """1 if two sketches are further apart than `rounding`, or else 0."""
     if len(first) != len(again) or not all(map(tensors.compatible, first, again)):
-        return backend.values.scalar(1)
+        return tensors.scalar(1)
     faults = [
         ops.sum(ops.square(a - b)) > rounding**2 * ops.sum(ops.square(a))
         for a, b in zip(first, again, strict=True)
     ]
-    return backend.values.scalar(ops.any(ops.stack(faults)) if faults else 0)
+    return tensors.scalar(ops.any(ops.stack(faults)) if faults else 0)
 
 
 def sketch(results: Nested) -> Tensors:

@@ -15,7 +15,7 @@ import keras
 from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
 from keras_extgrad.compat import patches
-from keras_extgrad.core import interception, recorder, survey
+from keras_extgrad.core import active, interception, survey
 from keras_extgrad.inside import loops
 from keras_extgrad.protocol.sites import Key
 from keras_extgrad.values import state
@@ -23,8 +23,10 @@ from keras_extgrad.values.types import Nested, Tensor
 
 
 def _is_watched(layer: keras.Layer) -> bool:
-    recorders = recorder.all_current()
-    is_hooked = any(one.wants_any(_sites_in(layer, one.outline)) for one in recorders)
+    passes = active.all_current()
+    is_hooked = any(
+        any(map(one.wants, _sites_in(layer, one.plan.hookset.outline))) for one in passes
+    )
     return is_hooked or survey.current() is not None
 
 
@@ -99,11 +101,11 @@ def _loop(
 
     is_compiled = backend.compiler.traces_loops() and not layer.unroll
     with interception.changed(muted=False):
-        surveyor, recorders = survey.current(), recorder.all_current()
+        surveyor, passes = survey.current(), active.all_current()
     if surveyor is not None:
         with surveyor.gathering(surveyor.outline.in_cells), state.Scope():
             observed(sequences[:, 0], tuple(initial_state))
         return inner_loop(sequences, initial_state, mask=mask, training=training)
     if not is_compiled:
         return run(sequences, observed)
-    return loops.run(layer, recorders, sequences, initial_state, step, run)
+    return loops.run(layer, passes, sequences, initial_state, step, run)

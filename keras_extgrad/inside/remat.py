@@ -13,7 +13,7 @@ import keras
 
 from keras_extgrad import backend
 from keras_extgrad.compat import patches
-from keras_extgrad.core import interception, recorder, survey
+from keras_extgrad.core import active, interception, survey
 from keras_extgrad.inside import segments
 from keras_extgrad.values.types import Nested
 
@@ -30,7 +30,11 @@ def _hookable(remat: Callable[..., Any]) -> Callable[..., Any]:
             if (surveyor := survey.current()) is not None:
                 with surveyor.gathering(surveyor.outline.in_remat):
                     return function(*args, **kwargs)
-            hooked = [one for one in recorder.all_current() if one.wants_any(one.outline.in_remat)]
+            hooked = [
+                one
+                for one in active.all_current()
+                if one.plan.sites & one.plan.hookset.outline.in_remat
+            ]
             if not hooked:
                 # JAX would find the function's last trace, with the weights of another pass.
                 anew = remat(functools.partial(function)) if interception.observers() else native
@@ -42,7 +46,7 @@ def _hookable(remat: Callable[..., Any]) -> Callable[..., Any]:
                 (args, kwargs),
                 device=None,
                 recompute=True,
-                training=hooked[-1].route.training,
+                training=hooked[-1].training,
             )
 
         return rematerialized

@@ -10,12 +10,12 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import interception, logits, pending, recorder
-from keras_extgrad.core.pull import Pull
-from keras_extgrad.core.recorder import Recorder
+from keras_extgrad.core import active, interception, logits, pending
+from keras_extgrad.core.backward import Backward, token_seeds
+from keras_extgrad.core.forward import Forward
 from keras_extgrad.inside import recompute
 from keras_extgrad.protocol.part import Part
-from keras_extgrad.values import state, structure
+from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 
@@ -71,7 +71,7 @@ def _as_node(
 ) -> Nested:
     leaves, skeleton = structure.flatten(inputs)
     segment = _Segment(owner, lambda flat: function(structure.unflatten(skeleton, flat)))
-    outer = recorder.all_current()
+    outer = active.all_current()
     if any(one.in_loop for one in outer):
         return function(inputs)
     started = (segment.recomputing if recompute else segment.keeping)(leaves, outer)
@@ -93,7 +93,7 @@ def _as_node(
         )
 
     state.commit(started.updates)
-    results = recorder.attach(started.sources, started.results, started.saved, backward)
+    results = active.attach(started.sources, started.results, started.saved, backward)
     outputs, behind, penalties = results
     logits.join(structure.flatten(outputs)[0], behind, segment.origins)
     for index in segment.unmasked:
@@ -118,7 +118,7 @@ def _backward_may_follow(training: bool) -> bool:
     return not private.symbolic() and backend.autodiff.may_differentiate(training)
 
 
-def _checked(gradients: Nested, message: str, fault: Tensor, step: Pull | None) -> Nested:
+def _checked(gradients: Nested, message: str, fault: Tensor, step: Backward | None) -> Nested:
     """`gradients`, after `fault` has been reported to the step or raised, or else made NaN."""
     if step is not None:
         step.ledger.add("fault", message, fault)
@@ -155,14 +155,14 @@ class _Segment:
         self.origins: dict[int, logits.Origin] = {}
         self.unmasked: list[int] = []
 
-    def keeping(self, inputs: Tensors, outer: list[Recorder]) -> _Started | None:
+    def keeping(self, inputs: Tensors, outer: list[Forward]) -> _Started | None:
         weights = [weight for weight in self.owner.weights if weight.trainable]
         sources = inputs, list(map(backend.autodiff.source, weights))
-        anchor = None if all(one.anchor is None for one in outer) else backend.values.scalar(0.0)
+        anchor = None if all(one.anchor is None for one in outer) else tensors.scalar(0.0)
 
         def forward(primals: Nested) -> tuple[Nested, Nested]:
             inputs, values, anchor = primals
-            inner = [one.forks()(one.phase.part, anchor) for one in outer]
+            inner = [one.forks()(one.part, anchor) for one in outer]
             targets, updates = self._forward(inputs, zip(weights, values, strict=True), inner)
             return targets, (updates, inner)
 
@@ -182,19 +182,19 @@ class _Segment:
             one.absorb(fork)
 
         def pull(_: Nested, gradients: Nested) -> Nested:
-            return pullback((gradients, recorder.seeds(count)), keep=True)[:2]
+            return pullback((gradients, token_seeds(count)), keep=True)[:2]
 
         return _Started(sources, results, updates, (), pull)
 
-    def recomputing(self, inputs: Tensors, outer: list[Recorder]) -> _Started | None:
-        forks, rows = [one.forks() for one in outer], [one.phase.part for one in outer]
+    def recomputing(self, inputs: Tensors, outer: list[Forward]) -> _Started | None:
+        forks, rows = [one.forks() for one in outer], [one.part for one in outer]
         now = interception.state()
         mode = {"paused": now.paused, "derivatives": now.derivatives, "repeating": True}
 
-        def recorders(rows: list[Part], anchor: Tensor = None) -> list[Recorder]:
+        def forked(rows: list[Part], anchor: Tensor = None) -> list[Forward]:
             return [fork(part, anchor) for fork, part in zip(forks, rows, strict=True)]
 
-        inner = recorders(rows)
+        inner = forked(rows)
         twice = recompute.Recomputation(f"Stage '{self.owner.name}'", self.owner)
         (results, _), updates, held = twice.first(lambda x: self._forward(x, (), inner), inputs)
         if not twice.is_possible:
@@ -204,7 +204,7 @@ class _Segment:
         weights = recompute.weights_in(held)
         sources = inputs, list(map(backend.autodiff.source, weights))
         trained = set(map(id, weights))
-        steps = [one.route for one in outer if one.owner is None and not one.in_control_flow]
+        steps = [one.root for one in outer if one.owner is None and not one.in_control_flow]
 
         def pull(saved: Nested, gradients: Nested) -> Nested:
             inputs, held, rows, first = saved
@@ -214,27 +214,27 @@ class _Segment:
 
             def forward(primals: Nested) -> tuple[Nested, state.Updates]:
                 values = zip(weights, primals[1], strict=True)
-                return self._forward(primals[0], values, recorders(rows, primals[2]))
+                return self._forward(primals[0], values, forked(rows, primals[2]))
 
             with twice.rewound([*held, *fixed]):
                 values = list(map(backend.autodiff.source, weights))
                 with twice.repeating(), interception.changed(**mode):
-                    primals = inputs, values, backend.values.scalar(0.0)
+                    primals = inputs, values, tensors.scalar(0.0)
                     (again, tokens), _, pullback = autodiff.vjp(forward, primals)
                     fault = twice.differs(first, again)
-                step = steps[0].pull() if steps else None
+                step = steps[0].backward if steps else None
                 gradients = _checked(gradients, twice.refusal, fault, step)
-                return pullback((gradients, recorder.seeds(len(tokens))))[:2]
+                return pullback((gradients, token_seeds(len(tokens))))[:2]
 
         saved = inputs, held, rows, recompute.sketch(results)
         return _Started(sources, results, updates, saved, pull)
 
     def _forward(
-        self, inputs: Tensors, values: Any, inner: list[Recorder]
+        self, inputs: Tensors, values: Any, inner: list[Forward]
     ) -> tuple[tuple[Nested, Tensors], state.Updates]:
         """Returns the outputs with their logits and penalties, the tokens, and the assignments."""
         masked = [index for index, leaf in enumerate(inputs) if private.get_mask(leaf) is not None]
-        with backend.autodiff.scope(values) as scope, recorder.standing_in(inner):
+        with backend.autodiff.scope(values) as scope, active.standing_in(inner):
             outputs = self.function(inputs)
         private.forget_losses(inner[-1].model if inner else self.owner, scope.losses)
         self.unmasked = [index for index in masked if private.get_mask(inputs[index]) is None]

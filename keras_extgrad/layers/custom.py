@@ -8,7 +8,7 @@ import keras
 
 from keras_extgrad import autodiff, backend
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import recorder
+from keras_extgrad.core import active
 from keras_extgrad.layers import derivative, weights
 from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import conform
@@ -105,7 +105,7 @@ class CustomGradientLayer(keras.Layer):
         if len(self.weights) != len(variables):  # The first call has built a sublayer.
             return self._differentiable_call(inputs, forward)
         named, autocast = self._named(variables), private.same_autocast()
-        coming_pull = recorder.coming_pull()
+        coming_backward = active.coming_backward()
 
         def backward(kept: Any, grad: Nested) -> Any:
             saved, values, inputs, output = kept
@@ -114,7 +114,7 @@ class CustomGradientLayer(keras.Layer):
             of_inputs, of_weights = derivative.split_backward(result, inputs, named, self)
             gradients, like = (of_inputs, list(of_weights.values())), (inputs, values)
             # The update of a step waits for a check that only the running graph can make.
-            ledger = Ledger() if (pull := coming_pull()) is None else pull.ledger
+            ledger = Ledger() if (pull := coming_backward()) is None else pull.ledger
             what = f"The gradient from {derivative.who(self)}"
             gradients = conform(gradients, tensors.floats_of(like), what, ledger)
             return structure.map_tensors(autodiff.ascent, gradients)

@@ -8,7 +8,7 @@ import numpy as np
 from keras import tree
 
 from keras_extgrad import autodiff, backend
-from keras_extgrad.core import recorder
+from keras_extgrad.core import active
 from keras_extgrad.layers import derivative
 from keras_extgrad.layers.round_trip import RoundTrip
 from keras_extgrad.protocol.hook import Participant
@@ -81,7 +81,7 @@ class HostLayer(Participant, keras.Layer):
             name: backend.values.hold(state.current(w), copy=False) for name, w in weights.items()
         }
         sources = inputs, values
-        ctx, coming_pull = recorder.context(self), recorder.coming_pull()
+        ctx, coming_backward = active.context(self), active.coming_backward()
         trip = RoundTrip(self.name, self._forward, expected=ctx is not None and ctx.recording)
         output, receipt = trip.forward(sources, like)
 
@@ -90,7 +90,7 @@ class HostLayer(Participant, keras.Layer):
             floats = tensors.floats_of(sources)
             grad = derivative.filled(grad, output)
             gradients = trip.backward(self._backward, receipt, grad, floats)
-            if (pull := coming_pull()) is not None:
+            if (pull := coming_backward()) is not None:
                 pull.context(self).check_finite(gradients, "The gradient")
             return structure.map_tensors(autodiff.ascent, gradients)
 

@@ -11,8 +11,9 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad import autodiff, backend, host
+from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import loss_scale, recorder
+from keras_extgrad.core import active, loss_scale
 from keras_extgrad.layers import derivative
 from keras_extgrad.layers.round_trip import RoundTrip
 from keras_extgrad.protocol.context import Context
@@ -94,8 +95,8 @@ class TorchModule(Participant, keras.Layer):
         return tensors.spec_of(spec)
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
-        bridge, inputs, ctx = self._bridge, tensors.read(inputs), recorder.context(self)
-        in_step, coming_pull = ctx is not None, recorder.coming_pull()
+        bridge, inputs, ctx = self._bridge, tensors.read(inputs), active.context(self)
+        in_step, coming_backward = ctx is not None, active.coming_backward()
         if training and not private.symbolic():
             self._check_can_train(in_step)
         recording = ctx is not None and ctx.recording
@@ -127,7 +128,7 @@ class TorchModule(Participant, keras.Layer):
                 keras.KerasTensor((len(trained),), "int32"),
             )
             of_inputs, of_parameters, reached = trip.backward(bridge.backward, receipt, grad, like)
-            if (pull := coming_pull()) is None:
+            if (pull := coming_backward()) is None:
                 return of_inputs
             ctx = pull.context(self)
             ctx.check_finite((of_inputs, of_parameters), "The gradient")
@@ -141,7 +142,7 @@ class TorchModule(Participant, keras.Layer):
 
         ticket, (_, values, seed), results = receipt
         receipt = ticket, (derivative.first_order_only(inputs, inputs, self), values, seed), results
-        return (recorder if trained else autodiff).attach(inputs, output, receipt, backward)
+        return (active if trained else autodiff).attach(inputs, output, receipt, backward)
 
     def _check_can_train(self, in_step: bool) -> None:
         if self._bridge.optimizer is None or not self.trainable or not _updates_expected.get():
@@ -152,9 +153,9 @@ class TorchModule(Participant, keras.Layer):
                 "and not from inside a compiled loop. Train `kx.ExtGradModel(model)`, or keep the "
                 "module fixed: leave out `optimizer`, or set `layer.trainable = False`."
             )
-        if (count := backend.replicas.count()) > 1 and not backend.replicas.are_apart:
+        if replicas.are_threads():
             raise ValueError(
-                f"Layer '{self.name}' has one PyTorch optimizer, which {count} "
+                f"Layer '{self.name}' has one PyTorch optimizer, which several "
                 "replicas cannot share. Train on one replica, or leave out `optimizer`."
             )
 

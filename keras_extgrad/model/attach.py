@@ -9,9 +9,8 @@ import keras
 from keras_extgrad import backend
 from keras_extgrad.attached.attachment import Attachment
 from keras_extgrad.core import interception
-from keras_extgrad.model import loops
 from keras_extgrad.model.model import ExtGradModel
-from keras_extgrad.protocol.hook import GradientHook
+from keras_extgrad.protocol.hook import GradientHook, as_hooks
 from keras_extgrad.values import foreign
 
 
@@ -83,9 +82,9 @@ def attach(
         )
     optimizers = _as_optimizers(optimizer)
     if hooks is not None:
-        attachment = Attachment(model, _unused(loops.as_hooks(hooks), model))
+        attachment = Attachment(model, _unused(as_hooks(hooks), model))
     elif isinstance(model, ExtGradModel):
-        attachment = model._binding.attach()
+        attachment = model._own_attachment()
     else:
         raise TypeError(
             f"`attach` got no hooks, and model '{model.name}' is no ExtGradModel that would have "

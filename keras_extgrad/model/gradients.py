@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from keras_extgrad import backend
+from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
 from keras_extgrad.core.backward import Result
 from keras_extgrad.core.pending import Pending, scaled
@@ -254,7 +255,7 @@ def without_step(inputs: Nested, at: Nested, activations: Nested, output: Nested
 def unwrap(given: Any, model: keras.Model) -> Pending:
     """What `apply_gradients` was given, checked, as a step for the weights of `model`."""
     if not isinstance(given, Gradients):
-        if backend.replicas.are_apart and backend.replicas.count() > 1:
+        if replicas.are_processes():
             raise ValueError(
                 "`apply_gradients` sums over the processes, and got a plain list, which may be "
                 "meant to be averaged. Pass `grads.replace(weights=...)`, or `Gradients(weights)` "

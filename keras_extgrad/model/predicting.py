@@ -11,7 +11,6 @@ is right without a check of its result:
 import contextlib
 import itertools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import keras
@@ -19,9 +18,10 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad import backend
+from keras_extgrad.core.plan import Plan
 from keras_extgrad.model import compiled, gradients, run
 from keras_extgrad.model.gradients import Gradients
-from keras_extgrad.model.run import Data, Request
+from keras_extgrad.model.run import Data
 from keras_extgrad.model.traces import Traces
 from keras_extgrad.per_example import rowwise
 from keras_extgrad.values import structure, tensors
@@ -29,10 +29,12 @@ from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 # The `inputs`, `at`, `activations` and `output` of some rows.
 Found = dict[str, Nested]
+# Gives the plan for a batch, and the batch as tensors.
+Prepare = Callable[[Data], tuple[Plan, Data]]
 
 
 def predict(
-    request_for: Callable[[Data], Request],
+    prepare: Prepare,
     traces: Traces,
     adapter: Any,
     *,
@@ -42,7 +44,7 @@ def predict(
     """Runs through the batches of one of Keras's data adapters."""
     count = min(filter(None, (steps, adapter.num_batches)), default=None)
     bar = keras.utils.Progbar(count, verbose=1 if verbose == "auto" else verbose)
-    passes, found, done = _Passes(request_for, traces), _Rows(), 0
+    passes, found, done = _Passes(prepare, traces), _Rows(), 0
     adapter.on_epoch_begin()
     try:
         for batch in itertools.islice(adapter.get_numpy_iterator(), steps):
@@ -61,8 +63,8 @@ def predict(
 class _Passes:
     """Takes each batch of one call in the first of the three ways that is open."""
 
-    def __init__(self, request_for: Callable[[Data], Request], traces: Traces) -> None:
-        self._request_for, self._traces, self._can_map = request_for, traces, True
+    def __init__(self, prepare: Prepare, traces: Traces) -> None:
+        self._prepare, self._traces, self._can_map = prepare, traces, True
         self._is_known: bool | None = None
         # A loss function may read anything, so its traces serve only this call.
         self._own_traces = Traces()
@@ -70,47 +72,48 @@ class _Passes:
     def over(self, batch: Data) -> list[Found]:
         if not (rows := tensors.rows(batch[0])):
             return []
-        request = self._request_for(batch)
+        plan, data = self._prepare(batch)
         if self._is_known is None:
-            self._is_known = rowwise.is_known(request.plan, request.loss, training=False)
+            self._is_known = rowwise.is_known(plan)
         if self._is_known or rows == 1:
-            return [self._together(request, rows)]
+            return [self._together(plan, data, rows)]
         if self._can_map:
             # An error that is the model's own comes again below, with a plainer traceback.
             with contextlib.suppress(Exception):
-                return [self._mapped(request)]
+                return [self._mapped(plan, data)]
             self._can_map = False
-        return [self._together(self._request_for(_row(batch, i)), 1) for i in range(rows)]
+        return [self._together(*self._prepare(_row(batch, i)), 1) for i in range(rows)]
 
-    def _together(self, request: Request, rows: int) -> Found:
-        found = structure.map_present(_array, _found(_of_mean(request, self._traces), rows))
+    def _together(self, plan: Plan, data: Data, rows: int) -> Found:
+        found = structure.map_present(_array, _found(_of_mean(plan, data, self._traces), rows))
         for name in ("inputs", "at"):
             found[name] = structure.map_present(lambda gradient: gradient * rows, found[name])
         return found
 
-    def _mapped(self, request: Request) -> Found:
-        if compiled.in_place(request.plan) or (request.in_place and backend.compiler.vectorizes):
-            found, faults = _of_each_row(request)
+    def _mapped(self, plan: Plan, data: Data) -> Found:
+        has_function = callable(plan.loss)
+        if compiled.cannot_compile(plan) or (has_function and backend.compiler.vectorizes):
+            found, faults = _of_each_row(plan, data)
         else:
-            traces = self._own_traces if request.in_place else self._traces
-            found, faults = compiled.call(request.plan, traces, _of_each_row, request)
+            traces = self._own_traces if has_function else self._traces
+            found, faults = compiled.if_settled(traces, _of_each_row, plan, data)
         backend.compiler.asserting({message: ops.any(fault) for message, fault in faults.items()})
         return structure.map_present(_array, found)
 
 
-def _of_mean(request: Request, traces: Traces) -> Gradients:
+def _of_mean(plan: Plan, data: Data, traces: Traces) -> Gradients:
     """The gradients of the mean of the rows' own losses."""
-    return run.gradients(replace(request, by_row=True), traces, weights=False)
+    return run.gradients(plan.but(by_row=True), data, traces, weights=False)
 
 
-def _of_each_row(request: Request) -> tuple[Found, dict[str, Tensor]]:
+def _of_each_row(plan: Plan, data: Data) -> tuple[Found, dict[str, Tensor]]:
     """Also gives the checks that could not raise where they ran, each with its rows' faults."""
-    batch, skeleton = structure.flatten(request.data)
+    batch, skeleton = structure.flatten(data)
     nesting: list[structure.Skeleton] = []
 
     def of_row(row: Tensors) -> Tensors:
         alone = structure.unflatten(skeleton, [leaf[None] for leaf in row])
-        grads = _of_mean(replace(request, data=alone), Traces())
+        grads = _of_mean(plan, alone, Traces())
         found = structure.map_tensors(lambda leaf: leaf[0], _found(grads, 1))
         leaves, nested = structure.flatten((found, grads._pending().ledger.of("fault")))
         nesting.append(nested)

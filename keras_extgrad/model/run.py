@@ -9,16 +9,15 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend
 from keras_extgrad.backend.interface import Pullback
-from keras_extgrad.batch import parts
-from keras_extgrad.core import assignments, backward, forward, interception, recorder
+from keras_extgrad.batch import passes, replicas
+from keras_extgrad.core import active, assignments, combining, interception
 from keras_extgrad.core.backward import Result
-from keras_extgrad.core.plan import Plan, Watched
-from keras_extgrad.core.pull import Route
+from keras_extgrad.core.forward import Recording
+from keras_extgrad.core.plan import Plan
 from keras_extgrad.inside import segments
 from keras_extgrad.inside.recompute import Recomputation, sketch
 from keras_extgrad.model import compiled
 from keras_extgrad.model import gradients as results
-from keras_extgrad.model.binding import Binding
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.traces import Traces, runs_in_place
 from keras_extgrad.values import state, structure, tensors
@@ -31,66 +30,6 @@ Data = tuple[Nested, Nested, Nested]
 
 # What a run that recomputes keeps of its first pass: the variables, and a sketch of the results.
 Kept = tuple[state.Values, Tensors]
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """A forward pass that a user has asked for.
-
-    Attributes:
-        loss: What takes the place of the model's loss, if anything.
-        paused: Whether it was asked for under `kx.paused`.
-        create_graph: Whether its results may be differentiated.
-        by_row: Whether the loss is the mean of those that the rows would have on their own.
-    """
-
-    plan: Plan
-    data: Data
-    training: bool
-    watched: Watched
-    loss: Any
-    paused: bool
-    create_graph: bool = False
-    by_row: bool = False
-
-    @classmethod
-    def of(cls, binding: Binding, data: Data, training: bool, at: Any, loss: Any) -> "Request":
-        model = binding.model
-        if not (loss is None or isinstance(loss, str) or callable(loss)) or isinstance(loss, type):
-            raise TypeError(
-                f"`loss` must be a function `loss(y, output)`, a `keras.Loss` or the name of one, "
-                f"but is {loss!r}. For several outputs, add up their losses in one function."
-            )
-        if backend.replicas.in_none():
-            raise ValueError(
-                f"Model '{model.name}' is asked for gradients inside `strategy.scope()` but in no "
-                "replica, where Keras would still divide the loss by the number of replicas. Make "
-                "the call inside `strategy.run`, or after leaving the scope."
-            )
-        is_double = model.compute_dtype == "float64"
-        floatx = "float64" if is_double else tensors.floatx_for(model.trainable_weights)
-        pairs = zip(data, (binding.inputs, None, None), strict=True)
-        given = [tensors.as_batch(*pair, floatx=floatx) for pair in pairs]
-        x, y, sample_weight = structure.map_tensors(backend.values.here, given)
-        plan, paused = binding.bind(x, y), interception.state().paused
-        plan = plan.paused if paused else plan
-        return cls(plan, (x, y, sample_weight), training, binding.watched(at, x), loss, paused)
-
-    @property
-    def in_place(self) -> bool:
-        """Whether not to compile. A loss function may read anything, and be new in each call."""
-        return self.create_graph or callable(self.loss) or compiled.in_place(self.plan)
-
-    def route(self, *, nestable: bool = False) -> Route:
-        return Route(
-            self.plan,
-            training=self.training,
-            by_hand=True,
-            watched=self.watched,
-            loss=self.loss,
-            create_graph=nestable or self.create_graph,
-            by_row=self.by_row,
-        )
 
 
 class _Activations(results.BySite):
@@ -119,7 +58,7 @@ class Run:
     _traces: Traces
     # The function that takes the backward pass, and its arguments before the output gradient.
     _finish: tuple[Callable[..., Result], tuple[Any, ...]] | None
-    _request: Request
+    _data: Data
     _is_compiled: bool
     _was_taped: bool
     # The output with its history.
@@ -165,14 +104,23 @@ class Run:
         create_graph = create_graph or (is_differentiated() and function is not _replay)
         if output_gradient is not None:
             output_gradient = self._as_gradient(output_gradient, create_graph)
-        # The pullback is kept until this call has succeeded, so that a refused one can be retried.
-        arguments = *kept, output_gradient, True, weights, regularize, inputs
-        if self._is_compiled or (function is _replay and not self._request.in_place):
+        arguments = (
+            *kept,
+            output_gradient,
+            {"weights": weights, "regularize": regularize, "inputs": inputs},
+        )
+        if self._is_compiled:
             result, output = (
-                compiled.call(self._plan, self._traces, function, *arguments),
+                compiled.pull(self._traces, self._plan, function, *arguments),
                 self.output,
             )
-            result = sealed(result, self._request)
+            result = sealed(result, self._plan, self._data)
+        elif function is _replay and not compiled.in_place(self._plan):
+            result, output = (
+                compiled.call(self._traces, function, kept[0], *arguments[1:]),
+                self.output,
+            )
+            result = sealed(result, self._plan, self._data)
         elif create_graph:
             result, output = function(*arguments), self._output
         else:
@@ -181,8 +129,7 @@ class Run:
         gradients = checked(result, output, self._plan)
         if not keep:
             self._finish, self._versions, self._snapshot = None, [], None
-            self._request = dataclasses.replace(self._request, data=(None, None, None))
-            self._output = self.output
+            self._data, self._output = (None, None, None), self.output
         return results.only(gradients, chosen)
 
     def _as_gradient(self, given: Any, with_history: bool) -> Nested:
@@ -232,38 +179,40 @@ class Run:
         return self._finish
 
 
-def record(request: Request, traces: Traces, *, recompute: bool, copy: bool) -> Run:
-    run, plan = Run(), request.plan
+def record(plan: Plan, data: Data, traces: Traces, *, recompute: bool, copy: bool) -> Run:
+    run = Run()
     run._model, run._plan, run._traces, run._snapshot = plan.model, plan, traces, None
-    run._request, run._was_taped = request, backend.autodiff.is_taped()
+    run._data, run._was_taped = data, backend.autodiff.is_taped()
     if not (recompute or any(segments.is_stage(s) and s.recompute for s in plan.layers)):
-        return _keep(run, request)
+        return _keep(run)
     with traces.running(parts_of(plan)):
-        if not (recompute and _start_recomputing(run, request, copy)):
-            _keep(run, request)
+        if not (recompute and _start_recomputing(run, copy)):
+            _keep(run)
     run._snapshot = traces.snapshot(parts_of(plan))
     return run
 
 
-def _keep(run: Run, request: Request) -> Run:
-    run._is_compiled = not (request.in_place or run._was_taped)
+def _keep(run: Run) -> Run:
+    run._is_compiled = not (compiled.in_place(run._plan) or run._was_taped)
     if run._is_compiled:
-        pullback, passed = compiled.call(request.plan, run._traces, _record, request)
+        pullback, recording = compiled.if_settled(run._traces, _record, run._plan, run._data)
     else:
-        pullback, passed = _record(request)
-    run._output, run.output = passed.output, _released(passed.output)
-    run.batch_size, run.activations = passed.part.size, _Activations(_released(passed.activations))
-    run._finish = backward.run, (pullback, passed)
-    run._versions = _versions(list(map(state.current, passed.weights)))
+        pullback, recording = _record(run._plan, run._data)
+    run._output, run.output = recording.output, _released(recording.output)
+    run.batch_size = recording.part.size
+    run.activations = _Activations(_released(recording.activations))
+    run._finish = _pull, (pullback, recording)
+    run._versions = _versions(list(map(state.current, recording.weights)))
     return run
 
 
-def _start_recomputing(run: Run, request: Request, copy: bool) -> bool:
-    twice, (output, activations), rows, kept = call(request, run._traces, _first, request, copy)
+def _start_recomputing(run: Run, copy: bool) -> bool:
+    plan, data = run._plan, run._data
+    twice, (output, activations), rows, kept = compiled.call(run._traces, _first, plan, data, copy)
     run.output = run._output = output
     run.batch_size, run.activations = rows, _Activations(activations)
-    run._finish, run._is_compiled = (_replay, (request, twice, kept)), False
-    run._versions = _versions(structure.flatten((request.data, kept))[0])
+    run._finish, run._is_compiled = (_replay, (plan, data, twice, kept)), False
+    run._versions = _versions(structure.flatten((data, kept))[0])
     return twice.is_possible
 
 
@@ -274,21 +223,15 @@ def _versions(values: list[Tensor]) -> list[tuple[Tensor, int]]:
 
 
 def gradients(
-    request: Request,
-    traces: Traces,
-    *,
-    per_loss: bool = False,
-    create_graph: bool = False,
-    weights: bool = True,
+    plan: Plan, data: Data, traces: Traces, *, per_loss: bool = False, weights: bool = True
 ) -> Any:
-    if per_loss and request.loss is not None:
+    if per_loss and plan.loss is not None:
         raise ValueError("`per_loss=True` needs the compiled losses, so leave out `loss`.")
-    plan = request.plan
-    request = dataclasses.replace(request, create_graph=create_graph or is_differentiated())
+    plan = plan.but(create_graph=True) if is_differentiated() else plan
     with backend.autodiff.withholding(plan.model) as changes:
-        result, output = call(request, traces, _both_passes, request, per_loss, weights)
-    if not request.in_place:
-        result, output = sealed((result, output), request)
+        result, output = compiled.call(traces, _both_passes, plan, data, per_loss, weights)
+    if not compiled.in_place(plan):
+        result, output = sealed((result, output), plan, data)
     if per_loss:
         return {name: checked(found, output, plan, changes) for name, found in result.items()}
     return checked(result, output, plan, changes)
@@ -296,32 +239,26 @@ def gradients(
 
 def is_differentiated() -> bool:
     """Whether this code runs inside a step's forward pass, `kx.grad` or `kx.vjp`."""
-    return bool(interception.state().derivatives or getattr(recorder.current(), "recording", False))
+    return bool(interception.state().derivatives or getattr(active.current(), "recording", False))
 
 
 def _released(value: Nested) -> Nested:
     return structure.map_tensors(backend.autodiff.release, value)
 
 
-def sealed(value: Nested, request: Request) -> Nested:
+def sealed(value: Nested, plan: Plan, data: Data) -> Nested:
     """The result of a compiled call, for which a tape would otherwise find no gradient."""
     if not backend.autodiff.is_taped():
         return value
 
     def refuse(*_: Any) -> None:
         raise ValueError(
-            f"A tape asks for the derivative of gradients of model '{request.plan.model.name}', "
+            f"A tape asks for the derivative of gradients of model '{plan.model.name}', "
             "which were computed as plain values. Pass `create_graph=True` to get that."
         )
 
-    weights = list(map(backend.autodiff.source, request.plan.model.trainable_weights))
-    return autodiff.attach((weights, request.data), value, (), refuse)
-
-
-def call(request: Request, traces: Traces, function: Callable[..., Any], *args: Any) -> Any:
-    if request.in_place:
-        return function(*args)
-    return compiled.call(request.plan, traces, function, *args)
+    weights = list(map(backend.autodiff.source, plan.model.trainable_weights))
+    return autodiff.attach((weights, data), value, (), refuse)
 
 
 def checked(result: Result, output: Nested, plan: Plan, changes: Sequence[Any] = ()) -> Gradients:
@@ -338,31 +275,39 @@ def checked(result: Result, output: Nested, plan: Plan, changes: Sequence[Any] =
 # The functions that are compiled
 
 
-def _record(request: Request) -> tuple[Pullback, forward.Forward]:
-    route = request.route(nestable=True)
-    pullback, passed = forward.differentiate(route, parts.of_batch(*request.data))
-    state.commit(passed.updates)
-    return pullback, dataclasses.replace(passed, updates={})
+def _record(plan: Plan, data: Data) -> tuple[Pullback, Recording]:
+    pullback, recording = passes.differentiate(plan.but(create_graph=True), replicas.part_of(*data))
+    state.commit(recording.updates)
+    return pullback, dataclasses.replace(recording, updates={})
 
 
-def _both_passes(request: Request, per_loss: bool, weights: bool) -> tuple[Any, Nested]:
-    with backend.autodiff.postponing(request.plan.model) as postponed:
-        pullback, passed = forward.differentiate(request.route(), parts.of_batch(*request.data))
-        pull: Any = backward.run_per_loss if per_loss else backward.run
-        found = pull(pullback, passed, weights=weights)
-    waiting = assignments.of(passed.updates | postponed if weights else {})
+def _pull(
+    pullback: Pullback, recording: Recording, gradient: Nested, options: dict[str, bool]
+) -> Result:
+    # The pullback is kept until the call has succeeded, so that a refused one can be retried.
+    return combining.run(pullback, recording, gradient, keep=True, **options)
+
+
+def _both_passes(plan: Plan, data: Data, per_loss: bool, weights: bool) -> tuple[Any, Nested]:
+    with backend.autodiff.postponing(plan.model) as postponed:
+        pullback, recording = passes.differentiate(plan, replicas.part_of(*data))
+        pull: Any = combining.per_loss if per_loss else combining.run
+        found = pull(pullback, recording, weights=weights)
+    waiting = assignments.of(recording.updates | postponed if weights else {})
     if per_loss:
-        return {name: one.with_assignments(waiting) for name, one in found.items()}, passed.output
-    return found.with_assignments(waiting), passed.output
+        return {
+            name: one.with_assignments(waiting) for name, one in found.items()
+        }, recording.output
+    return found.with_assignments(waiting), recording.output
 
 
-def _first(request: Request, copy: bool) -> tuple[Recomputation, Nested, Any, Kept]:
-    model, part = request.plan.model, parts.of_batch(*request.data)
+def _first(plan: Plan, data: Data, copy: bool) -> tuple[Recomputation, Nested, Any, Kept]:
+    model, part = plan.model, replicas.part_of(*data)
     twice = Recomputation(f"Model '{model.name}'", model)
 
     def run(_: Any) -> tuple[Nested, state.Updates]:
-        passed = forward.run(request.route(), part)
-        return ((passed.output, passed.activations), passed.objective), passed.updates
+        recording = passes.run(plan, part)
+        return ((recording.output, recording.activations), recording.objective), recording.updates
 
     # Only under differentiation does it show whether a weight is read past every scope.
     sources = list(map(backend.autodiff.source, model.trainable_weights))
@@ -380,15 +325,15 @@ def _first(request: Request, copy: bool) -> tuple[Recomputation, Nested, Any, Ke
 
 
 def _replay(
-    request: Request, twice: Recomputation, kept: Kept, gradient: Nested, *options: bool
+    plan: Plan, data: Data, twice: Recomputation, kept: Kept, gradient: Nested, options: Any
 ) -> Result:
-    (held, first), part = kept, parts.of_batch(*request.data)
+    (held, first), part = kept, replicas.part_of(*data)
     if gradient is not None:
         part, held = autodiff.after((part, held), gradient)
     with twice.rewound(held):
-        with twice.repeating(), interception.changed(paused=request.paused, repeating=True):
-            pullback, passed = forward.differentiate(request.route(), part)
-            fault = twice.differs(first, (passed.output, passed.objective.total))
-        result = backward.run(pullback, passed, gradient, *options)
+        with twice.repeating(), interception.changed(paused=plan.paused, repeating=True):
+            pullback, recording = passes.differentiate(plan, part)
+            fault = twice.differs(first, (recording.output, recording.objective.total))
+        result = _pull(pullback, recording, gradient, options)
     result.pending.ledger.add("fault", twice.refusal, fault)
     return result

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import json
 import os
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +12,7 @@ import keras
 import numpy as np
 
 from keras_extgrad.compat import keras as private
-from keras_extgrad.model import references
-from keras_extgrad.model.binding import Binding
+from keras_extgrad.model import references, slots
 from keras_extgrad.protocol import config as configs
 from keras_extgrad.protocol import sites
 from keras_extgrad.protocol.hook import GradientHook
@@ -39,9 +39,8 @@ def writing(filepath: Any) -> Iterator[None]:
         destination.reset(token)
 
 
-def get_config(binding: Binding, arguments: configs.Arguments) -> dict[str, Any]:
+def get_config(model: Any, arguments: configs.Arguments) -> dict[str, Any]:
     """The constructor's arguments, with the model that `inputs` and `outputs` made as `net`."""
-    model = binding.model
 
     def is_net(value: Any) -> bool:
         return tensors.is_symbolic(value) or (value is not None and value is model.wrapped)
@@ -58,7 +57,7 @@ def get_config(binding: Binding, arguments: configs.Arguments) -> dict[str, Any]
         micro_batches=model.micro_batches,
         whole_batch=model.whole_batch,
     )
-    with sites.saved_with(binding.catalog().locate), references.saving(model):
+    with sites.saved_with(model._hookset.catalog().locate), references.saving(model):
         return configs.serialize(named)
 
 
@@ -95,14 +94,13 @@ def from_config(cls: Any, config: dict[str, Any]) -> Any:
     return model
 
 
-def migrate_whole_batch(binding: Binding) -> None:
+def migrate_whole_batch(model: Any) -> None:
     """Lets a compiled model from a file without `whole_batch` go on as it trained.
 
     Its parts counted by their rows, which is `whole_batch=False`. But a loss that divided by
     something else, such as the unmasked positions, was that of the whole batch already.
     """
-    model = binding.model
-    if not vars(model).pop("_is_older_file", False) or binding.network.has_own_loss:
+    if not vars(model).pop("_is_older_file", False) or model._hookset.has_own_loss:
         return
     found = [
         loss.get_config() for loss in keras.tree.flatten(model.loss) if isinstance(loss, keras.Loss)
@@ -126,11 +124,11 @@ def _adopt(model: Any, hooks: list[GradientHook]) -> None:
     model.hooks = hooks
 
 
-def get_specs(binding: Binding) -> dict[str, Any] | None:
+def get_specs(model: Any) -> dict[str, Any] | None:
     """What it takes to build the model and its hooks as they are now."""
-    if binding.inputs is None:
+    if model._hookset.inputs is None:
         return None
-    return store_specs({"inputs": binding.inputs, "labels": binding.labels})
+    return store_specs({"inputs": model._hookset.inputs, "labels": model._hookset.labels})
 
 
 def store_specs(specs: Nested) -> Any:
@@ -157,14 +155,14 @@ def restore_specs(value: Any) -> Nested:
     return [restore_specs(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def build_from_specs(binding: Binding, specs: dict[str, Any]) -> None:
-    binding.bind(restore_specs(specs["inputs"]), restore_specs(specs["labels"]))
+def build_from_specs(model: Any, specs: dict[str, Any]) -> None:
+    model._hookset.plan_for(restore_specs(specs["inputs"]), restore_specs(specs["labels"]))
 
 
-def settle_optimizer(binding: Binding) -> None:
+def settle_optimizer(model: Any) -> None:
     """Gives a built optimizer the slots that it will have when the model is loaded."""
-    if getattr(getattr(binding.model, "optimizer", None), "built", False):
-        binding.build_optimizer()
+    if getattr(getattr(model, "optimizer", None), "built", False):
+        slots.build_optimizer(model)
 
 
 class Progress(keras.Layer):
@@ -175,12 +173,13 @@ class Progress(keras.Layer):
     so the model keeps this under one that comes before `hooks`.
     """
 
-    def __init__(self, binding: Binding) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__(name="extgrad", dtype="float32")
-        self.binding, self.built = binding, True
+        self._model: Any = weakref.ref(model)
+        self.built = True
 
     def _seeds(self) -> dict[str, keras.Variable]:
-        model = self.binding.model
+        model = self._model()
         holders = {"model": model, **{f"hook{i}": hook for i, hook in enumerate(model.hooks)}}
         return {
             f"seed_{name}_{index}": variable
@@ -189,23 +188,23 @@ class Progress(keras.Layer):
         }
 
     def save_own_variables(self, store: Any) -> None:
-        model = self.binding.model
+        model = self._model()
         optimizer = getattr(model, "optimizer", None)
-        settle_optimizer(self.binding)
+        settle_optimizer(model)
         header = {
-            "format": FORMAT if self.binding.shared_with_hooks() else 1,
-            "specs": get_specs(self.binding),
+            "format": FORMAT if slots.shared_with_hooks(model) else 1,
+            "specs": get_specs(model),
             "optimizer_built": optimizer is not None and optimizer.built,
         }
         store["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
-        for key, variable in {"step": self.binding.network.counter, **self._seeds()}.items():
+        for key, variable in {"step": model._step_counter, **self._seeds()}.items():
             store[key] = np.asarray(variable.numpy(), np.int64)
 
     def load_own_variables(self, store: Any) -> None:
         keys = set(store.keys())
         if "header" not in keys:
             return  # The weights of a plain Keras model.
-        model = self.binding.model
+        model = self._model()
         header = json.loads(np.asarray(store["header"]).tobytes())
         if header["format"] > FORMAT:
             raise ValueError(
@@ -213,13 +212,13 @@ class Progress(keras.Layer):
                 f"formats up to {FORMAT}. Upgrade keras_extgrad."
             )
         if header["specs"] is not None:
-            build_from_specs(self.binding, header["specs"])
+            build_from_specs(model, header["specs"])
         if header["optimizer_built"] and model.compiled:
-            self.binding.build_optimizer()
-            if header["format"] == 1 and (shared := self.binding.shared_with_hooks()):
+            slots.build_optimizer(model)
+            if header["format"] == 1 and (shared := slots.shared_with_hooks(model)):
                 # The optimizer loads as it was saved, and gets the new slots later.
-                self.binding.optimize_only(set(map(id, model.trainable_variables)) - shared)
-                self.binding.has_new_weights = True
-        for key, variable in {"step": self.binding.network.counter, **self._seeds()}.items():
+                slots.optimize_only(model, set(map(id, model.trainable_variables)) - shared)
+                model._hookset.has_new_weights = True
+        for key, variable in {"step": model._step_counter, **self._seeds()}.items():
             if key in keys:
                 variable.assign(np.asarray(store[key]).astype(variable.dtype))

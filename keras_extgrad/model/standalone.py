@@ -11,7 +11,7 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad import backend
-from keras_extgrad.batch import parts
+from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
 from keras_extgrad.core import logs, update
 from keras_extgrad.model import saving
@@ -127,22 +127,21 @@ def _step(
     hook: GradientHook, method: str, site: str, skips_overflow: bool, activation: Nested, *data: Any
 ) -> tuple[Nested, dict[str, Tensor], dict[str, Tensor]]:
     y, sample_weight, *args = data
-    part = dataclasses.replace(parts.of_batch(activation, y, sample_weight), x=None)
+    part = dataclasses.replace(replicas.part_of(activation, y, sample_weight), x=None)
     new_phase = functools.partial(Phase, part, _no_step, skips_overflow=skips_overflow)
     phase = new_phase()
     ctx = phase.context(hook, site, activation, 0)
     ctx.arrived = True
     result = getattr(hook, method)(*copies.own(args), ctx)
 
-    ledger = parts.ledger_over_replicas(phase.ledger)
+    ledger = replicas.summed_ledger(phase.ledger)
     failures = [*ledger.of("fault").values(), *ledger.of("overflow").values()]
     if ledger.of("total") or ledger.of("list"):
         sound = ops.equal(sum(failures, ops.zeros(())), 0)
         on_update = functools.partial(update.tell, hook, ledger, new_phase())
-        backend.replicas.once(lambda _: backend.compiler.when(sound, on_update), {})
+        replicas.once(lambda: backend.compiler.when(sound, on_update))
     means: dict[str, Tensor] = {}
     if logged := ledger.of("log"):
-        sums, weights = ops.unstack(logs.stacked(logged, None))
         keys = [label.removeprefix(f"{hook.name}/") for label in logs.labels(logged)]
-        means = dict(zip(keys, ops.unstack(sums / weights), strict=True))
+        means = logs.means(keys, logs.stacked(logged, None))
     return result, means, ledger.of("fault")

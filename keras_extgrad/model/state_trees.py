@@ -15,7 +15,7 @@ import keras
 import numpy as np
 
 from keras_extgrad.compat import keras as private
-from keras_extgrad.model import saving
+from keras_extgrad.model import saving, slots
 from keras_extgrad.protocol.hook import GradientHook, Participant
 from keras_extgrad.values import state, tensors
 
@@ -33,7 +33,7 @@ def get(model: Any, value_format: str) -> dict[str, Any]:
     notes: dict[str, Any] = {
         f"{index}/{key}": v for index, part in _savers(model) for key, v in _extras(part)
     }
-    notes[_SPECS] = np.array(json.dumps(saving.get_specs(model._binding)))
+    notes[_SPECS] = np.array(json.dumps(saving.get_specs(model)))
     for group, variables in _groups(model).items():
         tree[group], notes[group] = {}, np.array([*variables], str)
         for key, variable in variables.items():
@@ -55,9 +55,9 @@ def load(model: Any, tree: dict[str, Any]) -> None:
     stored = given.get(_OTHERS, {}).pop(_NOTES, None)
     notes = {} if stored is None else dict(np.load(io.BytesIO(tensors.to_numpy(stored).tobytes())))
     if specs := json.loads(str(notes.get(_SPECS, "null"))):
-        saving.build_from_specs(model._binding, specs)
+        saving.build_from_specs(model, specs)
     if given.get(_OPTIMIZER) and model.built:
-        model._binding.build_optimizer()
+        slots.build_optimizer(model)
     groups = _groups(model)
     for index, part in _savers(model):
         # An older tree has these among its variables. The hook decides what to make of them.

@@ -6,41 +6,58 @@ from typing import Any
 import keras
 
 from keras_extgrad.compat import keras as private
-from keras_extgrad.model.binding import Binding
+from keras_extgrad.model.lists import Lists
+from keras_extgrad.protocol.hook import GradientHook
 
 
-def bindings(model: keras.Model) -> list[tuple[str, Binding]]:
-    """That of `model` and of each hooked model in it, with a prefix for its logs.
+def with_prefixes(model: Lists) -> list[tuple[str, Lists]]:
+    """`model` and each hooked model in it, with a prefix for its logs.
 
     The prefix is empty, unless another of these models has a hook of the same name.
     """
     layers = private.sublayers(model, recursive=True)
-    inner = [vars(layer)["_binding"] for layer in layers if "_binding" in vars(layer)]
-    found = [vars(model)["_binding"], *(binding for binding in inner if binding.hooks)]
-    uses = collections.Counter(name for one in found for name in {hook.name for hook in one.hooks})
+    found = [model, *(one for one in layers if isinstance(one, Lists) and one._hooks_now)]
+    uses = collections.Counter(name for one in found for name in {h.name for h in one._hooks_now})
 
-    def prefix(binding: Binding) -> str:
-        clashes = binding is not found[0] and any(uses[hook.name] > 1 for hook in binding.hooks)
-        return f"{binding.model.name}/" if clashes else ""
+    def prefix(one: Lists) -> str:
+        clashes = one is not model and any(uses[hook.name] > 1 for hook in one._hooks_now)
+        return f"{one.name}/" if clashes else ""
 
-    return [(prefix(binding), binding) for binding in found]
-
-
-def epoch_logs(model: keras.Model) -> dict[str, Any]:
-    found = ((prefix, binding.epoch_logs()) for prefix, binding in bindings(model))
-    return {prefix + key: value for prefix, logs in found for key, value in logs.items()}
+    return [(prefix(one), one) for one in found]
 
 
-def is_quiet(found: list[tuple[str, Binding]], key: str) -> bool:
-    return any(key.removeprefix(prefix) in binding.logs.quiet for prefix, binding in found)
+def hooks(model: Lists) -> list[GradientHook]:
+    """Those of `model` and of the models in it."""
+    return [hook for _, one in with_prefixes(model) for hook in one._hooks_now]
+
+
+def epoch_logs(model: Lists) -> dict[str, Any]:
+    """What all those have logged in training, by whichever way they were run."""
+    logs: dict[str, Any] = {}
+    for prefix, one in with_prefixes(model):
+        attachment = one._runtime.attachment
+        own = {} if attachment is None else attachment.logs.read()
+        logs |= {prefix + k: v for k, v in (own | one._runtime.logs.means("train")).items()}
+    return logs
+
+
+def reset_logs(model: Lists) -> None:
+    for _, one in with_prefixes(model):
+        one._runtime.logs.metric.reset_state()
+        if one._runtime.attachment is not None:
+            one._runtime.attachment.logs.reset()
+
+
+def is_quiet(found: list[tuple[str, Lists]], key: str) -> bool:
+    return any(key.removeprefix(prefix) in one._runtime.logs.quiet for prefix, one in found)
 
 
 class Callbacks(keras.callbacks.CallbackList):
     """Shows the callbacks of a submodel's hooks that model, and its logs under their own keys."""
 
-    def __init__(self, prefix: str, binding: Binding) -> None:
-        own = [callback for hook in binding.hooks for callback in hook.callbacks()]
-        super().__init__(own, model=binding.model)
+    def __init__(self, prefix: str, model: Lists) -> None:
+        own = [callback for hook in model._hooks_now for callback in hook.callbacks()]
+        super().__init__(own, model=model)
         self._prefix = prefix
 
     def set_model(self, model: keras.Model) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 
 from keras_extgrad import backend
+from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
 from keras_extgrad.values.types import Nested
 from keras_extgrad.watch.cache import CAPACITY, Cache, Entry
@@ -24,7 +25,7 @@ def runs_in_place(*models: keras.Model) -> bool:
     compiler = backend.compiler
     if not compiler.compiles or any(model.run_eagerly for model in models):
         return True
-    return compiler.tracing() or backend.replicas.distributed() or bool(private.stateless_scope())
+    return compiler.tracing() or replicas.have_copies() or bool(private.stateless_scope())
 
 
 class Traces(Cache):
@@ -39,10 +40,13 @@ class Traces(Cache):
         self._credit = CAPACITY
         # How often Python has run in a compiled function, which it does for each new shape too.
         self._tracings = 0
+        self._version: int | None = None
 
-    def clear(self) -> None:
-        super().clear()
-        self._credit = CAPACITY
+    def follow(self, version: int) -> None:
+        """Drops all traces unless they are of this version of the model's `HookSet`."""
+        if version != self._version:
+            self.clear()
+            self._version, self._credit = version, CAPACITY
 
     def call(self, objects: list[Any], function: Callable[..., Nested], *args: Nested) -> Nested:
         """`function(*args)`, compiled for the present state of `objects` if that can be done."""

@@ -8,7 +8,7 @@ import keras
 from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
 from keras_extgrad.values import foreign, structure
-from keras_extgrad.values.types import Nested, Tensor
+from keras_extgrad.values.types import Nested
 
 _NOT_CARRIED_OVER = ("fit", "train_step", "test_step", "predict_step", "compute_metrics")
 
@@ -24,7 +24,7 @@ class Wrapper(backend.Trainer):
     `keras.Model.__init__` would rewrite the bases of the class, for all its instances.
     """
 
-    _only_wraps = False
+    _only_wraps = _borrows_loss = False
 
     def __init__(self, inputs: Any = None, outputs: Any = None, **kwargs: Any) -> None:
         net = inputs
@@ -41,8 +41,9 @@ class Wrapper(backend.Trainer):
             kwargs.setdefault("dtype", net.dtype_policy)
         super().__init__(**kwargs)
         if net is None:
+            self._wrapped: Any = None
             return
-        self._wrapped = net
+        self._wrapped, self._borrows_loss = net, redefines(net, "compute_loss")
         self._only_wraps = not redefines(self, "call", Wrapper)
         if not self.trainable:
             net.trainable = False
@@ -64,13 +65,6 @@ class Wrapper(backend.Trainer):
         return getattr(self, "_wrapped", None)
 
     @property
-    def _is_transparent(self) -> bool:
-        # A frozen model lists no regularizer, not even that of a layer which has been unfrozen.
-        if not self._only_wraps or not self.wrapped.trainable:
-            return False
-        return private.adds_nothing(self) and not backend.training.watches(self)
-
-    @property
     def _declared_inputs(self) -> Nested:
         """The symbolic inputs of the wrapped model, if they are the wrapper's too."""
         if not self._only_wraps:
@@ -78,10 +72,6 @@ class Wrapper(backend.Trainer):
         if (inputs := getattr(self, "input", None)) is None and getattr(self, "inputs", None):
             return self.inputs[0] if len(self.inputs) == 1 else self.inputs
         return inputs
-
-    @property
-    def _borrows_loss(self) -> bool:
-        return self.wrapped is not None and redefines(self.wrapped, "compute_loss")
 
     @private.default_method
     def build(self, input_shape: Any) -> None:
@@ -106,20 +96,6 @@ class Wrapper(backend.Trainer):
             kwargs["mask"] = mask
         return self.wrapped(inputs, **kwargs)
 
-    def compute_loss(
-        self,
-        x: Nested = None,
-        y: Nested = None,
-        y_pred: Nested = None,
-        sample_weight: Nested = None,
-        training: bool = True,
-    ) -> Tensor:
-        if not self._borrows_loss:
-            return super().compute_loss(x, y, y_pred, sample_weight, training)
-        with private.borrowed_loss(self.wrapped, self):
-            arguments = x, y, y_pred, sample_weight
-            return private.compute_loss(self.wrapped, *arguments, training=training)
-
     @property
     def layers(self) -> list[keras.Layer]:
         own = private.sublayers(self)
@@ -130,16 +106,6 @@ class Wrapper(backend.Trainer):
     @layers.setter
     def layers(self, value: Any) -> None:
         keras.Model.layers.fset(self, value)
-
-    @property
-    def metrics(self) -> list[keras.Metric]:
-        inner = [] if self.wrapped is None else private.own_metrics(self.wrapped)
-        return super().metrics + inner
-
-    @property
-    def losses(self) -> list[Any]:
-        # Keras would list them in another order, and their sum would round otherwise.
-        return self.wrapped.losses if self._is_transparent else super().losses
 
     def summary(self, *args: Any, **kwargs: Any) -> None:
         summary = self.wrapped.summary if self._only_wraps else super().summary

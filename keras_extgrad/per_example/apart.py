@@ -74,8 +74,8 @@ class Rows:
                 reason = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split())[:300]
         found, self.are_in_turn = self._in_turn(function), True
         known[_IN_TURN] = reason
-        if reason is not None and len(found) >= _MANY and _IN_TURN not in self._plan.network.warned:
-            self._plan.network.warned.add(_IN_TURN)
+        if reason is not None and len(found) >= _MANY and _IN_TURN not in self._plan.hookset.warned:
+            self._plan.hookset.warned.add(_IN_TURN)
             warnings.warn(
                 f"Model '{self._plan.model.name}' runs once for each example to find its gradient, "
                 f"which is slow. It cannot be vectorised: {reason}",

@@ -7,6 +7,7 @@ backend finds for a weight is exactly that of its other uses, and `None` if ther
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -16,10 +17,9 @@ from keras import ops
 from keras_extgrad import autodiff, backend
 from keras_extgrad.compat import keras as private
 from keras_extgrad.core import gates, interception
+from keras_extgrad.core.forward import Forward
 from keras_extgrad.core.node import Node
 from keras_extgrad.core.plan import Plan
-from keras_extgrad.core.pull import Route
-from keras_extgrad.core.recorder import Recorder
 from keras_extgrad.per_example import rules
 from keras_extgrad.per_example.terms import Term
 from keras_extgrad.values import state, structure, tensors
@@ -36,56 +36,49 @@ class Call:
     gradient: Tensor
 
 
-class RowLosses(Route):
-    """A pass over the mean of the rows' losses, in which weights have no penalties.
+def of_rows(plan: Plan) -> Plan:
+    """The plan of a pass over the mean of the rows' losses, in which weights have no penalties.
 
     Its loss scale is the batch size, so each row of the backend's gradients is of one row's loss.
     """
-
-    has_weight_penalties = False
-
-    def __init__(self, plan: Plan, **options: Any) -> None:
-        super().__init__(plan, by_row=True, **options)
+    return plan.but(by_row=True, regularized=False)
 
 
-class Capture(RowLosses):
+class Capture:
     """Leaves a node behind each call that a rule can serve, in a pass over a whole batch.
 
     Attributes:
         calls: Those that the backward pass has reached.
     """
 
-    needs_anchor = True
-
-    def __init__(self, plan: Plan, **options: Any) -> None:
-        super().__init__(plan, **options)
+    def __init__(self) -> None:
         self.calls: list[Call] = []
-        self._enclosed = enclosed(plan)
 
-    def around(self, recorder: Recorder, call: Callable[..., Nested]) -> Callable[..., Nested]:
+    def around(self, forward: Forward, call: Callable[..., Nested]) -> Callable[..., Nested]:
         def captured(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Nested:
-            if not (own_weights(layer) and self._can_serve(recorder, layer)):
+            if not (own_weights(layer) and self._can_serve(forward, layer)):
                 return call(layer, *args, **kwargs)
-            with private.swapped(layer, call=self._with_node(recorder, layer)):
+            with private.swapped(layer, call=self._with_node(forward, layer)):
                 return call(layer, *args, **kwargs)
 
         return captured
 
-    def _can_serve(self, recorder: Recorder, layer: keras.Layer) -> bool:
+    def _can_serve(self, forward: Forward, layer: keras.Layer) -> bool:
         return True  # `suits_rules` has said so.
 
     def _linear_part(self, layer: Any, call: Callable[[], Tensor], given: Nested) -> Tensor:
         """The result of `call`, or `None` if the rule does not hold for these arguments."""
         return call()
 
-    def _with_node(self, recorder: Recorder, layer: Any) -> Callable[..., Tensor]:
+    def _with_node(self, forward: Forward, layer: Any) -> Callable[..., Tensor]:
         """The layer's `call`, with the node ahead of its activation function."""
         original, activation = layer.call, getattr(layer, "activation", None)
-        pulling = recorder.pulling(None)
+        pulling = forward.pulling(None)
+        on_tangent = functools.partial(forward.root.passed_over, None)
 
         def pulled(saved: Nested, _: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
-            with pulling(None) as pull:
-                if pull is not None and gradients[0] is not None:
+            with pulling(None) as backward:
+                if backward is not None and gradients[0] is not None:
                     args, kwargs, gradient = autodiff.detach((*saved, gradients[0]))
                     self.calls.append(Call(layer, args, kwargs, backend.values.dense(gradient)))
             return gradients, []
@@ -97,16 +90,11 @@ class Capture(RowLosses):
             if output is None:
                 return original(*args, **kwargs)
             node, saved = Node(("output", id(layer)), 0), (args, kwargs)
-            output, token = node.attach(
-                output, recorder.anchor, [], saved, pulled, self._on_tangent
-            )
-            recorder.tokens += [] if token is None else [token]
+            output, token = node.attach(output, forward.anchor, [], saved, pulled, on_tangent)
+            forward.tokens += [] if token is None else [token]
             return output if activation is None else activation(output)
 
         return call
-
-    def _on_tangent(self) -> None:
-        self.passed_over(None)
 
 
 class RowCapture(Capture):
@@ -115,22 +103,18 @@ class RowCapture(Capture):
     Args:
         plan: The model and its hooks.
         with_rules: Whether to leave any nodes.
-        with_regularizers: Whether to show `compute_loss` the weights' regularisers.
-        **options: Those of a `Route`.
 
     Attributes:
         factors: What the loss multiplies each regulariser by. No gradient goes on from there.
     """
 
-    def __init__(
-        self, plan: Plan, *, with_rules: bool, with_regularizers: bool, **options: Any
-    ) -> None:
-        super().__init__(plan, **options)
-        self._with_rules, self.has_weight_penalties = with_rules, with_regularizers
+    def __init__(self, plan: Plan, *, with_rules: bool) -> None:
+        super().__init__()
+        self._with_rules, self._enclosed = with_rules, enclosed(plan)
         self.factors: Tensor = None
 
-    def _can_serve(self, recorder: Recorder, layer: keras.Layer) -> bool:
-        is_open = recorder.is_reachable and not interception.state().derivatives
+    def _can_serve(self, forward: Forward, layer: keras.Layer) -> bool:
+        is_open = forward.is_reachable and not interception.state().derivatives
         return self._with_rules and is_open and _has_rule(layer, self._enclosed)
 
     def _linear_part(self, layer: Any, call: Callable[[], Tensor], given: Nested) -> Tensor:
@@ -144,9 +128,9 @@ class RowCapture(Capture):
         return output if rules.suits(layer, leaves[0], output) else None
 
     def at_gate(self, key: Hashable, gradients: Tensors) -> Tensors:
-        if key != gates.REGULARIZERS or self.pull() is None:
-            return super().at_gate(key, gradients)
-        found = [backend.values.scalar(0 if g is None else ops.mean(g)) for g in gradients]
+        if key != gates.REGULARIZERS:
+            return gradients
+        found = [tensors.scalar(0 if g is None else ops.mean(g)) for g in gradients]
         self.factors = autodiff.add(self.factors, ops.stack(found))
         return [None] * len(gradients)
 
@@ -157,7 +141,7 @@ def own_weights(layer: keras.Layer) -> list[keras.Variable]:
 
 def enclosed(plan: Plan) -> set[Any]:
     """The sites at which no tensor can be kept for later, or that a gradient may go around."""
-    outline = plan.network.outline
+    outline = plan.hookset.outline
     found = outline.in_cells | outline.in_remat | outline.in_control_flow
     return found | outline.replaced | outline.repeated
 

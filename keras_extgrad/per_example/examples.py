@@ -17,9 +17,10 @@ import keras
 from keras import ops
 
 from keras_extgrad import backend
-from keras_extgrad.batch import parts
+from keras_extgrad.batch import passes
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import backward, forward
+from keras_extgrad.core import backward, empty
+from keras_extgrad.core.forward import Forward
 from keras_extgrad.core.pending import Pending
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.per_example import apart, capture, memory
@@ -62,14 +63,15 @@ class Examples:
     counted: state.Updates = dataclasses.field(default_factory=dict)
 
 
-def together(route: capture.RowLosses, part: Part) -> Examples:
-    """Only a `Capture` gives any terms."""
-    pullback, passed = forward.differentiate(route, part)
-    result = backward.run(pullback, passed, weights=False)
-    found = capture.terms_of(route.calls if isinstance(route, capture.Capture) else [])
-    group = Group(tensors.rows(part.x), [_sum(found[id(weight)]) for weight in passed.weights])
-    statistics = memory.statistics(route.plan, passed.updates)
-    return Examples([group], result, passed.output, passed.updates, statistics)
+def together(plan: Plan, part: Part, *, with_terms: bool = True) -> Examples:
+    captured = capture.Capture()
+    around = captured.around if with_terms else None
+    pullback, recording = passes.differentiate(capture.of_rows(plan), part, around=around)
+    result = backward.run(pullback, recording, weights=False)
+    found = capture.terms_of(captured.calls)
+    group = Group(tensors.rows(part.x), [_sum(found[id(weight)]) for weight in recording.weights])
+    statistics = memory.statistics(plan, recording.updates)
+    return Examples([group], result, recording.output, recording.updates, statistics)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,30 +85,30 @@ class Row:
     factors: Tensor
 
 
-def of_row(plan: Plan, row: Part, *, with_regularizers: bool, **options: Any) -> Row:
-    """`options` are those of a `Route`."""
+def of_row(plan: Plan, row: Part, *, with_regularizers: bool) -> Row:
+    """`with_regularizers` is whether to show `compute_loss` the weights' regularisers."""
+    plan = plan.but(by_row=True, regularized=with_regularizers)
 
-    def run(with_rules: bool) -> tuple[capture.RowCapture, Row]:
-        flags = {"with_rules": with_rules, "with_regularizers": with_regularizers}
-        route = capture.RowCapture(plan, **flags, **options)
-        pullback, passed = forward.differentiate(route, row)
-        result = backward.run(pullback, passed)
-        rest = list(map(capture.dense_like, result.pending.weights, passed.weights))
+    def run(with_rules: bool) -> tuple[Forward, Row]:
+        captured = capture.RowCapture(plan, with_rules=with_rules)
+        pullback, recording = passes.differentiate(plan, row, around=captured.around)
+        result = backward.run(pullback, recording, at_gate=captured.at_gate)
+        rest = list(map(capture.dense_like, result.pending.weights, recording.weights))
         pending = dataclasses.replace(result.pending, weights=rest)
-        if route.factors is not None:  # The loss goes on without them, as it would have without.
+        if captured.factors is not None:  # The loss goes on without them, as it would have without.
             penalties = ops.stack(list(map(ops.sum, private.weight_penalties(plan.model))))
-            added = ops.sum(route.factors * backend.values.scalar(penalties)) * row.share()
+            added = ops.sum(captured.factors * tensors.scalar(penalties)) * row.share()
             pending = dataclasses.replace(
                 pending, loss=pending.loss - ops.cast(added, pending.loss.dtype)
             )
         result = dataclasses.replace(result, pending=pending)
-        found = Row(result, passed.output, passed.updates, route.calls, route.factors)
-        return route, structure.map_tensors(backend.autodiff.detach, found)
+        found = Row(result, recording.output, recording.updates, captured.calls, captured.factors)
+        return recording.forward, structure.map_tensors(backend.autodiff.detach, found)
 
     # A derivative that the model takes itself needs the weights that a rule makes constants of.
     with contextlib.suppress(Exception):
-        route, found = run(with_rules=True)
-        if None not in route.differentiated:
+        forward, found = run(with_rules=True)
+        if None not in forward.differentiated:
             return found
     return run(with_rules=False)[1]
 
@@ -118,8 +120,8 @@ def one_by_one(plan: Plan, part: Part, rows: apart.Rows, run: Callable[[Part], R
     groups = [_group(*pair, weights, part) for pair in zip(counts, found, strict=True)]
     pending = functools.reduce(operator.add, (_pending(row.result.pending) for row in found))
     _check_none_trains_itself(plan, pending)
-    loss, losses = parts.values_of(part, (pending.loss, pending.losses))
-    ledger, count = parts.ledger_of(part, pending.ledger), backend.values.scalar(sum(counts))
+    loss, losses = empty.values_of(part, (pending.loss, pending.losses))
+    ledger, count = empty.ledger_of(part, pending.ledger), tensors.scalar(sum(counts))
     pending = dataclasses.replace(pending, loss=loss, losses=losses, ledger=ledger, rows=count)
     shown = [
         (row.result.inputs, row.result.at, row.result.activations, row.output) for row in found
@@ -135,7 +137,7 @@ def one_by_one(plan: Plan, part: Part, rows: apart.Rows, run: Callable[[Part], R
         groups,
         backward.Result(pending, inputs, at, activations),
         output,
-        parts.updates_of(part, _updates(plan, found)) | rows.seeds(),
+        empty.updates_of(part, _updates(plan, found)) | rows.seeds(),
         list(dict.fromkeys(statistics + rows.kept)),
         of_all([row.result.pending.loss for row in found]),
         of_all([row.factors for row in found]),
@@ -148,7 +150,7 @@ def without(found: Examples, part: Part, is_left_out: Tensor) -> Examples:
 
     def of_those(stack: Tensor) -> Tensor:
         chosen = ops.reshape(is_left_out, (-1, *[1] * (len(stack.shape) - 1)))
-        return parts.values_of(part, ops.sum(ops.where(chosen, stack, ops.zeros_like(stack)), 0))
+        return empty.values_of(part, ops.sum(ops.where(chosen, stack, ops.zeros_like(stack)), 0))
 
     pending, updates = found.result.pending, dict(found.updates)
     if found.losses is not None:

@@ -9,11 +9,11 @@ from typing import Any
 from keras import ops
 
 from keras_extgrad import autodiff, backend
-from keras_extgrad.batch import micro, parts
+from keras_extgrad.batch import micro
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import backward
+from keras_extgrad.core import backward, empty
 from keras_extgrad.core.pending import Pending
-from keras_extgrad.core.plan import Plan, Watched
+from keras_extgrad.core.plan import Plan
 from keras_extgrad.per_example import apart, capture, examples, rowwise, shares, trial
 from keras_extgrad.per_example.examples import Examples, Group
 from keras_extgrad.per_example.shares import Shares
@@ -36,26 +36,12 @@ class Passes:
     Args:
         plan: The model and its hooks. It has to have been surveyed.
         whole: The rows of this replica.
-        training: The mode of the layers.
-        by_hand: Whether a user has asked for the result, and not a step of `fit`.
-        loss: What takes the place of the model's loss, if anything.
-        watched: The sites whose gradients that user asks for.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        whole: Part,
-        *,
-        training: bool = True,
-        by_hand: bool = False,
-        loss: Any = None,
-        watched: Watched | None = None,
-    ) -> None:
-        self._plan, self._whole, self._watched = plan, whole, watched
-        self._options: dict[str, Any] = {"training": training, "by_hand": by_hand, "loss": loss}
-        trial.check_suits(plan, whole, training=training)
-        self._is_known = rowwise.is_known(plan, loss, training=training)
+    def __init__(self, plan: Plan, whole: Part) -> None:
+        self._plan, self._whole = plan, whole
+        trial.check_suits(plan, whole)
+        self._is_known = rowwise.is_known(plan)
         self._is_strict = any(hook.strict_examples for hook in plan.example_hooks)
         # A row that is left out has to be taken out of the logged penalty, which needs its own.
         has_penalty = self._is_strict and any(layer.activity_regularizer for layer in plan.layers)
@@ -63,13 +49,13 @@ class Passes:
         if self.is_together:
             return
         self._states = vars(plan.model).setdefault(_STATES, Cache())
-        self._roots = [*parts_of(plan), *filter(callable, [loss])]
+        self._roots = [*parts_of(plan), *filter(callable, [plan.loss])]
         entry = self._states.find(self._roots)
         leaves, skeleton = structure.flatten((whole.x, whole.y, whole.sample_weight))
         data = skeleton, *((len(leaf.shape), leaf.dtype) for leaf in leaves)
-        key = plan, structure.flatten(self._options)[1], data
+        key = plan.but(watched={}), data
         if not self._is_known and key not in entry.results:
-            trial.run(plan, whole, self._options, entry.snapshot)
+            trial.run(plan, whole, entry.snapshot)
             entry.results[key] = True
             self._states.learn(entry.snapshot)
 
@@ -109,7 +95,7 @@ class Passes:
         if self._is_known and (are_even or (self.is_together and count == 1 and whole.is_whole)):
             return functools.partial(self._by_shares, Shares(whole.size))
         with self._learning():
-            found = shares.measure(plan, whole, count, **self._options)
+            found = shares.measure(plan, whole, count)
         return functools.partial(self._by_shares, found)
 
     # The two rules for an example's loss
@@ -137,23 +123,22 @@ class Passes:
             return self._combined(part, found, _first(part))
         if found.factors is None:
             return self._combined(part, found, None)
-        factors = ops.divide_no_nan(ops.sum(found.factors, 0), backend.values.scalar(part.size))
+        factors = ops.divide_no_nan(ops.sum(found.factors, 0), tensors.scalar(part.size))
         return self._combined(part, found, factors)
 
     # The passes
 
     def _together(self, part: Part) -> Examples:
-        route = capture.Capture(self._plan, watched=self._watched, **self._options)
-        return examples.together(route, part)
+        return examples.together(self._plan, part)
 
     def _apart(
         self, part: Part, divided: Shares | None = None, *, with_regularizers: bool = False
     ) -> tuple[Examples, apart.Rows]:
-        plan, options = self._plan, self._options | {"with_regularizers": with_regularizers}
+        plan = self._plan
 
         def of_row(row: Part) -> examples.Row:
             with _applied(divided):
-                return examples.of_row(plan, row, watched=self._watched, **options)
+                return examples.of_row(plan, row, with_regularizers=with_regularizers)
 
         rows = apart.Rows(plan, part, self._states.find(self._roots))
         with self._learning():
@@ -166,15 +151,14 @@ class Passes:
                 return self._together(part)
         with_regularizers = divided is not None and self._weighs_regularizers
         alone, rows = self._apart(part, divided, with_regularizers=with_regularizers)
-        route = capture.RowLosses(self._plan, watched=self._watched, **self._options)
         with self._learning(), _applied(divided):
-            whole = examples.together(route, part)
+            whole = examples.together(self._plan, part, with_terms=False)
         ledger = whole.result.pending.ledger
         if divided is not None and not self._is_known:
             rows = apart.Rows(self._plan, part, self._states.find(self._roots))
             with self._learning():
-                fault = shares.check(self._plan, part, divided, whole, alone, rows, **self._options)
-            ledger.entries.update(parts.ledger_of(part, fault).entries)
+                fault = shares.check(self._plan, part, divided, whole, alone, rows)
+            ledger.entries.update(empty.ledger_of(part, fault).entries)
         statistics = list(dict.fromkeys(whole.statistics + alone.statistics))
         return dataclasses.replace(
             whole, groups=alone.groups, statistics=statistics, factors=alone.factors
@@ -192,9 +176,9 @@ class Passes:
         `regularized` is the factor of those, or `None` for none.
         """
         plan, norms, pending = self._plan, _norms(found.groups), found.result.pending
-        phase = Phase(part, plan.network.step, training=self._options["training"])
+        phase = Phase(part, plan.hookset.step, training=plan.training)
         phase.hooks, phase.statistics = plan.hooks, tuple(found.statistics)
-        phase.by_hand, phase.losses = self._options["by_hand"], pending.losses
+        phase.by_hand, phase.losses = plan.by_hand, pending.losses
         # Asking costs nothing where the values are at hand, and saves masking every tensor.
         can_ask = not backend.compiler.tracing() and backend.values.is_on_host(norms)
         are_finite, factors = can_ask and bool(ops.all(ops.isfinite(norms))), ops.ones_like(norms)
@@ -213,9 +197,9 @@ class Passes:
             own = factors if len(found.groups) == 1 else factors[index : index + 1]
             weighing = Factors(own, are_finite=are_finite)
             totals = list(map(autodiff.add, totals, (s and s.total(weighing) for s in group.sums)))
-        ledger = pending.ledger + parts.ledger_of(part, phase.ledger)
+        ledger = pending.ledger + empty.ledger_of(part, phase.ledger)
         pending = dataclasses.replace(pending, ledger=ledger)
-        found = _with_weights(found, parts.values_of(part, totals), pending)
+        found = _with_weights(found, empty.values_of(part, totals), pending)
         pending = found.result.pending + self._weight_penalties(pending, regularized)
         return dataclasses.replace(found, result=dataclasses.replace(found.result, pending=pending))
 
@@ -226,7 +210,7 @@ class Passes:
     @property
     def _weighs_regularizers(self) -> bool:
         """Whether a `compute_loss` of the user's decides how much they count."""
-        has_own_loss = self._plan.network.has_own_loss and self._options["loss"] is None
+        has_own_loss = self._plan.hookset.has_own_loss and self._plan.loss is None
         return has_own_loss and bool(self._penalised)
 
     def _fixed_factors(self, found: Examples, rows: apart.Rows) -> Tensor:
@@ -234,8 +218,10 @@ class Passes:
 
         The real rows have to agree with it, or the step gets a fault.
         """
-        of_row = functools.partial(examples.of_row, self._plan, with_regularizers=True)
-        fixed = rows.on_made_up_row(lambda row: of_row(row, **self._options).factors)
+        of_row = functools.partial(
+            examples.of_row, self._plan.but(watched={}), with_regularizers=True
+        )
+        fixed = rows.on_made_up_row(lambda row: of_row(row).factors)
         fixed = ops.zeros(len(self._penalised)) if fixed is None else fixed
         gaps = ops.abs((0 if found.factors is None else found.factors) - fixed)
         differs = ops.any(gaps > 1e-4 * ops.abs(fixed))
@@ -255,7 +241,7 @@ class Passes:
 
         def penalty(values: Tensors) -> tuple[Tensor, Nested]:
             pairs = zip(penalised, values, strict=True)
-            each = ops.stack([backend.values.scalar(ops.sum(w.regularizer(v))) for w, v in pairs])
+            each = ops.stack([tensors.scalar(ops.sum(w.regularizer(v))) for w, v in pairs])
             return ops.sum(factors * each), ()
 
         total, _, pullback = autodiff.vjp(penalty, list(map(backend.autodiff.source, penalised)))
@@ -265,13 +251,15 @@ class Passes:
         return Pending(gradients, weights, loss=total, idle=idle)
 
 
-def step(plan: Plan, whole: Part, count: int, *, masked: bool) -> tuple[Pending, Nested]:
+def step(
+    plan: Plan, whole: Part, count: int, has_masks: Callable[[], bool]
+) -> tuple[Pending, Nested]:
     """A step in `count` micro-batches, for a plan with hooks that see the examples' norms."""
     for hook in plan.example_hooks:
         if hook.expected_batch_size is not None:
             size = int(hook.expected_batch_size)
             whole = dataclasses.replace(whole, size=size, rows=tensors.rows(whole.x))
-    passes = Passes(plan, whole)
+    masked, passes = has_masks(), Passes(plan, whole)
     weighed = passes.weighed(count, masked=masked)
 
     def of_part(part: Part) -> tuple[Pending, Nested]:

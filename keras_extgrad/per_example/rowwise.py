@@ -73,18 +73,22 @@ _ELEMENTWISE = _names(
 _ALONG_AXES = _names("Concatenate ExpandDims LogSoftmax Max Mean Min Softmax Squeeze Stack Sum")
 
 
-def is_known(plan: Plan, loss: Any, *, training: bool) -> bool:
-    """Whether both passes keep rows apart in that mode. `loss` replaces the model's."""
-    if plan.network.has_own_call or plan.supplied:
+def is_known(plan: Plan) -> bool:
+    """Whether both passes keep rows apart."""
+    if plan.hookset.has_own_call or plan.supplied:
         return False
     if any(map(interception.guests_of, plan.layers)):
         return False
-    hooks = [hook for site in (*plan.forward.values(), *plan.backward.values()) for hook, _ in site]
+    hooks = [
+        hook
+        for site in (*plan.activation_hooks.values(), *plan.gradient_hooks.values())
+        for hook, _ in site
+    ]
     return (
         all(map(_is_known_hook, (*hooks, *plan.combiners)))
-        and losses.are_rowwise(plan, loss)
+        and losses.are_rowwise(plan)
         and losses.are_penalties_rowwise(plan)
-        and _is_known_graph(plan.model.wrapped, training)
+        and _is_known_graph(plan.model.wrapped, plan.training)
     )
 
 

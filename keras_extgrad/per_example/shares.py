@@ -10,13 +10,15 @@ from typing import Any
 from keras import ops
 
 from keras_extgrad import backend
-from keras_extgrad.batch import micro
+from keras_extgrad.batch import micro, passes
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import forward, row_losses
+from keras_extgrad.core import row_losses
+from keras_extgrad.core.forward import Recording
 from keras_extgrad.core.pending import Pending
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.per_example import apart, capture, memory
 from keras_extgrad.per_example.examples import Examples
+from keras_extgrad.protocol import gathering
 from keras_extgrad.protocol.ledger import Ledger, Refusal
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import structure
@@ -42,19 +44,19 @@ class Shares:
         return row_losses.as_parts(self.size, lambda own: next(coming, own))
 
 
-def measure(plan: Plan, whole: Part, count: int, **options: Any) -> Shares:
+def measure(plan: Plan, whole: Part, count: int) -> Shares:
     """From a forward pass in `count` micro-batches, of which a compiler keeps only the masks."""
 
     def of_part(part: Part) -> tuple[Pending, Nested]:
         found, places = dict[str, Tensor](), itertools.count()
         with row_losses.as_parts(part.size, lambda own: found.setdefault(str(next(places)), own)):
-            passed = _forward(plan, part, options)
+            passed = _forward(plan, part)
         return Pending(None, updates=passed.updates, losses=found), None
 
     with _without_effect(plan):
         pending, _ = micro.summed(plan, whole, count, of_part, may_loop=False)
     found = list((pending.losses or {}).values())
-    return Shares(whole.size, backend.replicas.all_sum(found) if found else [])
+    return Shares(whole.size, gathering.summed(found) if found else [])
 
 
 def check(
@@ -64,7 +66,6 @@ def check(
     whole: Examples,
     alone: Examples,
     rows: apart.Rows,
-    **options: Any,
 ) -> Ledger:
     """A fault unless the losses that the rows had `alone` add up to that of the `whole` part.
 
@@ -72,12 +73,12 @@ def check(
     mode. One whose loss is random there too cannot be checked.
     """
     ledger, total, losses = Ledger(), whole.result.pending.loss, alone.losses
-    is_random = options["training"] and bool(private.seed_states(plan.model))
-    options = options | {"training": options["training"] and not is_random}
+    is_random = plan.training and bool(private.seed_states(plan.model))
+    plan = plan.but(training=False) if is_random else plan
 
     def run(given: Part) -> tuple[Tensor, Nested]:
         with shares.applied():
-            passed = _forward(plan, given, options)
+            passed = _forward(plan, given)
         return passed.objective.total, passed.output
 
     if is_random and total is not None:
@@ -94,7 +95,7 @@ def check(
         with _without_effect(plan):
             first = structure.flatten(run(part))[0]
             with apart.Reseeded([], 1):
-                again = run(dataclasses.replace(part, replica=part.replica + part.replicas))
+                again = run(dataclasses.replace(part, replica=gathering.draw_number(part, 1)))
         same = map(ops.all, map(ops.equal, first, structure.flatten(again)[0]))
         differs = functools.reduce(ops.logical_and, same, differs)
     message = Refusal(
@@ -108,9 +109,9 @@ def check(
     return ledger
 
 
-def _forward(plan: Plan, part: Part, options: dict[str, Any]) -> forward.Forward:
+def _forward(plan: Plan, part: Part) -> Recording:
     with backend.autodiff.unrecorded():
-        return forward.run(capture.RowLosses(plan, **options), part)
+        return passes.run(capture.of_rows(plan).but(watched={}), part)
 
 
 @contextlib.contextmanager

@@ -9,10 +9,11 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad import backend
+from keras_extgrad.batch import passes
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import forward, interception
+from keras_extgrad.core import interception
+from keras_extgrad.core.forward import Forward
 from keras_extgrad.core.plan import Plan
-from keras_extgrad.core.recorder import Recorder
 from keras_extgrad.per_example import capture
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import state, structure, tensors
@@ -83,12 +84,12 @@ class Call:
         return self.by_rows is not None and bool(self.outputs) and all(self.by_rows[1])
 
 
-def run(plan: Plan, part: Part, options: dict[str, Any]) -> list[Call]:
-    """The calls of a forward pass, in the order in which they end. It takes a `Route`'s options."""
-    route = _Noting(plan, recording=False, **options)
+def run(plan: Plan, part: Part) -> list[Call]:
+    """The calls of a forward pass, in the order in which they end."""
+    noting = _Noting(plan)
     with backend.autodiff.unrecorded(), backend.autodiff.random_state()():
-        forward.run(route, part)
-    return route.calls
+        passes.run(capture.of_rows(plan).but(recording=False), part, around=noting.around)
+    return noting.calls
 
 
 def mark_rows(several: list[Call], single: list[Call], size: int) -> None:
@@ -117,19 +118,18 @@ def pairs(first: list[Call], second: list[Call]) -> list[tuple[Call, Call]]:
     ]
 
 
-class _Noting(capture.RowLosses):
-    def __init__(self, plan: Plan, **options: Any) -> None:
-        super().__init__(plan, **options)
+class _Noting:
+    def __init__(self, plan: Plan) -> None:
         self._enclosed, self._explained = capture.enclosed(plan), set[int]()
         self.calls: list[Call] = []
 
-    def around(self, recorder: Recorder, call: Callable[..., Nested]) -> Callable[..., Nested]:
+    def around(self, forward: Forward, call: Callable[..., Nested]) -> Callable[..., Nested]:
         def noted(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Nested:
             scope, inputs = private.stateless_scope(), structure.flatten((args, kwargs))[0]
             earlier = len(scope.losses)
             output = call(layer, *args, **kwargs)
             outputs, added = structure.flatten(output)[0], set(map(id, scope.losses[earlier:]))
-            is_open = recorder.is_reachable and ("output", id(layer)) not in self._enclosed
+            is_open = forward.is_reachable and ("output", id(layer)) not in self._enclosed
             is_open &= not interception.state().derivatives
             if not (is_open and all(backend.values.entries(t) is t for t in (*inputs, *outputs))):
                 inputs, outputs = [], []

@@ -17,7 +17,8 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad import backend
-from keras_extgrad.core import backward, forward
+from keras_extgrad.batch import passes
+from keras_extgrad.core import backward
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.per_example import capture, memory, rowwise, tracing
 from keras_extgrad.per_example.tracing import Call
@@ -33,7 +34,7 @@ from keras_extgrad.watch.snapshots import Snapshot
 _FIRST, _SECOND = [0, 1, 2], [3, 1, 2]
 
 
-def check_suits(plan: Plan, part: Part, *, training: bool) -> None:
+def check_suits(plan: Plan, part: Part) -> None:
     """Refuses what can be told without running the model."""
 
     def refuse(reason: str) -> NoReturn:
@@ -55,26 +56,25 @@ def check_suits(plan: Plan, part: Part, *, training: bool) -> None:
     for layer in plan.layers:
         if getattr(layer, "stateful", False):
             refuse(f"layer '{layer.name}' keeps the last batch's state. Set `stateful=False`.")
-        if training and type(layer).__name__ in rowwise.MIXERS:
+        if plan.training and type(layer).__name__ in rowwise.MIXERS:
             refuse(f"layer '{layer.name}' mixes the rows of a batch in training. Leave it out.")
     for weight in plan.model.trainable_weights:
         if weight.overwrite_with_gradient:
             refuse(f"'{weight.path}' keeps a statistic of each batch. Train without float8.")
 
 
-def run(plan: Plan, part: Part, options: dict[str, Any], before: Snapshot) -> None:
+def run(plan: Plan, part: Part, before: Snapshot) -> None:
     """Raises if made-up rows change one another.
 
     Args:
         plan: The model and its hooks.
         part: Rows whose shapes the made-up ones get.
-        options: Those of a `Route`.
         before: The model's Python state.
     """
     specs = tracing.specs_of(part)
     # A new thread is outside whatever trace, tape, scope or replica this one is in.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        found = pool.submit(_Trial(plan, specs, options, before).run).result()
+        found = pool.submit(_Trial(plan, specs, before).run).result()
     if found is not None:
         raise ValueError(
             f"The examples of model '{plan.model.name}' have no gradients of their own: "
@@ -85,11 +85,9 @@ def run(plan: Plan, part: Part, options: dict[str, Any], before: Snapshot) -> No
 class _Trial:
     """Its methods give what mixes rows and the way out, or `None`."""
 
-    def __init__(
-        self, plan: Plan, specs: Nested, options: dict[str, Any], before: Snapshot
-    ) -> None:
+    def __init__(self, plan: Plan, specs: Nested, before: Snapshot) -> None:
         self.before = before
-        self.plan, self.specs, self.options = plan, specs, options | {"by_hand": True}
+        self.plan, self.specs = plan.but(by_hand=True, watched={}), specs
         self._forward_pass, self._both_passes = tracing.run, _both_passes
         if backend.compiler.is_pure():  # JAX would compile each operation on its own.
             self._forward_pass = backend.compiler.compile(tracing.run)
@@ -116,7 +114,7 @@ class _Trial:
 
     def _trace(self, rows: list[int], **changes: Any) -> list[Call]:
         part = tracing.made_up(self.specs, rows)
-        return self._isolated(self._forward_pass, self.plan, part, self.options | changes)
+        return self._isolated(self._forward_pass, self.plan.but(**changes), part)
 
     def _two_batches(self, **changes: Any) -> tuple[list[Call], list[Call]]:
         first, second, single = (self._trace(r, **changes) for r in (_FIRST, _SECOND, _FIRST[:1]))
@@ -159,7 +157,7 @@ class _Trial:
 
     def _inference_would_do(self) -> bool:
         """A model with a hook such as `DPSGD` has to keep its rows apart in training too."""
-        if self.plan.example_hooks or not self.options["training"]:
+        if self.plan.example_hooks or not self.plan.training:
             return False
         return not any(self._mixing(*self._two_batches(training=False)))
 
@@ -167,9 +165,9 @@ class _Trial:
 
     def _pull(self, plan: Plan, watched: list[Key], *rows: list[int]) -> list[backward.Result]:
         batches = [tracing.made_up(self.specs, batch) for batch in rows]
-        if plan.backward:  # A hook such as `Clip` mixes rows only once the gradient is large.
+        if plan.gradient_hooks:  # A hook such as `Clip` mixes rows only once the gradient is large.
             batches = [dataclasses.replace(part, rows=part.size, size=2**-20) for part in batches]
-        return [self._isolated(self._both_passes, plan, b, self.options, watched) for b in batches]
+        return [self._isolated(self._both_passes, plan, b, watched) for b in batches]
 
     def _in_gradients(self, calls: list[Call]) -> tuple[str, str] | None:
         plan, names = self.plan, dict[Key, str]()
@@ -180,12 +178,14 @@ class _Trial:
             return None
         if self._mixed_site(watched, [results[0], *self._pull(plan, watched, _FIRST)]):
             return None  # It draws from a generator that does not repeat.
-        if plan.backward:
+        if plan.gradient_hooks:
             has_loss = results[0].pending.loss is not None
-            results = self._pull(plan.paused, watched, _FIRST, _SECOND) if has_loss else []
+            results = (
+                self._pull(plan.but(paused=True), watched, _FIRST, _SECOND) if has_loss else []
+            )
             if not results or (unhooked := self._mixed_site(watched, results)) is None:
-                sites = [site] if site in plan.backward else plan.backward
-                hooks = _either(hook.name for key in sites for hook, _ in plan.backward[key])
+                sites = [site] if site in plan.gradient_hooks else plan.gradient_hooks
+                hooks = _either(hook.name for key in sites for hook, _ in plan.gradient_hooks[key])
                 fix = "Let it treat each row alone, as `Clip(per_example=True)` does."
                 return f"hook {hooks}", fix
             site = unhooked
@@ -193,7 +193,7 @@ class _Trial:
             # A loss that only divides by a count, such as of its labels, is still each row's own.
             if self._mixed_site(watched, results, up_to_factor=True) != MODEL_OUTPUT:
                 return None
-            losses = structure.present(self.options["loss"] or getattr(plan.model, "loss", None))
+            losses = structure.present(plan.loss or getattr(plan.model, "loss", None))
             loss = _either(getattr(f, "name", getattr(f, "__name__", f)) for f in losses)
             return f"the loss {loss or 'in `compute_loss`'}", "Give each row its own loss."
         if penalised := [call.layer.name for call in calls if call.adds_loss]:
@@ -213,13 +213,10 @@ class _Trial:
         return None
 
 
-def _both_passes(
-    plan: Plan, part: Part, options: dict[str, Any], watched: list[Key]
-) -> backward.Result:
-    names = {key: (str(place),) for place, key in enumerate(watched)}
-    route = capture.RowLosses(plan, watched=names, **options)
+def _both_passes(plan: Plan, part: Part, watched: list[Key]) -> backward.Result:
+    plan = capture.of_rows(plan).but(watched={key: (str(at),) for at, key in enumerate(watched)})
     with backend.autodiff.random_state()():
-        return backward.run(*forward.differentiate(route, part), weights=False)
+        return backward.run(*passes.differentiate(plan, part), weights=False)
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -27,6 +27,7 @@ class Phase:
         recording: Whether a backward pass may follow.
         loss_scale: What the backend's gradients are multiplied by, or `None`.
         skips_overflow: Whether a gradient that is not finite only skips the step.
+        ledger: The ledger to go on with, if not a new one.
 
     Attributes:
         missed: What a hook has asked for and not got, to explain an error with.
@@ -57,10 +58,11 @@ class Phase:
         recording: bool = True,
         loss_scale: Tensor = None,
         skips_overflow: bool = False,
+        ledger: Ledger | None = None,
     ) -> None:
         self.part, self.step, self.training, self.recording = part, step, training, recording
         self.loss_scale, self.skips_overflow = loss_scale, skips_overflow
-        self.ledger, self.read = Ledger(), set[str]()
+        self.ledger, self.read = ledger or Ledger(), set[str]()
 
     def context(
         self,
@@ -220,7 +222,7 @@ class Context:
                 "that. Leave out `at` or `micro_batches`, use a form of the hook that treats rows "
                 "apart, or give the model `whole_batch=False` to let it see one part."
             )
-        return part.whole_batch and part.replicas > 1 and not part.is_whole
+        return part.whole_batch and gathering.has_other_rows(part)
 
     @property
     def training(self) -> bool:
@@ -319,7 +321,7 @@ class Context:
 
     def _seeds(self, seed: Any) -> Seeds:
         part = self._phase.part
-        step = ops.cast(self.step, "int32") * part.replicas + part.replica
+        step = gathering.draw_number(part, ops.cast(self.step, "int32"))
         if self.name is None:
             return Seeds(seed, step, (), part.index)
         # A position is the same in every run of a program, which an automatic name is not.
@@ -441,7 +443,7 @@ class _WholeContext(Context):
     def __init__(self, own: Context) -> None:
         self.name, self.call_index, self.arrived = own.name, own.call_index, own.arrived
         self._own, self._owner, self._phase = own, own._owner, copy.copy(own._phase)
-        self._phase.part = own._phase.part.of_all_replicas(None, None, None)
+        self._phase.part = gathering.whole_of(own._phase.part, None, None, None)
 
     def _gathered(name: str) -> Any:  # type: ignore[misc]
         return _Cached(lambda ctx: gathering.gathered(getattr(ctx._own, name)))
@@ -453,7 +455,7 @@ class _WholeContext(Context):
     @_Cached
     def losses(self) -> Any:
         own = self._own.losses
-        return own and dict(zip(own, backend.replicas.all_sum(list(own.values())), strict=True))
+        return own and dict(zip(own, gathering.summed(list(own.values())), strict=True))
 
     def pull_back(self, gradient: Nested) -> Nested:
         return self._own.gather(self._own.pull_back(self._own.own_rows(gradient)))
@@ -472,7 +474,7 @@ def conform(value: Any, like: Nested, what: str, ledger: Ledger, optional: bool 
     A size that only the running graph knows is checked there, and `ledger` gets the fault.
     """
     if tensors.alike(value, like):
-        return backend.values.here(value, like)
+        return value
 
     def convert(leaf: Any, part: Tensor) -> Tensor:
         if leaf is None or leaf is part:

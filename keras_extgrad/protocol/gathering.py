@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 from keras import ops
 
 from keras_extgrad import autodiff, backend
+from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -29,6 +30,28 @@ class Missing:
     __array__ = __bool__ = __float__ = __getitem__ = __iter__ = __len__ = __neg__ = refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = refuse
     __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = __lt__ = __gt__ = refuse
+
+
+def has_other_rows(part: Part) -> bool:
+    """Whether other replicas have rows of the batch that `part` belongs to."""
+    return part.replicas > 1 and not part.is_whole
+
+
+def whole_of(part: Part, x: Nested, y: Nested, sample_weight: Nested) -> Part:
+    """The whole batch, given its data. The copy of the first replica with any rows counts."""
+    start, stop = span(part.rows)
+    counts = ops.logical_and(ops.equal(start, 0), stop > 0)
+    return Part(x, y, sample_weight, part.size, counts=counts)
+
+
+def draw_number(part: Part, step: Tensor) -> Tensor:
+    """A number that no other replica and no other step has."""
+    return step * part.replicas + part.replica
+
+
+def summed(values: Tensors) -> Tensors:
+    """The sums of `values` over the replicas, without a gradient."""
+    return backend.replicas.all_sum(values)
 
 
 def joined(values: Tensors, has_rows: list[bool]) -> Tensors:

@@ -9,12 +9,15 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import keras
+from keras import ops
 
+from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
 from keras_extgrad.protocol import config as configs
 from keras_extgrad.protocol import copies, learning, sites
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.settings import Settings
+from keras_extgrad.values import tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -267,7 +270,13 @@ class GradientHook(Participant, keras.Layer):
 
     def value_of(self, setting: str, ctx: Context, *, dtype: str | None = None) -> Tensor:
         """The value of a `Setting` at this step, as a scalar tensor of `dtype` or of `floatx`."""
-        return self._settings.tensor(setting, lambda: ctx.step, dtype)
+        value, dtype = self._settings.values[setting], dtype or keras.config.floatx()
+        if callable(value):
+            return backend.values.here(tensors.cast(value(ctx.step), dtype))
+        first, rest = self._settings.terms[setting]
+        if dtype not in ("float64", "complex128"):
+            return tensors.cast(ops.copy(first.value), dtype)
+        return ops.cast(ops.cast(first, "float64") + ops.sum(ops.cast(rest, "float64")), dtype)
 
     def add_weight(self, *args: Any, trainable: bool = False, **kwargs: Any) -> keras.Variable:
         """Makes state, which is saved with the model. Only with `trainable=True` does it train."""
@@ -313,6 +322,25 @@ class GradientHook(Participant, keras.Layer):
 
     def get_build_config(self) -> None:
         """A hook is built by its model, which knows more than its shapes."""
+
+
+def as_hooks(value: Any) -> tuple[GradientHook, ...]:
+    """What was given as `hooks`, checked."""
+    items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    hooks = tuple(
+        keras.saving.deserialize_keras_object(h) if isinstance(h, dict) else h for h in items
+    )
+    for index, hook in enumerate(hooks):
+        if not isinstance(hook, GradientHook):
+            raise TypeError(
+                f"`hooks` takes GradientHook objects, but got {hook!r}. Make an instance of a hook "
+                "class, or wrap a function in `Lambda`."
+            )
+        if "_sites" not in vars(hook):
+            raise TypeError(f"{type(hook).__name__}.__init__ must call `super().__init__(at=...)`.")
+        if any(hook is other for other in hooks[:index]):
+            raise ValueError(f"Hook '{hook.name}' is listed twice. List its sites in one `at`.")
+    return hooks
 
 
 def overrides(participant: Any, method: str) -> bool:

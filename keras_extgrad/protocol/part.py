@@ -5,7 +5,6 @@ from typing import Any
 
 from keras import ops
 
-from keras_extgrad.protocol import gathering
 from keras_extgrad.values import tensors
 from keras_extgrad.values.types import Nested, Tensor
 
@@ -21,6 +20,7 @@ class Part:
         count: How many micro-batches were asked for.
         replica: Which of the replicas has them.
         replicas: How many replicas there are.
+        may_be_empty: Whether they may be no rows at all, as at the end of a replica's epoch.
         whole_batch: False if each part is a batch of its own, which counts by its rows.
         counts: For a replica's copy of the whole batch, whether it is the one that counts.
         all_y: In a micro-batch, the labels of all of this replica's micro-batches.
@@ -35,6 +35,7 @@ class Part:
     count: int = 1
     replica: Any = 0
     replicas: int = 1
+    may_be_empty: bool = False
     whole_batch: bool = True
     counts: Tensor = None
     all_y: Nested = None
@@ -56,9 +57,3 @@ class Part:
     def share(self, dtype: str = "float32") -> Tensor:
         """The fraction of the whole batch that these rows are, unless they are all of it."""
         return ops.divide_no_nan(tensors.cast(self.rows, dtype), tensors.cast(self.size, dtype))
-
-    def of_all_replicas(self, x: Nested, y: Nested, sample_weight: Nested) -> "Part":
-        """The whole batch, given its data. The copy of the first replica with any rows counts."""
-        start, stop = gathering.span(self.rows)
-        counts = ops.logical_and(ops.equal(start, 0), stop > 0)
-        return Part(x, y, sample_weight, self.size, counts=counts)

@@ -3,17 +3,14 @@
 import math
 import numbers
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
 from keras_extgrad import backend, versions
 from keras_extgrad.compat import keras as private
-from keras_extgrad.values import tensors
-from keras_extgrad.values.types import Tensor
 
 
 class Setting:
@@ -74,6 +71,7 @@ class Settings:
         attachments: The attachments that have it.
         steppers: The models with a step of their own that have it, or hold a model that has.
         version: How often a setting has changed in a way that a trace cannot follow.
+        terms: Each number in Keras's float, and the two terms that this lacks of its float64 value.
         checks_passes: Whether the hook has called `ctx.check` at a site.
     """
 
@@ -85,12 +83,11 @@ class Settings:
         self.steppers = weakref.WeakSet[keras.Model]()
         self.version = 0
         self.values: dict[str, Any] = {}
-        # Each number in Keras's float, and the two terms that this lacks of its float64 value.
-        self._variables: dict[str, tuple[keras.Variable, keras.Variable]] = {}
+        self.terms: dict[str, tuple[keras.Variable, keras.Variable]] = {}
 
     @property
     def variables(self) -> list[keras.Variable]:
-        return [variable for pair in self._variables.values() for variable in pair]
+        return [variable for pair in self.terms.values() for variable in pair]
 
     def assign(self, name: str, value: Any) -> None:
         for model in (*self.models, *self.attached):
@@ -98,11 +95,11 @@ class Settings:
         is_number = isinstance(value, float)
         same_trace = is_number and isinstance(self.values.get(name), float)
         self.values[name] = value
-        if name not in self._variables:
-            self._variables[name] = _variable(name, ()), _variable(f"{name}_rest", (2,))
+        if name not in self.terms:
+            self.terms[name] = _variable(name, ()), _variable(f"{name}_rest", (2,))
         if is_number:
-            first, *rest = _terms(value, self._variables[name][0].dtype)
-            for variable, part in zip(self._variables[name], (first, np.stack(rest)), strict=True):
+            first, *rest = _terms(value, self.terms[name][0].dtype)
+            for variable, part in zip(self.terms[name], (first, np.stack(rest)), strict=True):
                 variable.assign(part)
         if not same_trace:
             self.version += 1
@@ -113,16 +110,6 @@ class Settings:
                 versions.renew(owner)
             for model in list(self.attached):
                 private.retrace(model)
-
-    def tensor(self, name: str, step: Callable[[], Tensor], dtype: str | None) -> Tensor:
-        value, dtype = self.values[name], dtype or keras.config.floatx()
-        values = backend.values
-        if callable(value):
-            return values.here(tensors.cast(value(values.here(step())), dtype))
-        first, rest = self._variables[name]
-        if dtype not in ("float64", "complex128"):
-            return tensors.cast(values.here(values.hold(first.value, copy=True)), dtype)
-        return ops.cast(ops.cast(first, "float64") + ops.sum(ops.cast(rest, "float64")), dtype)
 
 
 def _variable(name: str, shape: tuple[int, ...]) -> keras.Variable:

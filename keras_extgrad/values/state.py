@@ -16,10 +16,7 @@ Values = list[tuple[keras.Variable, Tensor]]
 
 def current(variable: keras.Variable) -> Tensor:
     """The value that `variable` has in the scope in progress, without autocasting."""
-    return _lookup(private.stateless_scope(), variable)
-
-
-def _lookup(scope: keras.StatelessScope | None, variable: keras.Variable) -> Tensor:
+    scope = private.stateless_scope()
     value = None if scope is None else scope.get_current_value(variable)
     return private.stored_value(variable) if value is None else value
 
@@ -53,7 +50,9 @@ class Scope(keras.StatelessScope):
 
     def get_current_value(self, variable: keras.Variable) -> Tensor:
         value = self.state_mapping.get(id(variable))
-        return _lookup(self.parent, variable) if value is None else value
+        if value is None and self.parent is not None:
+            value = self.parent.get_current_value(variable)
+        return private.stored_value(variable) if value is None else value
 
     def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
         super().add_update(update)

@@ -2,11 +2,15 @@
 
 Unlike `keras.tree`, this keeps the order of dicts, looks into dataclasses, and treats a tensor's
 Keras mask as one more tensor, so that masks survive every boundary that a value crosses.
+
+The rest is a *skeleton*: a flat list of parts, in which each container follows its items.
+
+    [a, {"k": b, "n": 3}]   -->   tensor, tensor, static 3, dict of ("k", "n"), list of 2
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -15,10 +19,11 @@ import numpy as np
 from keras_extgrad.compat import keras as private
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
-Skeleton = tuple[Any, ...]
-
+# Each part has a tag, a class, and its number of items, its keys or its value.
+Skeleton = tuple[tuple[int, Any, Any], ...]
 _TENSOR, _MASKED, _STATIC, _DICT, _SEQUENCE, _RECORD = range(1, 7)
-_NONE: Skeleton = (_STATIC, type(None), None)
+_A_TENSOR, _A_MASKED_TENSOR = (_TENSOR, None, None), (_MASKED, None, None)
+_NONE = _STATIC, type(None), None
 
 
 class _Same:
@@ -59,66 +64,61 @@ def is_tensor(value: Any) -> bool:
 
 def flatten(value: Nested) -> tuple[Tensors, Skeleton]:
     leaves: Tensors = []
-    return leaves, _flatten(value, leaves)
-
-
-def _flatten(value: Nested, leaves: Tensors) -> Skeleton:
-    if value is None:
-        return _NONE
-    kind: Any = type(value)
-    tag = _tags.get(kind) or _tag(value)
-    if tag == _TENSOR:
-        leaves.append(value)
-        mask = private.get_attribute(value, private.MASK)
-        if mask is None:
-            return (_TENSOR,)
-        leaves.append(mask)
-        return (_MASKED,)
-    if tag == _SEQUENCE:
-        kind = kind if isinstance(value, tuple) else list
-        return tag, kind, tuple([_flatten(item, leaves) for item in value])
-    if tag == _DICT:
-        return tag, tuple(value), tuple([_flatten(item, leaves) for item in value.values()])
-    if tag == _RECORD:
-        return tag, kind, tuple([_flatten(getattr(value, name), leaves) for name in _fields(kind)])
-    if isinstance(value, bool | int | float | str):
-        return tag, kind, value
-    return tag, _Same, _Same(value)
+    parts: list[tuple[int, Any, Any]] = []
+    waiting = [value]
+    while waiting:  # It goes from the last item to the first, so both lists come out reversed.
+        value = waiting.pop()
+        kind: Any = type(value)
+        tag = _tags.get(kind) or _tag(value)
+        if tag == _TENSOR:
+            mask = private.get_attribute(value, private.MASK)
+            leaves += [value] if mask is None else [mask, value]
+            parts.append(_A_TENSOR if mask is None else _A_MASKED_TENSOR)
+        elif tag == _SEQUENCE:
+            parts.append((tag, kind if isinstance(value, tuple) else list, len(value)))
+            waiting.extend(value)
+        elif tag == _DICT:
+            parts.append((tag, dict, tuple(value)))
+            waiting += value.values()
+        elif tag == _RECORD:
+            parts.append((tag, kind, _fields(kind)))
+            waiting += map(value.__getattribute__, _fields(kind))
+        elif value is None or isinstance(value, bool | int | float | str):
+            parts.append((tag, kind, value))
+        else:
+            parts.append((tag, _Same, _Same(value)))
+    return leaves[::-1], tuple(parts[::-1])
 
 
 @functools.cache
-def _fields(record: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(record)]
+def _fields(record: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(record))
 
 
 def tensors_only(skeleton: Skeleton) -> Skeleton:
     """`skeleton` with `None` for each value that is no tensor, as its gradient has."""
-    if skeleton[0] in (_TENSOR, _MASKED):
-        return skeleton
-    tag, kind, children = skeleton
-    return _NONE if tag == _STATIC else (tag, kind, tuple(map(tensors_only, children)))
+    return tuple([_NONE if part[0] == _STATIC else part for part in skeleton])
 
 
 def unflatten(skeleton: Skeleton, leaves: Iterable[Tensor]) -> Nested:
-    return next(iter(leaves)) if skeleton[0] == _TENSOR else _unflatten(skeleton, iter(leaves))
-
-
-def _unflatten(skeleton: Skeleton, leaves: Iterator[Tensor]) -> Nested:
-    tag = skeleton[0]
-    if tag == _TENSOR:
-        return next(leaves)
-    if tag == _MASKED:
-        tensor, mask = next(leaves), next(leaves)
-        if mask is not None and tensor is not None:
-            private.set_mask(tensor, mask)
-        return tensor
-    _, kind, children = skeleton
-    if tag == _STATIC:
-        return children.value if kind is _Same else children
-    items = [next(leaves) if c[0] == _TENSOR else _unflatten(c, leaves) for c in children]
-    if tag == _DICT:
-        return dict(zip(kind, items, strict=True))
-    return kind(*items) if tag == _RECORD or hasattr(kind, "_fields") else kind(items)
+    """The reverse of `flatten`. Of an iterator it takes only the `leaves` that it needs."""
+    remaining, made = iter(leaves), list[Any]()
+    for tag, kind, about in skeleton:
+        if tag in (_TENSOR, _MASKED):
+            made.append(next(remaining))
+            if tag == _MASKED and (mask := next(remaining)) is not None and made[-1] is not None:
+                private.set_mask(made[-1], mask)
+        elif tag == _STATIC:
+            made.append(about.value if kind is _Same else about)
+        else:
+            start = len(made) - (about if tag == _SEQUENCE else len(about))
+            items = made[start:]
+            if tag == _DICT:
+                made[start:] = [dict(zip(about, items, strict=True))]
+            else:
+                takes_fields = tag == _RECORD or hasattr(kind, "_fields")
+                made[start:] = [kind(*items) if takes_fields else kind(items)]
+    return made[0]
 
 
 def plain(value: Nested) -> Nested:
@@ -129,21 +129,23 @@ def plain(value: Nested) -> Nested:
 
 def flatten_like(skeleton: Skeleton, value: Nested) -> Tensors:
     """What `value` has in the place of each tensor of `skeleton`. `None` covers a whole branch."""
-    tag = skeleton[0]
-    if tag in (_TENSOR, _MASKED):
-        return [value] if tag == _TENSOR else [value, None]
-    if tag == _STATIC:
-        return []
-    _, kind, children = skeleton
-    items: Any = value
-    if value is None:
-        items = [None] * len(children)
-    elif tag == _DICT:
-        items = [value.get(key) for key in kind]
-    elif tag == _RECORD:
-        items = [getattr(value, name) for name in _fields(kind)]
-    pairs = zip(children, items, strict=True)
-    return [leaf for child, item in pairs for leaf in flatten_like(child, item)]
+    leaves: Tensors = []
+    waiting = [value]
+    for tag, _, about in reversed(skeleton):
+        value = waiting.pop()
+        if tag in (_TENSOR, _MASKED):
+            leaves += [value] if tag == _TENSOR else [None, value]
+        elif tag == _STATIC:
+            continue
+        elif value is None:
+            waiting += [None] * (about if tag == _SEQUENCE else len(about))
+        elif tag != _SEQUENCE:
+            waiting += map(value.get if tag == _DICT else value.__getattribute__, about)
+        elif len(value) == about:
+            waiting.extend(value)
+        else:
+            raise ValueError(f"Expected {about} items, but got {len(value)}.")
+    return leaves[::-1]
 
 
 def map_tensors(function: Callable[..., Tensor], *values: Nested) -> Nested:
@@ -170,6 +172,22 @@ def map_present(function: Callable[..., Any], value: Nested, *others: Nested) ->
 def present(value: Nested) -> Tensors:
     """`keras.tree.flatten`, less each `None`."""
     return [leaf for leaf in keras.tree.flatten(value) if leaf is not None]
+
+
+def with_masks_of(result: Nested, activation: Nested) -> Nested:
+    """Keeps each mask on the tensor that replaces its own, if the shapes agree."""
+    old, new = keras.tree.flatten(activation), keras.tree.flatten(result)
+    for before, after in zip(old, new, strict=False) if len(old) == len(new) else ():
+        if is_tensor(before) and is_tensor(after):
+            mask = private.get_mask(before)
+            rank = 0 if mask is None else len(mask.shape)
+            if (
+                rank
+                and private.get_mask(after) is None
+                and after.shape[1:rank] == before.shape[1:rank]
+            ):
+                private.set_mask(after, mask)
+    return result
 
 
 def signature(leaves: Tensors) -> tuple[Any, ...]:

@@ -12,14 +12,15 @@ from keras import ops
 from keras_extgrad.values import structure
 from keras_extgrad.values.types import Nested, Tensor
 
-WIDE = ("float32", "float64", "complex64", "complex128")
+WIDE_REAL = "float32", "float64"
+WIDE = *WIDE_REAL, "complex64", "complex128"
 
 
 def dtype_of(tensor: Tensor) -> str:
-    return _dtype_name(tensor.dtype)
+    return dtype_name(tensor.dtype)
 
 
-_dtype_name = functools.lru_cache(maxsize=None, typed=True)(keras.backend.standardize_dtype)
+dtype_name = functools.lru_cache(maxsize=None, typed=True)(keras.backend.standardize_dtype)
 
 
 def is_float(leaf: Any) -> bool:
@@ -30,6 +31,11 @@ def is_float(leaf: Any) -> bool:
 @functools.lru_cache(maxsize=None, typed=True)
 def _is_float_dtype(dtype: Any) -> bool:
     return "float" in str(dtype) or "complex" in str(dtype)
+
+
+def is_differentiable(value: Any) -> bool:
+    """Whether `value` is one of the backend's own tensors, of real or complex floats."""
+    return ops.is_tensor(value) and _is_float_dtype(value.dtype)
 
 
 def is_complex(tensor: Tensor) -> bool:
@@ -63,6 +69,20 @@ def cast(value: Any, dtype: str) -> Tensor:
     if ops.is_tensor(value):
         return value if dtype_of(value) == dtype else ops.cast(value, dtype)
     return ops.convert_to_tensor(value, dtype)
+
+
+def scalar(value: Any) -> Tensor:
+    """A number, or a tensor that holds one, as a float32 tensor on the device in force."""
+    return (
+        ops.cast(ops.convert_to_tensor(value), "float32")
+        if ops.is_tensor(value)
+        else ops.convert_to_tensor(value, "float32")
+    )
+
+
+def are_float32(values: Iterable[Any]) -> bool:
+    """Whether each of these tensors or variables is, apart from any `None`."""
+    return {dtype_name(value.dtype) for value in values if value is not None} <= {"float32"}
 
 
 def rows(batch: Nested) -> int | Tensor:
@@ -219,7 +239,7 @@ def match(value: Any, like: Nested, what: str, *, optional: bool = False) -> Nes
 
 
 def alike(value: Any, tensor: Tensor) -> bool:
-    """Whether `value` is plainly one tensor of the kind, dtype and shape of `tensor`."""
+    """Whether `value` is plainly one tensor of the kind, dtype, shape and device of `tensor`."""
     return (
         type(value) is type(tensor)
         and structure.is_tensor(value)
@@ -227,6 +247,7 @@ def alike(value: Any, tensor: Tensor) -> bool:
         and value.shape == tensor.shape
         and getattr(value.shape, "rank", 0) is not None
         and None not in value.shape
+        and getattr(value, "device", None) == getattr(tensor, "device", None)
     )
 
 

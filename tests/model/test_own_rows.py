@@ -103,7 +103,7 @@ def is_known(build, loss="mse", shape=(4, 4), hooks=()):
     inputs = keras.Input(shape)
     model = kx.ExtGradModel(keras.Model(inputs, build(inputs)), hooks=hooks)
     model.compile("sgd", loss)
-    return rowwise.is_known(model._binding.bind(normal(2, *shape)), None, training=False)
+    return rowwise.is_known(model._hookset.plan_for(normal(2, *shape)).but(training=False))
 
 
 def transformer(x):

@@ -277,7 +277,7 @@ def test_no_variable_of_ours_is_one_that_tensorflow_keeps_off_a_gpu():
     for hook in hooks:
         model = kx.ExtGradModel(mlp(2, 2), hooks=hook)
         model.compile("sgd", "mse")
-        model._binding.bind(X, Y)
+        model._hookset.plan_for(X, Y)
         assert hook.built
         assert {v.dtype for v in model.variables} <= {"float32", "int64"}
 

@@ -139,7 +139,9 @@ def _pull(
     options = {"retain_graph": keep, "create_graph": nests, "allow_unused": True}
     frozen = [source.requires_grad_() for source in inputs if not source.requires_grad]
     try:
-        return list(pytorch.grad(outputs, inputs, gradients, **options))
+        # An accelerator's passes would share one thread, which has none of the caller's state.
+        with torch.autograd.set_multithreading_enabled(False):
+            return list(torch.autograd.grad(outputs, inputs, gradients, **options))
     finally:
         for source in frozen:  # Its layer was frozen after the forward pass.
             source.requires_grad_(False)

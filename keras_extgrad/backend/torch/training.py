@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -16,7 +16,6 @@ from keras_extgrad.values.types import Nested, Tensor, Tensors
 from .. import interface
 from . import optimizers, replicas
 from .randomness import random_state
-from .values import Values
 
 
 @functools.cache
@@ -36,64 +35,64 @@ class Training(interface.Training):
     def listen(self, listener: interface.Listener | None) -> None:
         self._watch.stop() if listener is None else self._watch.start(listener)
 
-    def optimize(
+    def apply(
         self,
         optimizer: keras.Optimizer,
         gradients: Tensors,
         weights: list[keras.Variable],
-        *,
-        gaps: bool,
-        jit: bool,
+        finite: Tensor,
+        **options: bool,
     ) -> None:
-        with torch.no_grad():
-            if jit and not gaps:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            if type(optimizer) is keras.optimizers.LossScaleOptimizer:
+                # It would wait for the device once more, to learn what is known.
+                stack.enter_context(private.swapped(optimizer, check_finite=lambda _: finite))
+            if options["gaps"]:
+                stack.enter_context(private.skipping_gaps(optimizer))
+            elif options["jit"]:
                 return _compiled_apply()(optimizer, gradients, weights)
-            return super().optimize(optimizer, gradients, weights, gaps=gaps, jit=jit)
-
-    def knowing(self, optimizer: keras.Optimizer, finite: Tensor) -> AbstractContextManager[Any]:
-        if type(optimizer) is not keras.optimizers.LossScaleOptimizer:
-            return contextlib.nullcontext()
-        return private.swapped(optimizer, check_finite=lambda _: finite)
+            return optimizer.apply(gradients, weights)
 
     def watches(self, layer: keras.Layer) -> bool:
         forward = layer._forward_hooks or layer._forward_pre_hooks
         return bool(forward or layer._backward_hooks or layer._backward_pre_hooks)
 
-    # Every step needs the next two, and Keras's versions take a tenth of a small model's step.
 
-    def count(self, variable: keras.Variable) -> None:
-        if private.stateless_scope() is not None:
-            return super().count(variable)
-        private.stored_value(variable).add_(1)
-
-    def add_to_mean(self, mean: keras.metrics.Mean, value: Tensor, weight: Any) -> None:
-        is_plain = isinstance(value, torch.Tensor) and not value.ndim and weight is not None
-        if not is_plain or private.stateless_scope() is not None:
-            return super().add_to_mean(mean, value, weight)
-        total = private.stored_value(mean.total)
-        total.add_(value.detach().to(total) * weight)
-        private.stored_value(mean.count).add_(weight)
+def _unpacked(data: Nested) -> Nested:
+    """A batch's inputs, labels and weights, on the device in force."""
+    leaves, skeleton = structure.flatten(data)
+    device = private.torch_device()
+    moved = [leaf.to(device) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    if not all(map(operator.is_, moved, leaves)):
+        data = structure.unflatten(skeleton, moved)
+    return keras.utils.unpack_x_y_sample_weight(data)
 
 
-class Trainer(interface.StatefulTrainer):
+def _in_all_processes(function: Callable[[list[Nested]], Any]) -> Callable[[list[Nested]], Any]:
+    together = replicas.in_step(function)
+    return lambda batches: (together if torch.distributed.is_initialized() else function)(batches)
+
+
+class Trainer(interface.Trainer):
     train_function: Any
     test_function: Any
 
     def train_step(self, data: Nested) -> dict[str, Tensor]:
-        return super().train_step(structure.map_tensors(Values().here, data))
+        return self._train_on(*_unpacked(data))
 
     def test_step(self, data: Nested) -> dict[str, Tensor]:
-        return super().test_step(structure.map_tensors(Values().here, data))
+        return self._test_on(*_unpacked(data))
 
     def make_train_function(self, force: bool = False) -> None:
         with self._making():
             super().make_train_function(force)
-        self.train_function = replicas.in_step(self.train_function)
+        self.train_function = _in_all_processes(self.train_function)
 
     def make_test_function(self, force: bool = False) -> None:
         with self._making():
             super().make_test_function(force)
-        self.test_function = replicas.in_step(self.test_function)
+        self.test_function = _in_all_processes(self.test_function)
 
     def make_predict_function(self, force: bool = False) -> None:
         with self._making():
@@ -108,7 +107,7 @@ class Trainer(interface.StatefulTrainer):
             yield
 
     def get_metrics_result(self) -> dict[str, Any]:
-        if (group := replicas.batch_group()) is None or not group.rank():
+        if not torch.distributed.is_initialized() or not replicas.batch_group().rank():
             return super().get_metrics_result()
         # Keras sums every variable over the processes, also one that has the whole batch's value.
         whole = self.metrics_variables

@@ -51,19 +51,6 @@ def _generator(random: np.random.Generator, device: torch.device) -> torch.Gener
 class Values(interface.Values):
     writes_in_place = are_all_dense = True
 
-    # Every step needs the first three, and Keras's versions take many times as long.
-
-    def is_differentiable(self, value: Any) -> bool:
-        return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
-
-    def scalar(self, value: Any) -> Tensor:
-        if isinstance(value, torch.Tensor):
-            return self.here(value.float())
-        return torch.scalar_tensor(value, dtype=torch.float32, device=private.torch_device())
-
-    def ones_like(self, tensor: Tensor) -> Tensor:
-        return torch.ones_like(tensor)
-
     def here(self, value: Any, like: Tensor = None) -> Any:
         if not isinstance(value, torch.Tensor):
             return value

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from keras_extgrad.compat import keras as private
-from keras_extgrad.model import loops
+from keras_extgrad.model import keras_loops
 from keras_extgrad.model.model import ExtGradModel
 from keras_extgrad.split.client.remote import Remote
 
@@ -46,7 +46,7 @@ def fit_pipelined(
     remote = _remote_of(model, depth)
     data = private.data_adapter(x, y, sample_weight, batch_size, shuffle=shuffle)
     steps = steps_per_epoch or data.num_batches
-    participants = *model.hooks, *loops.host_users(model, ())
+    participants = *model.hooks, *keras_loops.host_users(model, ())
     own = [callback for part in participants for callback in part.callbacks()]
     listeners = keras.callbacks.CallbackList(
         sorted([*own, *callbacks], key=lambda callback: getattr(callback, "runs_last", False)),

@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad import host
-from keras_extgrad.core import loss_scale, recorder
+from keras_extgrad.core import active, loss_scale
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.split import encodings
 from keras_extgrad.split.client import link as links
@@ -82,7 +82,7 @@ class RemoteLayer(links.Linked, keras.Layer):
         like = keras.KerasTensor(
             self.compute_output_shape(tuple(leaves[0].shape)), self.compute_dtype
         )
-        ctx = recorder.context(self)
+        ctx = active.context(self)
         if ctx is not None and ctx.recording:
             return self._record(leaves, extras, like, bool(training) and self.trainable, ctx)
 
@@ -94,7 +94,7 @@ class RemoteLayer(links.Linked, keras.Layer):
             return self._output(answer, activations)
 
         output = host.call(predict, (leaves, extras, self._state()), like)
-        return recorder.attach(leaves, output, (), self._refuse)
+        return active.attach(leaves, output, (), self._refuse)
 
     def get_config(self) -> dict[str, Any]:
         link = {key: value for key, value in self._link.get_config().items() if key != "party"}
@@ -124,12 +124,12 @@ class RemoteLayer(links.Linked, keras.Layer):
         results = like, keras.KerasTensor((), "int32"), links.TRAFFIC
         output, ticket, traffic = host.call(forward, arguments, results)
         saved = leaves, output, ticket, traffic
-        backward = functools.partial(self._backward, recorder.coming_pull())
-        return recorder.attach(leaves, output, saved, backward)
+        backward = functools.partial(self._backward, active.coming_backward())
+        return active.attach(leaves, output, saved, backward)
 
-    def _backward(self, coming_pull: Any, saved: Any, gradient: Any) -> list[Any]:
+    def _backward(self, coming_backward: Any, saved: Any, gradient: Any) -> list[Any]:
         leaves, output, ticket, traffic = saved
-        if (pull := coming_pull()) is None:
+        if (pull := coming_backward()) is None:
             # A compiler also traces this just in case, so the error waits until it runs.
             return host.call(self._refuse, (ticket,), leaves)
         ctx = pull.context(self)
