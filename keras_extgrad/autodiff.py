@@ -5,7 +5,7 @@ Here the gradient of a ragged or sparse tensor is that of its entries, a dense t
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import keras
 
@@ -13,6 +13,9 @@ from keras_extgrad import backend
 from keras_extgrad.backend import interface
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
+
+# By the class and the dtype of a tensor. An eager step asks this of every weight.
+_has_gradient: dict[tuple[type, Any], bool] = {}
 
 
 class Pullback(Protocol):
@@ -28,7 +31,13 @@ class Floats:
 
     def __init__(self, leaves: Tensors, skeleton: structure.Skeleton = ()) -> None:
         self.skeleton, self.count = skeleton, len(leaves)
-        self.places = [p for p, leaf in enumerate(leaves) if tensors.is_differentiable(leaf)]
+        self.places: list[int] = []
+        for place, leaf in enumerate(leaves):
+            kind = type(leaf), getattr(leaf, "dtype", None)
+            if kind not in _has_gradient:
+                _has_gradient[kind] = backend.values.is_differentiable(leaf)
+            if _has_gradient[kind]:
+                self.places.append(place)
 
     def pick(self, leaves: Tensors) -> Tensors:
         floats = list(map(leaves.__getitem__, self.places))
@@ -53,22 +62,29 @@ class Floats:
         return self.pick(structure.flatten_like(self.skeleton, gradient))
 
 
-class Layout:
+class Layout(NamedTuple):
     """How a flat pullback's seeds and gradients nest. It holds no tensor."""
 
-    def __init__(self, primals: Floats, targets: Floats) -> None:
-        self.primals, self.targets = primals, targets
+    primals: Floats
+    targets: Floats
 
-    def pull(
-        self, pullback: interface.Pullback, seeds: Nested, *, keep: bool, wanted: Nested = None
-    ) -> Nested:
-        """The gradients of the primals, or of those where `wanted` is not `None`."""
-        indices = range(len(self.primals.places))
-        if wanted is None:
-            return self.primals.nest(pullback(self.targets.unnest(seeds), indices, keep))
-        chosen = [i for i, flag in enumerate(self.primals.unnest(wanted)) if flag is not None]
-        found = dict(zip(chosen, pullback(self.targets.unnest(seeds), chosen, keep), strict=True))
-        return self.primals.nest([found.get(i) for i in indices])
+
+def pull(
+    pullback: interface.Pullback,
+    layout: Layout,
+    seeds: Nested,
+    *,
+    keep: bool,
+    wanted: Nested = None,
+) -> Nested:
+    """The gradients of the primals, or of those where `wanted` is not `None`."""
+    primals, targets = layout
+    indices = range(len(primals.places))
+    if wanted is None:
+        return primals.nest(pullback(targets.unnest(seeds), indices, keep))
+    chosen = [i for i, flag in enumerate(primals.unnest(wanted)) if flag is not None]
+    found = dict(zip(chosen, pullback(targets.unnest(seeds), chosen, keep), strict=True))
+    return primals.nest([found.get(i) for i in indices])
 
 
 def linearize(
@@ -100,7 +116,7 @@ def vjp(
     With `nestable`, all three can be differentiated again on every backend.
     """
     targets, others, pullback, layout = linearize(function, primals, nestable=nestable)
-    return targets, others, lambda seeds, keep=False: layout.pull(pullback, seeds, keep=keep)
+    return targets, others, lambda seeds, keep=False: pull(pullback, layout, seeds, keep=keep)
 
 
 def attach(

@@ -186,7 +186,8 @@ def _through(
     true = loss_scale.of_weights([gradients[i] for i in own], list(own.values()), scale)
     waiting = [h for h in acting if sees_gradients(h) and not overrides(h, "on_weight_gradients")]
     idle = {id(hook) for hook in waiting} - left.reached
-    plan, hooks = attachment.plan, [hook for hook in acting if id(hook) not in idle]
+    plan = attachment.plan
+    idle |= {id(part) for part in plan.participants if part not in acting}
     pending = Pending(true, (*own.values(),), rows=left.rows, ledger=left.ledger)
     at_this_step = functools.partial(private.swapped, plan.hookset, step=lambda: step)
 
@@ -200,7 +201,7 @@ def _through(
     with at_this_step():
         arguments = (
             plan,
-            hooks,
+            idle,
             optimizer,
             loss_scale.scales(optimizer),
             attachment.logs,

@@ -307,6 +307,9 @@ class Autodiff(abc.ABC):
     # What to differentiate with respect to, for the gradient of a variable.
     source = staticmethod(state.current)
 
+    def sources(self, variables: Sequence[keras.Variable]) -> Tensors:
+        return list(map(self.source, variables))
+
     def rewound(self, held: state.Values, direct: Sequence[keras.Variable]) -> state.Scope:
         """A scope in which variables have their `held` values again.
 

@@ -207,7 +207,7 @@ class _Parts:
         ledger = upstream.check(pullback, recording)
         with _in_part(through, part) as of_hooks, recording.forward.pulled_by(through, at_gate):
             seeded = None, seeds, token_seeds(recording.tokens)
-            weights, _, _ = recording.layout.pull(pullback, seeded, keep=False)
+            weights, _, _ = autodiff.pull(pullback, recording.layout, seeded, keep=False)
         plan = self.plan
         if not backend.compiler.is_pure() or any(one.uses_host for one in plan.participants):
             places = [place for place, rows in enumerate(has_rows) if rows]

@@ -11,7 +11,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_extgrad import backend
+from keras_extgrad import autodiff, backend
 from keras_extgrad.backend import errors
 from keras_extgrad.backend.interface import Pullback
 from keras_extgrad.core import empty, gates, logits, loss_scale, upstream
@@ -160,8 +160,9 @@ class Backward(Phase):
         result = lend(hook.on_gradient, node.nest(flat), ctx)
         if result is None:
             return flat
-        if not tensors.alike(result, like := node.nest(flat)):
-            result = ctx.conform(result, like, "The gradient")
+        if node.is_one_tensor and tensors.alike(result, flat[0]):
+            return flat if result is flat[0] else [result]
+        result = ctx.conform(result, node.nest(flat), "The gradient")
         pairs = zip(node.unnest(result), flat, strict=True)
         new = [old if leaf is None else leaf for leaf, old in pairs]
         return flat if all(map(operator.is_, new, flat)) else new
@@ -248,25 +249,27 @@ def run(
     plan = backward.plan
     backward.from_loss, backward.losses = from_loss, found.terms if from_loss else None
     if term is not None:
-        loss, start, backward.single = found.terms[term], "terms", True
+        loss, backward.single = found.terms[term], True
     elif from_loss and recording.no_loss is not None:
         raise recording.no_loss
     else:
         loss = found.penalty if found.loss is None else found.loss
         loss = loss if regularize else found.unregularized
-        backward.ledger = (
-            recording.ledger.without("activation") if recording.ledger.entries else Ledger()
-        )
-        start = "loss" if from_loss and found.loss is not None else "penalty"
+        if recording.ledger.entries:
+            backward.ledger = recording.ledger.without("activation")
     if from_loss and (plan.has_loss_code or found.added is not None):
         backward.ledger += upstream.check(pullback, recording)
 
     of_output = None if from_loss else _as_seed(backward, recording.output, output_gradient)
-    value = {term: loss} if term is not None else getattr(found, start)
-    seeds = of_output, Objective(**{start: structure.map_tensors(backward.seed, value)})
+    if term is not None:
+        start = Objective(terms={term: backward.seed(loss)})
+    elif from_loss and found.loss is not None:
+        start = Objective(backward.seed(found.loss))
+    else:
+        start = Objective(penalty=None if found.penalty is None else backward.seed(found.penalty))
     at_gate = at_gate if regularize else gates.closing(gates.REGULARIZERS)
     options = {"keep": keep, "weights": weights, "inputs": inputs}
-    of_weights, of_x = sweep(pullback, recording, backward, seeds, at_gate, **options)
+    of_weights, of_x = sweep(pullback, recording, backward, (of_output, start), at_gate, **options)
 
     ledger, at, activations = backward.ledger, {}, {}
     if plan.watched:
@@ -308,7 +311,9 @@ def sweep(
     wants_all = (weights and inputs) or recording.below is not None
     wanted = None if wants_all else (variables if weights else None, x, True)
     with recording.forward.pulled_by(through, at_gate):
-        gradients, of_x, _ = recording.layout.pull(pullback, seeded, keep=keep, wanted=wanted)
+        gradients, of_x, _ = autodiff.pull(
+            pullback, recording.layout, seeded, keep=keep, wanted=wanted
+        )
     if recording.below is not None:
         gradients = add_lists(recording.below(through, at_gate, of_x), gradients, variables)
     if through.loss_scale is not None or not tensors.are_float32(variables):

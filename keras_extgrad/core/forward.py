@@ -98,7 +98,7 @@ class Forward(Phase, interception.Observer):
             self.subject, self.owner, around = root.subject, root.owner, root._around
         self.model, self._around = self.subject(), around
         self.whole = plan.whole
-        self.is_blind = not (plan.hooks or plan.sites or around)
+        self.ignored = plan.ignored if around is None else frozenset()
 
     @property
     def root(self) -> "Forward":
@@ -112,12 +112,6 @@ class Forward(Phase, interception.Observer):
     # Observing
 
     @contextlib.contextmanager
-    def observing(self) -> Iterator[None]:
-        """The context in which the model runs."""
-        with interception.observed_by(self), self.running():
-            yield
-
-    @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """The context of this pass or its repeat, in which no derivative is the backward pass."""
         root = self.root
@@ -129,6 +123,12 @@ class Forward(Phase, interception.Observer):
                 yield
         finally:
             root.backward, root._at_gate, root._is_running = outer
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[None]:
+        """`running`, as the observer of this thread's layers."""
+        with interception.observed_by(self), self.running():
+            yield
 
     def around(self, call: Callable[..., Nested]) -> Callable[..., Nested]:
         return call if self._around is None else self._around(self, call)
@@ -147,7 +147,7 @@ class Forward(Phase, interception.Observer):
         plan, paused = self.plan, interception.state().paused
         has_node = key in plan.nodes and (self.anchor is not None or self.owner is not None)
         has_node &= key in plan.watched or not paused
-        is_reachable = self.is_reachable
+        is_reachable, root = self.is_reachable, self.root
         if not is_reachable and self.in_control_flow and (has_node or key in plan.activation_hooks):
             raise ValueError(
                 "A hooked site is called inside compiled control flow, such as a loop or a "
@@ -159,10 +159,10 @@ class Forward(Phase, interception.Observer):
         if key in plan.watched and is_reachable:
             self.ledger.add("activation", (key, serial), self.kept(activation))
         elif key in plan.watched:
-            self.root.out_of_reach.add(key)
+            root.out_of_reach.add(key)
         if not has_node:
             return activation
-        node = Node(key, serial, is_paused=paused, hooks=slice(self.root.done.get(key), None))
+        node = Node(key, serial, is_paused=paused, hooks=slice(root.done.get(key), None))
         for hook, _ in plan.gradient_hooks.get(key, ()) if backend.values.writes_in_place else ():
             node.copies |= hook.keeps_activation
         return self.place(node, activation, index)
@@ -361,7 +361,7 @@ def differentiate(
     has_gate = plan.has_loss_code and plan.checks_loss(part)
     needs_anchor = plan.nodes or plan.participants or forward._around or has_gate
     anchor = ops.zeros((), "float32") if needs_anchor else None
-    primals = list(map(backend.autodiff.source, weights)), inputs, anchor
+    primals = backend.autodiff.sources(weights), inputs, anchor
     function = functools.partial(_run, forward, body, weights)
     with contextlib.nullcontext() if plan.training else backend.autodiff.in_inference_mode(model):
         linearized = autodiff.linearize(function, primals, nestable=plan.create_graph)
@@ -384,7 +384,8 @@ def _run(
     try:
         with (
             backend.autodiff.scope(zip(weights, values, strict=True)) as scope,
-            forward.observing(),
+            interception.observed_by(forward),
+            forward.running(),
         ):
             output, objective, error = body(forward, inputs)
         ledger, updates, tokens = forward.ledger, scope.updates, forward.tokens

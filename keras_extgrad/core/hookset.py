@@ -46,6 +46,7 @@ class HookSet:
         inputs: The specification of the model's inputs, once it is known.
         labels: That of its labels.
         outline: Where its sites lie, as of the last survey.
+        learners: The hooks that take part in the forward pass, and so may have weights to train.
         described: The hooks whose `spec` follows the sites as they become known.
         has_new_weights: Whether a hook has been built since the optimizer was.
         warned: What the user has been warned of.
@@ -65,6 +66,7 @@ class HookSet:
         self._model: Any = weakref.ref(model)
         self._call: Any = call and weakref.WeakMethod(call)
         self.hooks, self.described, self.logs, self.step = hooks, hooks, logs, step
+        self.learners = [hook for hook in hooks if overrides(hook, "on_activation")]
         self.has_own_call, self.has_own_loss = has_own_call, has_own_loss
         self.version, self.outline, self.warned = next(_versions), Outline(), set[str]()
         self.plan: Plan | None = None
@@ -90,7 +92,7 @@ class HookSet:
 
     def _scaler_now(self) -> tuple[Any, bool]:
         """What decides whether the loss is scaled."""
-        optimizer = getattr(self.model, "optimizer", None)
+        optimizer = getattr(self._model(), "optimizer", None)
         return optimizer, getattr(optimizer, "loss_scale_factor", None) is None
 
     # The plan
@@ -117,7 +119,7 @@ class HookSet:
         """The plan for these data. It builds the model, and the hooks that have all they need."""
         if has_new_labels := self.labels is None and y is not None:
             self.labels, self._is_building = tensors.spec_of(y), True
-        layers = private.sublayers(self.model, recursive=True)
+        layers = private.sublayers(self._model(), recursive=True)
         # Only with labels can the loss be run, which may reach more sites.
         may_reach_more = has_new_labels and self.has_own_loss and self.is_partial
         if may_reach_more or (self.plan is not None and self.plan.layers != layers):

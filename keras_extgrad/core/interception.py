@@ -35,7 +35,7 @@ class Observer(abc.ABC):
     Attributes:
         recording: Whether a backward pass may follow.
         saw_layers: Whether any layer's call has come through the wrapper.
-        is_blind: Whether it has no use for any layer's call.
+        ignored: The `id` of each layer whose call it has no use for.
         owner: The `Visitor` that it works for, unless it is that of a step.
         whole: A layer whose output is the model's, wherever it is called from.
         symbolic: Keras's symbolic scope at the start of the pass.
@@ -43,7 +43,8 @@ class Observer(abc.ABC):
         graphs: The compiled functions that it started inside.
     """
 
-    recording = saw_layers = is_blind = False
+    recording = saw_layers = False
+    ignored = frozenset[int]()
     owner: Any = None
     whole: keras.Layer | None = None
     model: Any
@@ -320,7 +321,9 @@ def _observed(call: Callable[..., Nested]) -> Callable[..., Nested]:
     @functools.wraps(call)
     def wrapper(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Nested:
         now = _thread.state
-        if (now.step is None or now.step.is_blind) and not now.guests and _MARK not in vars(layer):
+        if (step := now.step) is not None:
+            step.saw_layers = True
+        if (step is None or id(layer) in step.ignored) and not (now.guests or _MARK in vars(layer)):
             return call(layer, *args, **kwargs)
         return _call(call, layer, args, kwargs)
 

@@ -45,7 +45,7 @@ def call_model(forward: Forward, inputs: Nested = None) -> tuple[Part, Nested]:
         x = keras.tree.map_structure(lambda old, new: old if new is None else new, part.x, inputs)
         part = dataclasses.replace(part, x=x)
     output = forward.plan.hookset.call(part.x, forward.training)
-    if not (forward.saw_layers or forward.is_blind):
+    if not forward.saw_layers:
         interception.raise_for_lost_wrapper(forward.model)
     return part, output
 

@@ -1,5 +1,6 @@
 """One call of one site: an identity whose derivative shows the gradient to hooks."""
 
+import itertools
 from collections.abc import Callable
 
 from keras_extgrad import autodiff, backend
@@ -24,6 +25,7 @@ class Node:
         is_paused: Whether it only serves a caller who asked for the gradient.
         copies: Whether it keeps a copy of the activation, which the model cannot write to.
         hooks: Which of the site's hooks it runs.
+        is_one_tensor: Whether the activation is a single tensor without a mask.
         count: The number of the activation's own tensors.
         origins: By the place of each that has logits behind it, how it came from those.
     """
@@ -38,10 +40,12 @@ class Node:
     def take(self, activation: Nested) -> Tensors:
         """Learns the layout of `activation`, and returns its leaves."""
         own, self._skeleton = structure.flatten(activation)
-        self._gradient_skeleton = structure.tensors_only(self._skeleton)
+        self.is_one_tensor = len(own) == 1 and own[0] is activation
         behind, self.origins, self.count = list[Tensor](), dict[int, logits.Origin](), len(own)
-        notes = [private.get_attribute(leaf, logits.NOTE) for leaf in own]
-        if any(notes) or backend.autodiff.losses_read_logits:
+        if (
+            any(map(private.get_attribute, own, itertools.repeat(logits.NOTE)))
+            or backend.autodiff.losses_read_logits
+        ):
             behind, self.origins = logits.split(own)
         self._floats = autodiff.Floats(own + behind)
         return own + behind
@@ -92,7 +96,11 @@ class Node:
 
     def nest(self, gradients: Tensors) -> Nested:
         """In new containers, so that a hook can assign to the one that it gets."""
-        return structure.unflatten(self._gradient_skeleton, gradients)
+        return (
+            gradients[0]
+            if self.is_one_tensor
+            else structure.unflatten(structure.tensors_only(self._skeleton), gradients)
+        )
 
     def unnest(self, gradient: Nested) -> Tensors:
-        return structure.flatten_like(self._gradient_skeleton, gradient)
+        return structure.flatten_like(self._skeleton, gradient)

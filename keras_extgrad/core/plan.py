@@ -75,6 +75,9 @@ class Plan:
         layers: The model's layers, at any depth.
         places: The sites of each hook, by its `id`.
         participants: The hooks and layers that take part in the update.
+        confirming: Those with `confirm_update`.
+        updating: Those with `on_update`.
+        strict: The first hook with `strict_examples`, if any.
         activation_hooks: The hooks that see the activation at each site.
         gradient_hooks: Those that see the gradient.
         idle: The `id` of each hook that is paused.
@@ -82,6 +85,7 @@ class Plan:
         unseen: The `id` of each layer whose output no survey and no pass has reached.
         nodes: The sites that get a node.
         sites: Those, and the sites at which a hook sees the activation.
+        ignored: The `id` of each layer that is known to be no site.
         followed: The layers whose `call` is a site even if other code goes to it directly.
         whole: The wrapped model, if its output is the model's.
         whole_batch: False if each micro-batch and replica is a batch of its own.
@@ -98,6 +102,9 @@ class Plan:
         self.hookset, self.hooks = hookset, hookset.hooks
         self.layers = private.sublayers(self.model, recursive=True)
         self.participants = [p for p in (*self.hooks, *self.layers) if isinstance(p, Participant)]
+        self.confirming = [p for p in self.participants if overrides(p, "confirm_update")]
+        self.updating = [p for p in self.participants if overrides(p, "on_update")]
+        self.strict = next((hook for hook in self.hooks if hook.strict_examples), None)
         self.unmatched: list[str] = []
         self.places = {
             id(h): placing.places(h, survey, self.unmatched) for h in self.hooks if survey
@@ -168,6 +175,9 @@ class Plan:
         self.followed = [self._by_id[n] for n in {n for _, n in self.sites} if n in self._by_id]
         if MODEL_OUTPUT in self.sites and hookset.has_own_loss and self.whole is not None:
             self.followed.append(self.whole)  # `compute_loss` may call it again.
+        needed = self.unseen | {number for _, number in self.sites}
+        needed |= {id(self.whole)} if MODEL_OUTPUT in self.sites else set()
+        self.ignored = frozenset(map(id, self.layers)) - needed
         self.whole_batch = getattr(model, "whole_batch", True) and not self.by_row
         self.scales_loss = loss_scale.scales(self.optimizer)
         losses = keras.tree.flatten(
@@ -211,7 +221,7 @@ class Plan:
         """
         if (part.is_whole and not self.by_row) or self.runs_only_keras:
             return False
-        return not any(overrides(layer, "confirm_update") for layer in self.layers)
+        return all(isinstance(one, GradientHook) for one in self.confirming)
 
     def is_news(self, key: Key) -> bool:
         """Whether a pass has reached a site of the model of which the plan knows nothing."""

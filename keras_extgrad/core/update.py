@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import keras
@@ -32,7 +32,7 @@ class Update:
 
     Attributes:
         plan: The hooks.
-        participants: Those of the plan that have a part in this step.
+        idle: The `id` of each participant that has no part in this step.
         optimizer: What tells the loss scale.
         scales_loss: Whether it has one.
         logs: Takes what the hooks log.
@@ -43,7 +43,7 @@ class Update:
     """
 
     plan: Plan
-    participants: list[Participant]
+    idle: Collection[int]
     optimizer: keras.Optimizer
     scales_loss: bool
     logs: Logs
@@ -55,11 +55,10 @@ class Update:
 def of_model(plan: Plan, pending: Pending) -> Update:
     """The update of an `ExtGradModel`, by its own optimizer."""
     model, logs = plan.hookset.model, plan.hookset.logs
-    participants = [part for part in plan.participants if id(part) not in pending.idle]
     optimize = functools.partial(_optimize, plan, plan.supplied or pending.is_chosen)
     count = functools.partial(model._step_counter.assign_add, 1)
     logs.phase = "train"
-    return Update(plan, participants, model.optimizer, plan.scales_loss, logs, optimize, count)
+    return Update(plan, pending.idle, model.optimizer, plan.scales_loss, logs, optimize, count)
 
 
 def apply(plan: Plan, pending: Pending) -> dict[str, Tensor]:
@@ -86,14 +85,13 @@ def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[st
     """The step for the whole batch. `commit` makes the assignments of its forward pass."""
     plan, weights = update.plan, list(pending.variables)
     scaling = loss_scale.of(update.optimizer) if update.scales_loss else {}
-    strict = [hook for hook in plan.hooks if hook.strict_examples]
-    pending = _sealed(pending, strict[0]) if strict else pending
+    pending = pending if plan.strict is None else _sealed(pending, plan.strict)
 
     def new_phase(ledger: Ledger) -> Phase:
         phase = Phase(Part(size=pending.rows), plan.hookset.step, ledger=ledger, **scaling)
         phase.losses, phase.totals = pending.losses, pending.ledger
         phase.edited = pending.is_edited or pending.from_outside
-        phase.sealed_by = strict[0].name if strict else None
+        phase.sealed_by = None if plan.strict is None else plan.strict.name
         return phase
 
     gradients, phase = pending.weights, new_phase(ledger := Ledger(dict(pending.ledger.entries)))
@@ -104,11 +102,10 @@ def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[st
     if phase.loss_scale is not None or not tensors.are_float32([*gradients, *weights]):
         gradients = loss_scale.for_optimizer(gradients, weights, phase.loss_scale)
     gradients, finite = _judged(gradients, ledger) if phase.skips_overflow else (gradients, None)
-    confirming, updating = (
-        [part for part in update.participants if overrides(part, method)]
-        for method in ("confirm_update", "on_update")
-    )
-    agreed = None
+    confirming, updating, agreed = plan.confirming, plan.updating, None
+    if update.idle:
+        confirming = [part for part in confirming if id(part) not in update.idle]
+        updating = [part for part in updating if id(part) not in update.idle]
     if confirming:
         phase = new_phase(Ledger())
         phase.accumulation = _accumulation(update, gradients)
@@ -125,7 +122,8 @@ def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[st
         last = new_phase(Ledger()) if updating else phase
         last.accumulation = _accumulation(update, gradients) if updating else None
         update.optimize(gradients, weights, finite)
-        update.afterwards(lambda: _when(finite, lambda: _finish(update, updating, last, ledger)))
+        finish = functools.partial(_finish, update, updating, last, ledger)
+        update.afterwards(functools.partial(_when, finite, finish))
 
     if not faults:
         _when(agreed, change)
@@ -225,7 +223,7 @@ def _optimize(
     if (weights and not gaps) or any(gradient is not None for gradient in gradients):
         jit = model._jit_request is True and model.jit_compile
         backend.training.apply(model.optimizer, gradients, weights, finite, gaps=gaps, jit=jit)
-    elif not any(overrides(part, "on_update") for part in plan.participants):
+    elif not plan.updating:
         warnings.warn(
             f"Model '{plan.model.name}' does not have any trainable weights that a gradient "
             "reaches, so nothing trains. Keras trains only what `add_weight` or `keras.Variable` "

@@ -36,7 +36,9 @@ def check(pullback: Pullback, recording: Recording) -> Ledger:
     seeds = None, Objective(ops.zeros_like(found.loss)), None
     wanted = None if with_added else (None, None, True)  # The anchor, which the gate leads to.
     with recording.forward.pulled_by(None, at_gate):
-        of_weights, _, _ = recording.layout.pull(pullback, seeds, keep=True, wanted=wanted)
+        of_weights, _, _ = autodiff.pull(
+            pullback, recording.layout, seeds, keep=True, wanted=wanted
+        )
     pairs = zip(of_weights, recording.weights, strict=True)
     brought += [gradient for gradient, weight in pairs if not weight.overwrite_with_gradient]
     message = Refusal(

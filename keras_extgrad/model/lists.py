@@ -98,7 +98,8 @@ class Lists(Wrapper):
         return [variable for variable in self.variables if id(variable) not in trained]
 
     def _learned(self) -> list[keras.Variable]:
-        return [weight for hook in self._hooks_now for weight in learned_by(hook)]
+        hooks = self._hookset.learners if "_hookset" in vars(self) else []
+        return [weight for hook in hooks for weight in learned_by(hook)] if hooks else []
 
     def _trained(self, variables: list[keras.Variable]) -> list[keras.Variable]:
         """The trainable ones among Keras's list of the layers' `variables`, and the hooks' own."""
@@ -134,7 +135,8 @@ class Lists(Wrapper):
         # A frozen model lists no regularizer, not even that of a layer which has been unfrozen.
         if not self._only_wraps or not self._wrapped.trainable or backend.training.watches(self):
             return False
-        return private.adds_nothing(self) and not any(w.regularizer for w in self._learned())
+        is_penalised = self._hookset.learners and any(w.regularizer for w in self._learned())
+        return private.adds_nothing(self) and not is_penalised
 
     def _all_losses(self) -> list[Any]:
         # Keras would list them in another order, and their sum would round otherwise.

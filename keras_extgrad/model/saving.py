@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import json
 import os
-import weakref
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -175,11 +175,11 @@ class Progress(keras.Layer):
 
     def __init__(self, model: Any) -> None:
         super().__init__(name="extgrad", dtype="float32")
-        self._model: Any = weakref.ref(model)
-        self.built = True
+        # Keras would take a model in an attribute for a sublayer.
+        self._owner, self.built = types.SimpleNamespace(model=model), True
 
     def _seeds(self) -> dict[str, keras.Variable]:
-        model = self._model()
+        model = self._owner.model
         holders = {"model": model, **{f"hook{i}": hook for i, hook in enumerate(model.hooks)}}
         return {
             f"seed_{name}_{index}": variable
@@ -188,7 +188,7 @@ class Progress(keras.Layer):
         }
 
     def save_own_variables(self, store: Any) -> None:
-        model = self._model()
+        model = self._owner.model
         optimizer = getattr(model, "optimizer", None)
         settle_optimizer(model)
         header = {
@@ -204,7 +204,7 @@ class Progress(keras.Layer):
         keys = set(store.keys())
         if "header" not in keys:
             return  # The weights of a plain Keras model.
-        model = self._model()
+        model = self._owner.model
         header = json.loads(np.asarray(store["header"]).tobytes())
         if header["format"] > FORMAT:
             raise ValueError(

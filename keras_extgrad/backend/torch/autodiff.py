@@ -103,9 +103,11 @@ class _FirstPass(interface.FirstPass):
                 yield
 
 
-def _is_parameter(value: Tensor) -> bool:
+def _sources(primals: Tensors, source: Callable[[Tensor], Tensor]) -> Tensors:
     """A wrapped torch.nn.Module reads its parameters directly, so they have to stay themselves."""
-    return isinstance(value, torch.nn.Parameter) and value.requires_grad
+    return [
+        p if isinstance(p, torch.nn.Parameter) and p.requires_grad else source(p) for p in primals
+    ]
 
 
 class _Gate:
@@ -135,7 +137,7 @@ def _pull(
     if not seeded or not wanted:
         return [None] * len(wanted)
     outputs, gradients = zip(*seeded, strict=True)
-    inputs = [sources[index] for index in wanted]
+    inputs = list(map(sources.__getitem__, wanted))
     options = {"retain_graph": keep, "create_graph": nests, "allow_unused": True}
     frozen = [source.requires_grad_() for source in inputs if not source.requires_grad]
     try:
@@ -155,13 +157,17 @@ class Autodiff(interface.Autodiff):
     first_pass = _FirstPass
     identity = staticmethod(nodes.identity)
 
+    def sources(self, variables: Sequence[keras.Variable]) -> Tensors:
+        read = private.stored_value if private.stateless_scope() is None else state.current
+        return list(map(read, variables))
+
     def vjp(
         self, function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
     ) -> tuple[Tensors, interface.Pullback]:
-        sources = [p if _is_parameter(p) else p.detach().requires_grad_() for p in primals]
+        sources = _sources(primals, lambda value: value.detach().requires_grad_())
         with torch.enable_grad():
             targets, results = function(sources)
-        return list(map(nodes.detach, results)), functools.partial(_pull, targets, sources)
+        return nodes.detached(results), functools.partial(_pull, targets, sources)
 
     def nestable_vjp(
         self, function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
@@ -169,7 +175,7 @@ class Autodiff(interface.Autodiff):
         if not torch.is_grad_enabled():
             return self.vjp(function, primals)
         gate = _Gate()
-        sources = [p if _is_parameter(p) else gate.source(p) for p in primals]
+        sources = _sources(primals, gate.source)
         targets, results = function(sources)
 
         def pullback(seeds: Tensors, wanted: Sequence[int], keep: bool) -> Tensors:

@@ -19,6 +19,10 @@ def detach(value: Any) -> Any:
     return value.detach() if isinstance(value, torch.Tensor) else value
 
 
+def detached(values: Tensors) -> Tensors:
+    return [value.detach() if isinstance(value, torch.Tensor) else value for value in values]
+
+
 def transform_level() -> int | None:
     """Which transformation of `torch.func` is running, if any."""
     return torch._C._functorch.maybe_current_level()
@@ -81,7 +85,7 @@ class Attached(torch.autograd.Function):
     def forward(node: Any, parts: tuple[Tensors, Tensors, interface.Backward], *inputs: Any) -> Any:
         outputs, saved, backward = parts
         _prepare(node, saved, backward)
-        return tuple(map(detach, outputs))
+        return tuple(detached(outputs))
 
     backward = staticmethod(_pull)
 
