@@ -8,12 +8,7 @@ from typing import Any
 
 import torch
 
-from keras_extgrad import _naming_versions
-
-with _naming_versions():
-    # `torch.backends` has no setter for all of oneDNN: the one by that name sets the root.
-    _get_precision = torch._C._get_fp32_precision_getter
-    _set_precision = torch._C._set_fp32_precision_setter
+from keras_extgrad.compat import torch as private_torch
 
 CPU = torch.device("cpu")
 
@@ -134,13 +129,13 @@ def _own_precisions() -> dict[tuple[str, str], str]:
     """What the kernels are set to. A getter shows "none" only while there is nothing to inherit."""
     parents = {}
     for parent in _PARENTS:
-        parents[parent] = _get_precision(*parent)
-        _set_precision(*parent, "none")
-    own = {kernel: _get_precision(*kernel) for kernel in _KERNELS}
+        parents[parent] = private_torch.get_precision(*parent)
+        private_torch.set_precision(*parent, "none")
+    own = {kernel: private_torch.get_precision(*kernel) for kernel in _KERNELS}
     _set_precisions(parents)
     return own
 
 
 def _set_precisions(values: dict[tuple[str, str], str]) -> None:
     for setting, value in values.items():
-        _set_precision(*setting, value)
+        private_torch.set_precision(*setting, value)

@@ -9,9 +9,9 @@ from typing import Any
 import keras
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from keras_extgrad import pytorch
+from keras_extgrad.compat import torch as private_torch
 from keras_extgrad.values import structure, tensors
 
 # NumPy arrays, or on the PyTorch backend, tensors.
@@ -72,10 +72,10 @@ class Bridge:
     @property
     def is_edited(self) -> bool:
         """Whether someone else has changed the module's tensors since `read` or `write`."""
-        return self._versions != [tensor._version for tensor in self.tensors.values()]
+        return self._versions != list(map(private_torch.tensor_version, self.tensors.values()))
 
     def _note_versions(self) -> None:
-        self._versions = [tensor._version for tensor in self.tensors.values()]
+        self._versions = list(map(private_torch.tensor_version, self.tensors.values()))
 
     def read(self) -> dict[str, np.ndarray]:
         """Returns views of the module's values."""
@@ -235,7 +235,7 @@ def _seeded(seed: Any, device: torch.device) -> Iterator[None]:
     # The CPU generator reads only 32 bits, so the two words are mixed and not joined.
     [mixed] = np.random.SeedSequence(tensors.to_numpy(seed).astype("uint32")).generate_state(1)
     # A recomputed stage would otherwise repeat these draws itself.
-    with pytorch.seeded(int(mixed), device), _disable_current_modes():
+    with pytorch.seeded(int(mixed), device), private_torch.without_dispatch_modes():
         yield
 
 

@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 
 import keras
 import torch
-from torch._functorch.eager_transforms import enable_inplace_requires_grad
 
 from keras_extgrad.compat import keras as private
+from keras_extgrad.compat import torch as private_torch
 from keras_extgrad.values import state
 from keras_extgrad.values.types import Tensor, Tensors
 
 from .. import interface
-from .nodes import transform_level
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -53,13 +52,13 @@ class Compiler(interface.Compiler):
             return _StepTable(rows, columns)
 
     def trace_identity(self) -> Any:
-        return transform_level()  # No tensor leaves a transformation of `torch.func`.
+        return private_torch.transform_level()  # No tensor leaves a transformation of `torch.func`.
 
 
 def _vmap(function: Callable[[Tensors], Tensors], batch: Tensors, randomness: str) -> Tensors:
     # `vmap` alone records no graph for the passes in `function`. `grad` is there to record one.
     def recording(unused: Tensor, row: Tensors) -> tuple[Tensor, Tensors]:
-        with enable_inplace_requires_grad(True):
+        with private_torch.allowing_requires_grad(True):
             return unused, function(row)
 
     recorded = torch.func.grad(recording, has_aux=True)

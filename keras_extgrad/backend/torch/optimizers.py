@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.optim import optimizer as hooks
 
+from keras_extgrad.compat.torch import tensor_version
 from keras_extgrad.values.types import Tensor, Tensors
 
 from ..interface import Listener
@@ -81,13 +82,13 @@ class Watch:
             self._after[optimizer] = self._listener.step(optimizer, shown, parameters, write)
         _seen[optimizer] = _seen.get(optimizer, 0) + 1
         present = [p.grad for p in parameters if p.grad is not None]
-        self._done = [(weakref.ref(gradient), gradient._version) for gradient in present]
+        self._done = [(weakref.ref(gradient), tensor_version(gradient)) for gradient in present]
 
     def _are_done(self, gradients: Tensors) -> bool:
         """True if this step is called by another one, of a wrapper or a subclass."""
         present = [gradient for gradient in gradients if gradient is not None]
         done = {id(known()): version for known, version in self._done}
-        return bool(present) and all(done.get(id(g)) == g._version for g in present)
+        return bool(present) and all(done.get(id(g)) == tensor_version(g) for g in present)
 
 
 def _announcing(scale: Callable[..., Any], listener: Listener) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ import keras
 import torch
 
 from keras_extgrad import pytorch
+from keras_extgrad.compat import torch as private_torch
 
 from . import randomness, transforms
 from .values import version
@@ -75,8 +76,8 @@ def _tables(name: str, holder: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     """The dicts in which a module keeps its tensors. Of a Keras layer, only the buffers count."""
     if isinstance(holder, torch.nn.Module):
         is_layer = isinstance(holder, keras.Layer)
-        own = [] if is_layer else [holder._parameters, vars(holder)]
-        yield from ((name, table) for table in (holder._buffers, *own))
+        own = [] if is_layer else [private_torch.parameter_table(holder), vars(holder)]
+        yield from ((name, table) for table in (private_torch.buffer_table(holder), *own))
         for key, part in holder.named_children():
             if not isinstance(part, keras.Layer | torch.nn.ParameterDict):
                 yield from _tables(f"{name}/{key}", part)

@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from keras_extgrad import pytorch
+from keras_extgrad.compat import torch as private_torch
 from keras_extgrad.values.types import Tensor
 
 
@@ -72,10 +72,10 @@ class _Draw:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.state = pytorch.get_state(device) if pytorch.can_rewind(device) else None
-        self.in_checkpoint = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        self.in_checkpoint = private_torch.has_saved_tensor_hooks()
 
 
-class _Mode(TorchDispatchMode):
+class _Mode(private_torch.DispatchMode):
     def __init__(self, draws: list[_Draw], *, repeats: bool) -> None:
         super().__init__()
         self.draws, self.repeats, self.position = draws, repeats, 0
@@ -117,18 +117,13 @@ class _Mode(TorchDispatchMode):
 
 def _from_state(op: Any, args: Any, kwargs: Any, device: torch.device, state: Tensor) -> Any:
     """The result of a random operation, and the state that it leaves."""
-    if device.type in ("cpu", "cuda") and _takes_generator(op.overloadpacket):
+    if device.type in ("cpu", "cuda") and private_torch.takes_generator(op.overloadpacket):
         generator = torch.Generator(device).set_state(state)
         result = op.overloadpacket(*args, **{**kwargs, "generator": generator})
         return result, generator.get_state()
     # Fused kernels, and some devices, know only the global generator.
     with _lock, pytorch.drawing_from({device: state}):
         return op(*args, **kwargs), pytorch.get_state(device)
-
-
-@functools.cache
-def _takes_generator(packet: Any) -> bool:
-    return any("Generator" in str(getattr(packet, name)._schema) for name in packet.overloads())
 
 
 class _Thread(threading.local):

@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor
 
 from keras_extgrad import pytorch
 from keras_extgrad.compat import keras as private
+from keras_extgrad.compat import torch as private_torch
 from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -171,9 +172,9 @@ class Replicas(interface.Replicas):
 
     @contextlib.contextmanager
     def with_all_rows(self) -> Iterator[None]:
-        before = distributed.group.WORLD._get_sequence_number_for_group()
+        before = private_torch.collectives_so_far(distributed.group.WORLD)
         yield
-        if distributed.group.WORLD._get_sequence_number_for_group() != before:
+        if private_torch.collectives_so_far(distributed.group.WORLD) != before:
             raise ValueError(
                 "The loss calls `torch.distributed`, but it has the rows of all processes already, "
                 "and would count them twice. Leave out that call, or give the model "
