@@ -1,6 +1,6 @@
 """Every private Keras name that the package relies on.
 
-`tests/test_private.py` fails by name when one of them moves.
+`tests/compat/test_keras.py` uses each on the installed Keras.
 """
 
 import collections
@@ -20,6 +20,7 @@ from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.losses import loss as _loss
 from keras.src.losses import losses as _losses
 from keras.src.models import functional as _functional_models
+from keras.src.ops import nn as _nn_operations
 from keras.src.saving import serialization_lib
 from keras.src.trainers import data_adapters
 from keras.src.utils import naming, python_utils
@@ -61,15 +62,27 @@ TENSOR_BOOKKEEPING = tuple(
 
 MASK = "_keras_mask"
 
-# A JAX tracer takes no attributes, so Keras keeps them by its id, in tables of each thread's own.
-# When another thread collects the tracer, the entry stays, and the next tensor with that id gets
-# its mask or logits. Tables that all threads share have no such leftovers.
-_attribute_tables: dict[str, dict[int, Any]] = collections.defaultdict(dict)
-# The package may load in the middle of a trace, whose masks have to stay.
-_attribute_tables[f"{MASK}_dict"].update(global_state.get_global_attribute(f"{MASK}_dict", {}))
-tensor_attributes.global_state = types.SimpleNamespace(
-    get_global_attribute=lambda name, *_, **__: _attribute_tables[name]
-)
+# The classes of the operations that `keras.ops.relu` and `relu6` leave in a functional model.
+RELU_OPERATIONS = (_nn_operations.Relu, _nn_operations.Relu6)
+
+
+def with_shared_tables(state: Any) -> Any:
+    """A stand-in for Keras's global state, with tables of tensor attributes that threads share.
+
+    A JAX tracer takes no attributes, so Keras keeps them by its id, in tables of each thread's own.
+    When another thread collects the tracer, the entry stays, and the next tensor with that id gets
+    its mask or logits. Shared tables have no such leftovers.
+    """
+    tables: dict[str, dict[int, Any]] = collections.defaultdict(dict)
+
+    def table(name: str, *_: Any, **__: Any) -> dict[int, Any]:
+        # Any thread may be in the middle of a trace when the tables change, and needs its masks.
+        if own := state.get_global_attribute(name):
+            tables[name].update(own)
+            own.clear()
+        return tables[name]
+
+    return types.SimpleNamespace(get_global_attribute=table)
 
 
 def get_mask(tensor: Any) -> Any:
@@ -394,9 +407,19 @@ def dataset_spec(iterator: Any) -> Any:
 
 @contextlib.contextmanager
 def swapped(target: Any, **values: Any) -> Iterator[None]:
-    """Replaces instance attributes for a while, unseen by Keras's tracking."""
-    attributes = vars(target)
-    before = {name: attributes[name] for name in values if name in attributes}
+    """Replaces instance attributes for a while, unseen by Keras's tracking.
+
+    Raises:
+        AttributeError: If `target` has no such attribute. Nothing would read the new value.
+    """
+    attributes, before = vars(target), {}
+    for name in values:
+        if name in attributes:
+            before[name] = attributes[name]
+        elif not hasattr(target, name):
+            raise AttributeError(
+                f"{type(target).__name__} has no attribute '{name}' to swap.", name=name, obj=target
+            )
     token = _swaps.set((*_swaps.get(), (attributes, before, values)))
     attributes.update(values)
     try:
@@ -568,16 +591,18 @@ def without_reduction(optimizer: keras.Optimizer, strategy: Any) -> Iterator[Non
 
 
 def around_updates(
+    apply_gradients: Callable[..., None],
     place: Callable[..., Any],
     *,
     when: Callable[..., bool],
     clip: Callable[..., Any],
     change: Callable[..., None],
     decorate: Callable[..., Any],
-) -> None:
-    """Has every optimizer run the parts of its update through these functions.
+) -> Callable[..., None]:
+    """Wraps `_backend_apply_gradients`, to run the parts of an update through these functions.
 
     Args:
+        apply_gradients: That method of an optimizer.
         place: Takes the gradients and their weights, and gives the gradients to use.
         when: Takes the same. Where it gives `False`, the update is Keras's own.
         clip: Takes the optimizer, its clipping and the gradients.
@@ -585,7 +610,6 @@ def around_updates(
             arguments of that function: none, or the gradients and the learning rate.
         decorate: Wraps the whole.
     """
-    apply_gradients = keras.Optimizer._backend_apply_gradients
 
     @decorate
     def in_parts(optimizer: keras.Optimizer, grads: Any, weights: Any) -> None:
@@ -605,7 +629,7 @@ def around_updates(
     def wrapper(optimizer: keras.Optimizer, grads: Any, weights: Any) -> None:
         (in_parts if when(grads, weights) else apply_gradients)(optimizer, grads, weights)
 
-    keras.Optimizer._backend_apply_gradients = wrapper
+    return wrapper
 
 
 def without_ddp(model: keras.Model) -> contextlib.AbstractContextManager[None]:

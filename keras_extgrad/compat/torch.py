@@ -5,16 +5,16 @@ uses each name on the installed PyTorch.
 """
 
 import functools
-import inspect
 import operator
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
+from torch.utils import checkpoint
 
 from keras_extgrad import _naming_versions
+from keras_extgrad.compat import code
 
 with _naming_versions():
     from torch._C import _functorch
@@ -45,12 +45,8 @@ forward_level: Callable[[], int] = functools.partial(
 tensor_version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 # The code that is running while a reentrant checkpoint calls its function, and while any does.
-checkpoint_replacers: frozenset[CodeType] = frozenset(
-    {inspect.unwrap(torch.utils.checkpoint.CheckpointFunction.forward).__code__}
-)
-checkpoint_repeaters: frozenset[CodeType] = frozenset(
-    {inspect.unwrap(torch.utils.checkpoint.checkpoint).__code__}
-)
+checkpoint_replacers: frozenset[CodeType] = code.of(checkpoint.CheckpointFunction.forward)
+checkpoint_repeaters: frozenset[CodeType] = code.of(checkpoint.checkpoint)
 
 
 def has_module_hooks(module: torch.nn.Module) -> bool:

@@ -43,7 +43,7 @@ def find(model: keras.Model) -> list[keras.Layer]:
     found = [layer for layer in every if _ends_in_relu(layer) and id(layer) not in wrapped]
     missed = [layer.name for layer in every if _has_relu(layer) and not _ends_in_relu(layer)]
     for graph in filter(None, map(private.functional, every)):
-        missed += [op.name for op in graph.operations if type(op).__name__ in ("Relu", "Relu6")]
+        missed += [op.name for op in graph.operations if type(op) in private.RELU_OPERATIONS]
     advice = "Write each as a `ReLU` layer, or as the `activation` of a dense or convolutional one."
     if not found:
         where = f", and cannot reach those in {missed}. {advice}" if missed else ""

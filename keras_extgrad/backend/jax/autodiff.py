@@ -13,16 +13,20 @@ import jax.extend
 import keras
 import numpy as np
 from jax import custom_derivatives
-from jax._src.interpreters import ad, partial_eval
 from jax.experimental import sparse
+from jax.interpreters import ad, partial_eval
 
+from keras_extgrad.compat import jax as private_jax
+from keras_extgrad.compat import keras as private
+from keras_extgrad.compat import patches
 from keras_extgrad.values.types import Tensor, Tensors
 
 from .. import interface, measures
 from . import scan
 from .identity import identity
 
-scan.mend()
+patches.wrapper_for("scan_transpose")(scan.with_zeros_of_one_step)
+patches.wrapper_for("tensor_attributes")(private.with_shared_tables)
 
 with jax.ensure_compile_time_eval():
     _EAGER = jax.extend.core.get_opaque_trace_state()
@@ -105,6 +109,8 @@ def _normal(key: Tensor, start: Tensor, like: Tensor) -> Tensor:
 def _attach(
     inputs: Tensors, outputs: Tensors, saved: Tensors, backward: interface.Backward
 ) -> Tensors:
+    patches.make("derivative")
+
     @jax.custom_vjp
     def node(inputs: Tensors, outputs: Tensors, saved: Tensors) -> Tensors:
         return outputs
@@ -127,7 +133,7 @@ def _attach(
 
 
 @dataclasses.dataclass(eq=False)
-class _Mailbox:
+class _Collector:
     """Passes gradients around JAX's transposition, which would turn each `None` into zeros.
 
     Attributes:
@@ -144,20 +150,20 @@ class _Mailbox:
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["linear"], meta_fields=["mailbox"]
+    jax.tree_util.register_dataclass, data_fields=["linear"], meta_fields=["collector"]
 )
 @dataclasses.dataclass
 class Pullback:
     """The linear part of a function, which each call transposes for the targets that it seeds."""
 
     linear: Callable[[Tensors], Tensors]
-    mailbox: _Mailbox
+    collector: _Collector
 
     def __call__(self, seeds: Tensors, wanted: Sequence[int], keep: bool) -> Tensors:
-        mailbox = self.mailbox
-        mailbox.gradients = None
-        _transpose(self.linear, mailbox.types, seeds)
-        gradients, mailbox.gradients = mailbox.gradients, None
+        collector = self.collector
+        collector.gradients = None
+        _transpose(self.linear, collector.types, seeds)
+        gradients, collector.gradients = collector.gradients, None
         return [gradients[index] if gradients else None for index in wanted]
 
 
@@ -171,7 +177,7 @@ def _transpose(linear: Callable[[Tensors], Tensors], types: list[Any], seeds: Te
     traced, is_seeded = jax.make_jaxpr(linear)(types), [seed is not None for seed in seeds]
     needed, _ = partial_eval.dce_jaxpr(traced.jaxpr, is_seeded, instantiate=True)
     unknowns = [ad.UndefinedPrimal(aval.to_ct_aval()) for aval in traced.in_avals]
-    ad.backward_pass(needed, True, traced.consts, unknowns, list(compress(seeds, is_seeded)))
+    private_jax.backward_pass(needed, traced.consts, unknowns, list(compress(seeds, is_seeded)))
 
 
 class _ForwardScope(interface.ForwardScope):
@@ -209,7 +215,7 @@ def explaining_leaks() -> Iterator[None]:
 
 class Autodiff(interface.Autodiff):
     conjugates = seals = True
-    replacers = ("ad_checkpoint.py:fun_remat", "custom_derivatives.py:__call__")
+    replacers = private_jax.replacers
     scope = _ForwardScope
     first_pass = _FirstPass
     identity = staticmethod(identity)
@@ -217,17 +223,18 @@ class Autodiff(interface.Autodiff):
     def vjp(
         self, function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
     ) -> tuple[Tensors, Pullback]:
-        mailbox = _Mailbox(list(map(jax.typeof, primals)))
+        collector = _Collector(list(map(jax.typeof, primals)))
 
         def collecting(primals: Tensors) -> tuple[Tensors, Tensors]:
-            return function(_attach(primals, primals, [], mailbox.collect))
+            return function(_attach(primals, primals, [], collector.collect))
 
         _, linear, results = jax.linearize(collecting, primals, has_aux=True)
-        return results, Pullback(linear, mailbox)
+        return results, Pullback(linear, collector)
 
     def grad(
         self, function: Callable[[Tensors], tuple[Tensor, Tensors]], primals: Tensors
     ) -> tuple[Tensors, Tensors]:
+        patches.make("derivative")
         return jax.grad(function, has_aux=True)(primals)
 
     def attach(

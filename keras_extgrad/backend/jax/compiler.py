@@ -12,6 +12,7 @@ import jax.extend
 import keras
 from jax.experimental import io_callback
 
+from keras_extgrad.compat import jax as private_jax
 from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -51,9 +52,6 @@ def _pack(value: Nested) -> tuple[tuple[Tensors, Tensors], _Layout]:
 def _unpack(arrays: tuple[Tensors, Tensors], layout: _Layout) -> Nested:
     value = structure.unflatten(layout[1], arrays[1])
     return value if layout[0] is None else (layout[0].unflatten(arrays[0]), *value)
-
-
-_UNCOMPILED = ("BatchTrace", "EvalTrace", "JaxprTrace", "JVPTrace", "LinearizeTrace")
 
 
 class Compiler(interface.Compiler):
@@ -110,7 +108,7 @@ class Compiler(interface.Compiler):
     def graphs(self) -> list[Any]:
         found, trace = [], jax.extend.core.find_top_trace(())
         while trace is not None:
-            if type(trace).__name__ not in _UNCOMPILED:
+            if private_jax.is_compiling(trace):
                 found.append(weakref.ref(trace))
             trace = getattr(trace, "parent_trace", None)
         return found

@@ -14,6 +14,7 @@ import jax
 import jax.extend
 from jax.interpreters import ad, batching, mlir
 
+from keras_extgrad.compat import patches
 from keras_extgrad.values.types import Tensors
 
 from .. import interface
@@ -43,6 +44,7 @@ def identity(
     backward: interface.Backward,
     on_tangent: Callable[[], None],
 ) -> Tensors:
+    patches.make("derivative")
     arrays, tree = jax.tree.flatten(saved)
 
     def of_arrays(arrays: Tensors, gradients: Tensors) -> Tensors:

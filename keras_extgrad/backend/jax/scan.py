@@ -8,28 +8,22 @@ has to stay symbolic: a real one would turn an infinite derivative in its path i
 from collections.abc import Callable
 from typing import Any
 
-import jax
-from jax._src import core
-from jax._src.interpreters import ad
-from jax.extend.core import primitives
+from jax.interpreters import ad
 
+from keras_extgrad.compat import jax as private_jax
 from keras_extgrad.values.types import Tensor, Tensors
 
 
-def _with_zeros_of_one_step(transpose: Callable[..., None]) -> Callable[..., None]:
+def with_zeros_of_one_step(transpose: Callable[..., None]) -> Callable[..., None]:
+    """Wraps the transpose rule of `scan`."""
+
     def wrapper(gradients: Tensors, *args: Any, **params: Any) -> None:
         def of_one_step(gradient: Tensor) -> Tensor:
             if not isinstance(gradient, ad.Zero):
                 return gradient
-            return ad.Zero(core.mapped_leading_aval(params["length"], gradient.aval))
+            return ad.Zero(private_jax.type_of_one_step(params["length"], gradient.aval))
 
         carried, stacked = gradients[: params["num_carry"]], gradients[params["num_carry"] :]
         transpose([*carried, *map(of_one_step, stacked)], *args, **params)
 
     return wrapper
-
-
-def mend() -> None:
-    if jax.__version_info__ < (0, 11):
-        rules = ad.fancy_transposes
-        rules[primitives.scan_p] = _with_zeros_of_one_step(rules[primitives.scan_p])

@@ -9,9 +9,10 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.eager import record
 
 from keras_extgrad.compat import keras as private
+from keras_extgrad.compat import patches
+from keras_extgrad.compat import tensorflow as private_tf
 from keras_extgrad.values import state
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -47,13 +48,14 @@ class Pullback:
 
 
 class Autodiff(interface.Autodiff):
-    replacers = ("custom_gradient.py:decorated", "control_flow_ops.py:vectorized_map")
+    replacers = private_tf.replacers
     scope = scopes.ForwardScope
     first_pass = operations.FirstPass
 
     def vjp(
         self, function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
     ) -> tuple[Tensors, Pullback]:
+        patches.make("derivative")
         # One tensor given twice has to become two sources, or each would get the sum.
         sources = [p if isinstance(p, tf.Variable) else tf.identity(p) for p in primals]
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
@@ -135,16 +137,16 @@ class Autodiff(interface.Autodiff):
 
     def may_differentiate(self, training: bool) -> bool:
         # A graph may be traced without a tape, and called under one.
-        return record.could_possibly_record() or (training and graph.current() is not None)
+        return private_tf.any_tape_records() or (training and graph.current() is not None)
 
     def is_taped(self) -> bool:
-        return record.could_possibly_record()
+        return private_tf.any_tape_records()
 
     def hooked_loop(self) -> AbstractContextManager[Any]:
-        return graph.late_loop_derivatives()
+        return private_tf.late_loop_derivatives()
 
     def pull_hooked_loop(self, outputs: Tensors, subject: str) -> None:
-        if record.should_record_backprop(outputs):
+        if private_tf.any_tape_watches(outputs):
             raise ValueError(
                 f"A derivative is taken through {subject} under another tape, but a compiled loop "
                 "with hooks in it gives no second derivative on this backend. Give the layer "

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
 from keras_extgrad.compat import keras as private
+from keras_extgrad.compat import tensorflow as private_tf
 from keras_extgrad.values import structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -101,7 +101,7 @@ class Compiler(interface.Compiler):
                 tf.reduce_sum(e.values) if isinstance(e, tf.IndexedSlices) else e for e in earlier
             ]
             earlier = tf.nest.flatten(earlier, expand_composites=True)
-            flat = gen_xla_ops.xla_optimization_barrier([*flat, *earlier])[: len(flat)]
+            flat = private_tf.optimization_barrier([*flat, *earlier])[: len(flat)]
         else:
             with tf.control_dependencies(tf.nest.flatten(earlier, expand_composites=True)):
                 flat = [tf.identity(value) for value in flat]

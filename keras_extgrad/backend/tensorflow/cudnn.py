@@ -7,19 +7,18 @@ pass would be wrong (https://github.com/tensorflow/tensorflow/issues/26331). Eac
 import contextlib
 import contextvars
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import ops
 
+from keras_extgrad.compat import patches
 from keras_extgrad.values.types import Tensor
 
-_KERNEL, _RESERVE = "CudnnRNNV3", 3
+# The place of the reserve space among the outputs of the forward kernel.
+_RESERVE = 3
 
 _keeps = contextvars.ContextVar("keeps", default=False)
-_entry = ops.gradient_registry._registry[_KERNEL]
-_stock = _entry["type"]
 
 
 @contextlib.contextmanager
@@ -32,12 +31,13 @@ def keeping_reserve(keeps: bool) -> Iterator[None]:
         _keeps.reset(token)
 
 
-def _derivative(op: Any, *gradients: Tensor) -> Any:
-    if _keeps.get():
-        outputs = list(op.outputs)
-        outputs[_RESERVE] = tf.raw_ops.DeepCopy(x=outputs[_RESERVE])
-        op = types.SimpleNamespace(inputs=op.inputs, outputs=outputs, get_attr=op.get_attr)
-    return _stock(op, *gradients)
+@patches.wrapper_for("cudnn_derivative")
+def _with_copied_reserve(derivative: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(op: Any, *gradients: Tensor) -> Any:
+        if _keeps.get():
+            outputs = list(op.outputs)
+            outputs[_RESERVE] = tf.raw_ops.DeepCopy(x=outputs[_RESERVE])
+            op = types.SimpleNamespace(inputs=op.inputs, outputs=outputs, get_attr=op.get_attr)
+        return derivative(op, *gradients)
 
-
-_entry["type"] = _derivative
+    return wrapper

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_extgrad.compat import tensorflow as private_tf
 from keras_extgrad.values.types import Tensor
 
 from .. import errors
@@ -15,6 +16,8 @@ _TAG = "keras_extgrad: "
 
 # Where the message of a `check` is to have its one value, which would otherwise follow it.
 SLOT = "<value>"
+
+under_xla = private_tf.under_xla
 
 
 def current() -> tf.Graph | None:
@@ -46,25 +49,10 @@ def in_function(outer: tf.Graph | None) -> bool:
 
 
 @contextlib.contextmanager
-def late_loop_derivatives() -> Iterator[None]:
-    """A context in which a loop's derivative is traced when it is asked for, and to first order.
-
-    Under a persistent tape, TensorFlow traces those of all orders in the forward pass, unless the
-    graph's name says that it is doing so already.
-    """
-    graph: Any = current()
-    name, graph.name = graph.name, f"{graph.name}_cflow_gradient_wrapper"
-    try:
-        yield
-    finally:
-        graph.name = name
-
-
-@contextlib.contextmanager
 def keeping_effects() -> Iterator[None]:
     """Makes sums and checks run in the backward graph of a `tf.function`, which prunes them."""
     graph: Any = current()
-    before = graph.num_operations() if getattr(graph, "name", "").startswith("__backward") else None
+    before = graph.num_operations() if private_tf.is_backward_graph(graph) else None
     yield
     for op in () if before is None else graph.get_operations()[before:]:
         if op.type in ("Assert", "AssignVariableOp"):
@@ -84,11 +72,7 @@ def keeping_order() -> Iterator[None]:
     yield
     for op in () if before is None else graph.get_operations()[before:]:
         if op.type == "IdentityN":
-            op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
-
-
-def under_xla() -> bool:
-    return current() is not None and tf.__internal__.get_enclosing_xla_context() is not None
+            private_tf.keep_in_graph(op)
 
 
 def check(condition: Tensor, message: str, *values: Tensor) -> tf.Operation:

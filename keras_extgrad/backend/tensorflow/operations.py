@@ -7,10 +7,9 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.eager import context, record
-from tensorflow.python.framework import auto_control_deps_utils, op_callbacks
 
 from keras_extgrad.compat import keras as private
+from keras_extgrad.compat import tensorflow as private_tf
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import interface
@@ -83,11 +82,11 @@ class FirstPass(interface.FirstPass):
 
     def is_closed(self, results: Tensors, weights: Tensors) -> bool:
         sources, self._sources = self._sources, []
-        if record.should_record_backprop(results):
+        if private_tf.any_tape_watches(results):
             return False
         # Of the tensors that were derived from the sources, those that are left may have escaped.
         here = [v for v in self._derived.values() if _graph_of(v) is graph.current()]
-        record.record_operation("Escaped", here, sources, self.refuse)
+        private_tf.record_operation("Escaped", here, sources, self.refuse)
         self._derived.clear()
         return True
 
@@ -104,9 +103,9 @@ def find_sources(function: Callable[[], Nested]) -> tuple[Nested, Tensors]:
         found.update({v.ref(): v for v in filter(is_differentiable, inputs) if v.ref() not in made})
         made.update(value.ref() for value in outputs)
 
-    with record.VariableWatcher() as watcher, _each_operation(note):
+    with private_tf.VariableWatcher() as watcher, _each_operation(note):
         result = function()
-    tensors = [value for value in found.values() if record.should_record_backprop([value])]
+    tensors = [value for value in found.values() if private_tf.any_tape_watches([value])]
     return result, [*watcher.watched_variables(), *tensors]
 
 
@@ -120,9 +119,7 @@ def restoring(held: list[tuple[str, tf.Variable]]) -> Iterator[list[str]]:
         yield written
     finally:
         operations = [] if traced is None else traced.get_operations()[start:]
-        writes = (
-            auto_control_deps_utils.get_read_write_resource_inputs(op)[1] for op in operations
-        )
+        writes = map(private_tf.written_resources, operations)
         handles = {id(_captured(handle)) for found in writes for handle in found}
         for name, variable, value in values:
             if traced is None:
@@ -162,18 +159,13 @@ def _each_operation(note: _Note) -> Iterator[None]:
             note(op.type, calls, list(op.inputs), op.outputs)
         return
 
-    def callback(kind: Any, inputs: Any, _: Any, outputs: Any, *rest: Any, **named: Any) -> None:
+    def report(kind: str, inputs: Any, outputs: Any) -> None:
         # Outside the pass's scope, a layer is being built.
         if graph.current() is None and private.stateless_scope() is not None:
-            name = tf.compat.as_str(kind)
-            calls = _in_function(name) if name.startswith("__") else ()
-            note(name, calls, tf.nest.flatten(inputs), list(outputs))
+            note(kind, _in_function(kind), tf.nest.flatten(inputs), list(outputs))
 
-    op_callbacks.add_op_callback(callback)
-    try:
+    with private_tf.reporting_operations(report):
         yield
-    finally:
-        op_callbacks.remove_op_callback(callback)
 
 
 def _called_by(node: Any) -> Iterator[str]:
@@ -183,7 +175,6 @@ def _called_by(node: Any) -> Iterator[str]:
 
 
 def _in_function(name: str) -> Iterator[str]:
-    if name and context.context().has_function(name):
-        for node in context.context().get_function_def(name).node_def:
-            yield node.op
-            yield from _called_by(node) if node.op in _STATEFUL_CALLS else ()
+    for node in private_tf.function_nodes(name):
+        yield node.op
+        yield from _called_by(node) if node.op in _STATEFUL_CALLS else ()

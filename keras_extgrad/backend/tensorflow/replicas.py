@@ -17,6 +17,7 @@ import keras
 import tensorflow as tf
 
 from keras_extgrad.compat import keras as private
+from keras_extgrad.compat import tensorflow as private_tf
 from keras_extgrad.values import state
 from keras_extgrad.values.types import Tensor, Tensors
 
@@ -44,7 +45,7 @@ def count() -> int:
 
 
 def all_sum(values: Tensors) -> Tensors:
-    if count() == 1 and not isinstance(tf.distribute.get_strategy().extended, _Alone):
+    if count() == 1 and not private_tf.counts_one_replica(tf.distribute.get_strategy()):
         return values
     # The values of one reduction may be packed into one tensor.
     kinds: dict[Any, dict[int, Tensor]] = collections.defaultdict(dict)
@@ -59,7 +60,11 @@ def all_sum(values: Tensors) -> Tensors:
 
 @contextlib.contextmanager
 def taking_turns() -> Iterator[None]:
-    # Replicas are threads that run one at a time, each until its next `merge_call`.
+    """Keeps what this replica has swapped from the others, which use the same layers.
+
+    Replicas are threads that run one at a time, each until its next `merge_call`. The wrapper is on
+    this replica's own context, and goes with it.
+    """
     context = tf.distribute.get_replica_context()
     if count() == 1 or "merge_call" in vars(context):
         yield
@@ -73,21 +78,8 @@ def taking_turns() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _as_one() -> Iterator[None]:
-    strategy = tf.distribute.get_strategy()
-    with taking_turns(), private.swapped(strategy, _extended=_Alone(strategy.extended)):
+    with taking_turns(), private_tf.counting_one_replica(tf.distribute.get_strategy()):
         yield
-
-
-class _Alone:
-    """The `extended` of a strategy whose `num_replicas_in_sync` is 1."""
-
-    _num_replicas_in_sync = 1
-
-    def __init__(self, extended: Any) -> None:
-        self.real = extended
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.real, name)
 
 
 class Replicas(interface.Replicas):
@@ -164,7 +156,7 @@ class Replicas(interface.Replicas):
         if not distributed():
             return super().once(function, updates)
         if self.in_none():
-            with _without_merge_calls(tf.distribute.get_strategy()):
+            with private_tf.without_merge_calls(tf.distribute.get_strategy()):
                 return super().once(function, updates)
 
         def merged(strategy: Any, brought: Any) -> Callable[[], _Result]:
@@ -176,7 +168,8 @@ class Replicas(interface.Replicas):
                             copy.assign(tf.cast(value, copy.dtype))
 
             # Of the replicas' functions, TensorFlow keeps the first, with the first one's tensors.
-            with tf.device(strategy.extended.worker_devices[0]), _without_merge_calls(strategy):
+            first = strategy.extended.worker_devices[0]
+            with tf.device(first), private_tf.without_merge_calls(strategy):
                 result = function(commit)
             return lambda: result
 
@@ -224,11 +217,6 @@ def _shaped(total: Tensor, value: Tensor) -> Tensor:
     if isinstance(total, tf.Tensor):
         total.set_shape(value.shape)
     return tf.cast(total, value.dtype)
-
-
-def _without_merge_calls(strategy: Any) -> AbstractContextManager[None]:
-    """Tells optimizers, as it does under XLA, that they need not leave a replica to update."""
-    return private.swapped(strategy.extended, _use_merge_call=lambda: False)
 
 
 def _where(strategy: Any) -> str:

@@ -9,9 +9,10 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.eager import record, tape
 
 from keras_extgrad.compat import keras as private
+from keras_extgrad.compat import patches
+from keras_extgrad.compat import tensorflow as private_tf
 from keras_extgrad.values import state
 from keras_extgrad.values.types import Tensor
 
@@ -23,6 +24,7 @@ class ForwardScope(interface.ForwardScope):
     """Leaves the real variable to graphs that outlive the pass, or that a value cannot leave."""
 
     def __init__(self, values: Iterable[tuple[keras.Variable, Tensor]] = ()) -> None:
+        patches.make("derivative")
         # A variable that stands for itself may still read otherwise in an enclosing scope.
         super().__init__(pair for pair in values if pair[1] is not private.stored_value(pair[0]))
         self._graph = graph.current()
@@ -93,6 +95,7 @@ class Rewound(state.Rewound):
     """
 
     def __init__(self, held: state.Values, direct: Sequence[keras.Variable]) -> None:
+        patches.make("derivative")
         super().__init__(held)
         self.direct, self._graph = set(map(id, direct)), graph.current()
 
@@ -102,10 +105,10 @@ class Rewound(state.Rewound):
             return value
         stored = private.stored_value(variable)
         with graph.entering(self._graph):
-            tape.variable_accessed(stored)
-            with record.stop_recording():
+            private_tf.variable_accessed(stored)
+            with private_tf.stop_recording():
                 value = tf.identity(value)
-            record.record_operation("Rewound", [value], [stored.handle], lambda g: [g])
+            private_tf.record_operation("Rewound", [value], [stored.handle], lambda g: [g])
         return value
 
 
@@ -118,6 +121,7 @@ def source(variable: keras.Variable) -> Tensor:
     return state.current(variable)
 
 
+@patches.wrapper_for("conv")
 def _reading_first(conv: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Reads the kernel outside the `tf.function` in which Keras runs some convolutions.
 
@@ -133,6 +137,3 @@ def _reading_first(conv: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return conv(inputs, kernel, *args, **kwargs)
 
     return wrapper
-
-
-private.nn.conv = _reading_first(private.nn.conv)

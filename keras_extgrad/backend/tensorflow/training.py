@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from keras_extgrad.compat import keras as private
+from keras_extgrad.compat import tensorflow as private_tf
 from keras_extgrad.values import state, tensors
 from keras_extgrad.values.types import Nested, Tensors
 
@@ -114,8 +115,7 @@ class Trainer(interface.StatefulTrainer):
 
 
 def _keras_spec(spec: Any) -> keras.KerasTensor | None:
-    if hasattr(spec, "_value_specs"):
-        spec = spec._value_specs[0]
+    spec = private_tf.spec_in_replica(spec)
     return tensors.spec_of(spec) if hasattr(spec, "dtype") else None
 
 

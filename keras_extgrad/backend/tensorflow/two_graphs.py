@@ -11,8 +11,8 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import record
 
+from keras_extgrad.compat import tensorflow as private_tf
 from keras_extgrad.values import structure
 from keras_extgrad.values.types import Tensors
 
@@ -62,7 +62,7 @@ def compile(function: Callable[..., Any]) -> Callable[..., Any]:
         leaves = [leaf if tf.is_tensor(leaf) else tf.convert_to_tensor(leaf) for leaf in leaves]
         key = (skeleton, forward, structure.signature(leaves))
         trace = exact.get(key)
-        with record.stop_recording() if trace else contextlib.nullcontext():
+        with private_tf.stop_recording() if trace else contextlib.nullcontext():
             trace = exact[key] = trace or find((skeleton, forward), leaves, skeleton, forward)
             results, residuals = _run(trace, leaves, suspended)
             results = list(map(_where_it_is, results)) if trace.is_placed else results
@@ -128,5 +128,6 @@ def _run(trace: _Trace, leaves: Tensors, suspended: _Suspended | None) -> tuple[
             suspended.residuals[places[tensor.ref()]] if tf.is_symbolic_tensor(tensor) else tensor
             for tensor in captured
         ]
+    arguments = tf.nest.flatten(leaves, expand_composites=True)
     with as_raised():
-        return trace.concrete._call_flat(tf.nest.flatten(leaves, expand_composites=True), captured)
+        return private_tf.call_with_captures(trace.concrete, arguments, captured)

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_extgrad.compat import tensorflow as private_tf
 from keras_extgrad.values.types import Tensor, Tensors
 
 from .. import interface, measures
@@ -36,7 +37,7 @@ def _measuring(dtype: tf.DType, may_branch: bool) -> Callable[[Tensor], Tensor]:
         lambda flat: measures.of(flat, may_branch=may_branch),
         [tf.TensorSpec([None], dtype)],
         autograph=False,
-        experimental_attributes={"_noinline": True},
+        experimental_attributes=dict(private_tf.NOT_INLINED),
     )
 
 

@@ -3,17 +3,19 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from tensorflow.python.eager.polymorphic_function import function_context
+from keras_extgrad.compat import patches
+from keras_extgrad.compat import tensorflow as private_tf
 
 _version: list[Hashable] = [None]
 _variant = contextvars.ContextVar[Hashable]("variant", default=None)
 
 
 def set_version(version: Hashable) -> None:
-    _patch()
+    if version:
+        patches.make("attach")
     _version[0] = version
 
 
@@ -26,15 +28,13 @@ def in_variant(variant: Hashable) -> Iterator[None]:
         _variant.reset(token)
 
 
-@functools.cache
-def _patch() -> None:
-    make = function_context.make_function_context
-
+@patches.wrapper_for("trace_context")
+def _with_version(make: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(make)
-    def with_version(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         found, version = make(*args, **kwargs), _version[0]
-        return (
-            found._replace(context=(found.context, version, _variant.get())) if version else found
-        )
+        if not version:
+            return found
+        return private_tf.extended_trace_context(found, (version, _variant.get()))
 
-    function_context.make_function_context = with_version
+    return wrapper

@@ -12,6 +12,7 @@ import torch
 
 from keras_extgrad import pytorch
 from keras_extgrad.compat import keras as private
+from keras_extgrad.compat import patches
 from keras_extgrad.values.types import Tensors
 
 from .. import interface
@@ -37,7 +38,7 @@ class Devices(interface.Devices):
         kind, _, index = name.partition(":")
         if (short := _name(kind, index)) not in (present := list(_by_name())):
             raise ValueError(f"There is no device {name!r}. The devices present are {present}.")
-        _teach_keras()
+        patches.make("device")
         return short
 
     def check_placeable(self, subject: str) -> None:
@@ -67,39 +68,46 @@ class Devices(interface.Devices):
         return self.on("CPU:0")
 
 
-@functools.cache
-def _teach_keras() -> None:
-    """Makes optimizers and variables, which expect one device, work on several."""
-    add_slot = keras.Optimizer.add_variable_from_reference
-
+@patches.wrapper_for("slot_device")
+def _with_slots_beside_weights(add_slot: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(add_slot)
-    def beside_weight(optimizer: Any, reference_variable: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(optimizer: Any, reference_variable: Any, *args: Any, **kwargs: Any) -> Any:
         with keras.device(_home(reference_variable)):
             slot = add_slot(optimizer, reference_variable, *args, **kwargs)
         vars(slot)[_SLOT] = True
         return slot
 
-    keras.Optimizer.add_variable_from_reference = beside_weight
-    private.around_updates(
+    return wrapper
+
+
+@patches.wrapper_for("update_device")
+def _on_each_device(apply_gradients: Callable[..., None]) -> Callable[..., None]:
+    return private.around_updates(
+        apply_gradients,
         _beside_weights,
         when=_any_elsewhere,
         clip=_on_one_device,
         change=_device_by_device,
         decorate=torch.compiler.disable,
     )
-    keras.Variable.__torch_function__ = classmethod(_following(keras.Variable.__torch_function__))
 
 
-def _following(torch_function: Callable[..., Any]) -> Callable[..., Any]:
+@patches.wrapper_for("variable_device")
+def _following(torch_function: Callable[..., Any]) -> Any:
     """Lets `tensor + variable` work across devices, as `keras.ops` does."""
 
     def wrapper(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if args and isinstance(args[0], torch.Tensor):
-            device = args[0].device
-            args = [a.value.to(device) if isinstance(a, keras.Variable) else a for a in args]
+        device = args[0].device if args and isinstance(args[0], torch.Tensor) else None
+        variables = [a for a in args if isinstance(a, keras.Variable)]
+        if device is None or all(variable.value.device == device for variable in variables):
+            return torch_function(function, types, args, kwargs)
+        # PyTorch itself allows some mixtures, such as a number on the CPU, and those must stay.
+        with contextlib.suppress(RuntimeError):
+            return torch_function(function, types, args, kwargs)
+        args = [a.value.to(device) if isinstance(a, keras.Variable) else a for a in args]
         return torch_function(function, types, args, kwargs)
 
-    return wrapper
+    return classmethod(wrapper)
 
 
 def _home(weight: Any) -> str:

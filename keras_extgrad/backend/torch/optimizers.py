@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.optim import optimizer as hooks
 
+from keras_extgrad.compat import patches
 from keras_extgrad.compat.torch import tensor_version
 from keras_extgrad.values.types import Tensor, Tensors
 
@@ -17,31 +18,73 @@ from ..interface import Listener
 _seen = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
 
 
-class Watch:
-    """It is in place from `start` to `stop`."""
+_PATCHES = [name for name, patch in patches.TABLE.items() if patch.trigger == "listener"]
 
-    def __init__(self) -> None:
-        self._undo: list[Callable[[], None]] = []
-        # What is left to do after each optimizer's step.
-        self._after = weakref.WeakKeyDictionary[torch.optim.Optimizer, Callable[[], None]]()
-        self._done: list[tuple[weakref.ref[Tensor], int]] = []
+
+class Watch:
+    """Keeps the patches for a listener in place from `start` to `stop`."""
+
+    _watcher: "_StepWatcher | None" = None
 
     def start(self, listener: Listener) -> None:
-        if self._undo:
-            return
-        self._listener, scaler = listener, torch.amp.GradScaler
-        self._undo = [
-            hooks.register_optimizer_step_pre_hook(self._before_step).remove,
-            hooks.register_optimizer_step_post_hook(self._after_step).remove,
-            functools.partial(setattr, scaler, "scale", scaler.scale),
-            functools.partial(setattr, scaler, "update", scaler.update),
-        ]
-        scaler.scale = _announcing(scaler.scale, listener)
-        scaler.update = _ending(scaler.update, listener)
+        if self._watcher is None:
+            self._watcher = watcher = _StepWatcher(listener)
+            patches.installer_for("optimizer_step")(watcher.register)
+            patches.wrapper_for("scaler_scale")(watcher.announcing)
+            patches.wrapper_for("scaler_update")(watcher.ending)
+        patches.make("listener")
 
     def stop(self) -> None:
-        while self._undo:
-            self._undo.pop()()
+        watcher, self._watcher = self._watcher, None
+        if watcher is not None:
+            watcher.is_active = False
+            patches.undo(*_PATCHES)
+
+
+class _StepWatcher:
+    """Shows `listener` the gradients of each step, once, and the scale of each loss."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        # False after `stop`, for a wrapper that stays because other code has wrapped it in turn.
+        self.is_active = True
+        # What is left to do after each optimizer's step.
+        self._after = weakref.WeakKeyDictionary[torch.optim.Optimizer, Callable[[], None]]()
+        # The gradients that were last shown, with their versions.
+        self._done: list[tuple[weakref.ref[Tensor], int]] = []
+
+    def register(self) -> list[patches.Undo]:
+        return [
+            hooks.register_optimizer_step_pre_hook(self._before_step).remove,
+            hooks.register_optimizer_step_post_hook(self._after_step).remove,
+        ]
+
+    def announcing(self, scale: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps `GradScaler.scale`."""
+
+        @functools.wraps(scale)
+        def wrapper(scaler: Any, outputs: Any) -> Any:
+            if not (self.is_active and scaler.is_enabled()):
+                return scale(scaler, outputs)
+            if not isinstance(outputs, torch.Tensor):
+                scaled = [wrapper(scaler, output) for output in outputs]
+                return type(outputs)(scaled) if isinstance(outputs, list | tuple) else iter(scaled)
+            return self._listener.scaled(
+                scale(scaler, outputs), scale(scaler, outputs.new_ones((), dtype=torch.float32))
+            )
+
+        return wrapper
+
+    def ending(self, update: Callable[..., None]) -> Callable[..., None]:
+        """Wraps `GradScaler.update`."""
+
+        @functools.wraps(update)
+        def wrapper(scaler: Any, *args: Any, **kwargs: Any) -> None:
+            update(scaler, *args, **kwargs)
+            if self.is_active:
+                self._listener.end_of_scaled_step()
+
+        return wrapper
 
     @torch.compiler.disable
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
@@ -89,30 +132,6 @@ class Watch:
         present = [gradient for gradient in gradients if gradient is not None]
         done = {id(known()): version for known, version in self._done}
         return bool(present) and all(done.get(id(g)) == tensor_version(g) for g in present)
-
-
-def _announcing(scale: Callable[..., Any], listener: Listener) -> Callable[..., Any]:
-    @functools.wraps(scale)
-    def wrapper(scaler: Any, outputs: Any) -> Any:
-        if not scaler.is_enabled():
-            return scale(scaler, outputs)
-        if not isinstance(outputs, torch.Tensor):
-            scaled = [wrapper(scaler, output) for output in outputs]
-            return type(outputs)(scaled) if isinstance(outputs, list | tuple) else iter(scaled)
-        return listener.scaled(
-            scale(scaler, outputs), scale(scaler, outputs.new_ones((), dtype=torch.float32))
-        )
-
-    return wrapper
-
-
-def _ending(update: Callable[..., None], listener: Listener) -> Callable[..., None]:
-    @functools.wraps(update)
-    def wrapper(scaler: Any, *args: Any, **kwargs: Any) -> None:
-        update(scaler, *args, **kwargs)
-        listener.end_of_scaled_step()
-
-    return wrapper
 
 
 def steps_taken(optimizer: torch.optim.Optimizer) -> int:
