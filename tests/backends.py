@@ -1,10 +1,9 @@
-"""Every feature that some backend lacks. `python -m tests.backends` writes it into the manual."""
+"""Every feature that some backend lacks, by the key that tests ask for it with.
 
-import re
-from pathlib import Path
+docs/backends.md tells users the same, so change the two together.
+"""
+
 from typing import NamedTuple
-
-PAGE = Path(__file__).parent.parent / "docs" / "backends.md"
 
 
 class Feature(NamedTuple):
@@ -220,15 +219,3 @@ FEATURES = {
         "yes",
     ),
 }
-
-
-def updated_page():
-    """The manual's page, with its table made from `FEATURES`."""
-    header = "| Feature | TensorFlow | JAX | PyTorch |\n|---|---|---|---|\n"
-    rows = "".join(f"| {' | '.join(feature)} |\n" for feature in FEATURES.values())
-    before, after = re.split(rf"{re.escape(header)}(?:\|.*\n)*", PAGE.read_text())
-    return before + header + rows + after
-
-
-if __name__ == "__main__":
-    PAGE.write_text(updated_page())

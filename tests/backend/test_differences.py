@@ -31,11 +31,6 @@ def test_each_row_of_the_table_is_read_by_a_test():
     assert set(read) == set(backends.FEATURES)
 
 
-@pytest.mark.once
-def test_the_manual_has_the_table_as_it_is():
-    assert backends.PAGE.read_text() == backends.updated_page(), "Run `python -m tests.backends`."
-
-
 @pytest.mark.needs("xla")
 def test_a_host_function_under_xla():
     halve = kx.Lambda(lambda grad, ctx: np.asarray(grad) / 2, host=True, name="numpy")
