@@ -1,9 +1,9 @@
 """Every change that the package makes to a framework for the whole process.
 
 Importing makes none. The module that needs a patch marks its wrapper with `wrapper_for`, `make`
-puts it in place when its trigger comes, and `undo` takes it away again. No wrapper changes what
-code without hooks computes, but "trace_context" has such code traced again. A change to one object
-for a while is `compat.keras.swapped`.
+puts it in place when its trigger comes, and `undo` takes it away again. Code that uses no hook
+keeps its results, but for the two cases that docs/backends.md lists. A change to one object for a
+while is `compat.keras.swapped`.
 """
 
 import functools

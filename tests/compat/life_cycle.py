@@ -95,9 +95,9 @@ def trained(model, optimizer=None, loss="categorical_crossentropy"):
 def tensor_and_variable():
     found = [ops.convert_to_tensor(X) + keras.Variable(X[0]) * ops.convert_to_tensor(0.3)]
     if BACKEND == "torch":  # A number on the CPU goes to the variable's device, and not back.
+        number = ops.convert_to_tensor(0.3).cpu()
         with keras.device("meta"):
-            elsewhere = keras.Variable(X[0])
-        found.append((ops.convert_to_tensor(0.3) * elsewhere).is_meta)
+            found.append((number * keras.Variable(X[0])).is_meta)
     return found
 
 

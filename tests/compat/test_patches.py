@@ -1,6 +1,7 @@
 """Nothing is patched until it is needed, and each patch is harmless and can be undone."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -23,7 +24,8 @@ ONLY_ON = {
 @pytest.fixture(scope="module")
 def report():
     command = [sys.executable, "-m", "tests.compat.life_cycle"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    environment = {**os.environ, "KERAS_TORCH_DEVICE": "cpu"}
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout.splitlines()[-1])
 

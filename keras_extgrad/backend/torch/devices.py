@@ -101,9 +101,11 @@ def _following(torch_function: Callable[..., Any]) -> Any:
         variables = [a for a in args if isinstance(a, keras.Variable)]
         if device is None or all(variable.value.device == device for variable in variables):
             return torch_function(function, types, args, kwargs)
-        # PyTorch itself allows some mixtures, such as a number on the CPU, and those must stay.
-        with contextlib.suppress(RuntimeError):
-            return torch_function(function, types, args, kwargs)
+        # PyTorch lets a number on the CPU meet a variable anywhere. That stays so, unless the CPU
+        # is the device in force, as in a stage on it, where the result has to be too.
+        if device.type != torch.device(private.torch_device()).type:
+            with contextlib.suppress(RuntimeError):
+                return torch_function(function, types, args, kwargs)
         args = [a.value.to(device) if isinstance(a, keras.Variable) else a for a in args]
         return torch_function(function, types, args, kwargs)
 
