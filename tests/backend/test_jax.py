@@ -33,7 +33,7 @@ def test_a_tracer_that_another_thread_collects_leaves_its_mask_to_no_other():
             spy(tracer)
 
     (spy := Spy())(ops.ones(3))
-    assert kx.ExtGradModel  # The package loads on first use.
+    kx.vjp(ops.sin, ops.ones(3))  # The tables are shared from the first derivative on.
     native.jax.eval_shape(masked, np.ones((2, 3), "int32"))
     collector = threading.Thread(target=lambda: (kept.clear(), gc.collect()))
     collector.start()
@@ -42,18 +42,18 @@ def test_a_tracer_that_another_thread_collects_leaves_its_mask_to_no_other():
     assert len(strays) == 0
 
 
-LOADING_IN_A_TRACE = """
+FIRST_USE_IN_A_TRACE = """
 import jax, keras, numpy as np
 import keras_extgrad as kx
 
 def mean_of_the_unmasked(x):
     x = keras.layers.Masking()(x)
-    kx.ExtGradModel
+    kx.vjp(keras.ops.sin, keras.ops.ones(3))
     return keras.layers.GlobalAveragePooling1D()(x)
 
 assert jax.jit(mean_of_the_unmasked)(np.array([[[4.0], [0.0]]])).item() == 4
 """
 
 
-def test_masks_outlast_the_loading_of_the_package():
-    subprocess.run([sys.executable, "-c", LOADING_IN_A_TRACE], check=True)
+def test_masks_outlast_the_first_use_of_the_package():
+    subprocess.run([sys.executable, "-c", FIRST_USE_IN_A_TRACE], check=True)
