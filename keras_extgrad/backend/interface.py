@@ -7,6 +7,7 @@ import abc
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
+from types import CodeType
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import keras
@@ -208,10 +209,10 @@ class Autodiff(abc.ABC):
     # and results.
     seals = False
 
-    # The backend's functions, as "file:name", that take their derivative from somewhere else than
+    # The code of the backend's functions that take their derivative from somewhere else than
     # the call which they enclose, and those that keep that derivative but repeat the call.
-    replacers: tuple[str, ...] = ()
-    repeaters: tuple[str, ...] = ()
+    replacers: frozenset[CodeType] = frozenset()
+    repeaters: frozenset[CodeType] = frozenset()
 
     scope: type[ForwardScope] = ForwardScope
     first_pass: Callable[[str, keras.Layer], FirstPass]

@@ -5,9 +5,9 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
-import os
 import weakref
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import keras
@@ -239,11 +239,11 @@ def _note_callers(outline: Outline, key: Key) -> None:
         outline.repeated.add(key)
 
 
-def _callers() -> Iterator[str]:
-    """The functions between here and the start of the survey, as "file:name"."""
+def _callers() -> Iterator[CodeType]:
+    """The code of the functions between here and the start of the survey."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not run.__code__:
-        yield f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_code.co_name}"
+        yield frame.f_code
         frame = frame.f_back
 
 

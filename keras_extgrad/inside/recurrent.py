@@ -37,6 +37,11 @@ def _sites_in(layer: keras.Layer, outline: survey.Outline) -> Iterable[Key]:
     return [(side, id(part)) for part in parts for side in ("input", "output")]
 
 
+def _without_cudnn(layer: keras.Layer) -> dict[str, bool]:
+    """What to swap to keep `layer` from its fused kernel. Only `LSTM` and `GRU` have one."""
+    return {"use_cudnn": False} if hasattr(layer, "use_cudnn") else {}
+
+
 @patches.wrapper_for("rnn")
 def _observable(call: Callable[..., Nested]) -> Callable[..., Nested]:
     @functools.wraps(call)
@@ -44,7 +49,7 @@ def _observable(call: Callable[..., Nested]) -> Callable[..., Nested]:
         if not _is_watched(layer):
             return call(layer, *args, **kwargs)
         loop = functools.partial(_loop, layer, layer.inner_loop)
-        changes = private.swapped(layer, use_cudnn=False, inner_loop=loop)
+        changes = private.swapped(layer, inner_loop=loop, **_without_cudnn(layer))
         with changes, interception.changed(muted=True):
             return call(layer, *args, **kwargs)
 
@@ -58,7 +63,7 @@ def _unfused(call: Callable[..., Nested]) -> Callable[..., Nested]:
         halves = (layer.forward_layer, layer.backward_layer) if _is_watched(layer) else ()
         with contextlib.ExitStack() as stack:
             for half in halves:
-                stack.enter_context(private.swapped(half, use_cudnn=False))
+                stack.enter_context(private.swapped(half, **_without_cudnn(half)))
             return call(layer, *args, **kwargs)
 
     return wrapper

@@ -85,7 +85,8 @@ class Capture:
 
         @backend.compiler.plain
         def call(*args: Any, **kwargs: Any) -> Tensor:
-            with private.swapped(layer, activation=None):
+            linear = {"activation": None} if hasattr(layer, "activation") else {}
+            with private.swapped(layer, **linear):
                 output = self._linear_part(layer, lambda: original(*args, **kwargs), (args, kwargs))
             if output is None:
                 return original(*args, **kwargs)

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_extgrad.compat import loaded
 from keras_extgrad.values import structure
 from keras_extgrad.values.types import Nested, Tensor
 
@@ -112,14 +113,8 @@ def spec_of(value: Nested) -> Nested:
     """Nested tensors, or a backend's specifications of them, as `keras.KerasTensor`s."""
 
     def spec(leaf: Any) -> keras.KerasTensor:
-        kind = type(leaf).__name__
-        sparse = getattr(leaf, "sparse", False) is True or kind.startswith(("SparseTensor", "BCOO"))
         shape = tuple(size if isinstance(size, int) else None for size in leaf.shape)
-        if not (getattr(leaf, "ragged", False) is True or kind.startswith("RaggedTensor")):
-            return keras.KerasTensor(shape, dtype_of(leaf), sparse=sparse)
-        splits = leaf.row_splits.dtype if kind == "RaggedTensor" else leaf.row_splits_dtype
-        layout = {"ragged_rank": leaf.ragged_rank, "row_splits_dtype": splits}
-        return keras.KerasTensor(shape, dtype_of(leaf), ragged=True, **layout)
+        return keras.KerasTensor(shape, dtype_of(leaf), **loaded.tensor_layout(leaf))
 
     return structure.map_present(spec, value)
 

@@ -11,6 +11,7 @@ import torch
 
 from keras_extgrad import pytorch
 from keras_extgrad.compat import keras as private
+from keras_extgrad.compat import torch as private_torch
 from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -151,8 +152,8 @@ def _pull(
 
 class Autodiff(interface.Autodiff):
     pullbacks_nest = False
-    replacers = ("checkpoint.py:forward",)
-    repeaters = ("checkpoint.py:checkpoint",)
+    replacers = private_torch.checkpoint_replacers
+    repeaters = private_torch.checkpoint_repeaters
     scope = _ForwardScope
     first_pass = _FirstPass
     identity = staticmethod(nodes.identity)
