@@ -300,6 +300,7 @@ class Attachment:
 
 def changed() -> None:
     """Tells those in `on_change` that there may be other hooks to run or to guard now."""
+    patches.make("update")
     for function in on_change:
         function()
 

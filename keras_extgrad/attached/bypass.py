@@ -111,7 +111,8 @@ def guarded(model: keras.Model, plan: Callable[[], Plan | None], step: Any) -> C
 
 def _count(guard: Guard, is_running: bool) -> None:
     guards.add(guard) if is_running else guards.discard(guard)
-    changed()
+    if guard.hooks:
+        changed()
 
 
 def is_inside_another(model: keras.Model) -> bool:

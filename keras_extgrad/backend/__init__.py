@@ -22,11 +22,6 @@ compiler: interface.Compiler = _module.Compiler()
 devices: interface.Devices = _module.Devices()
 replicas: interface.Replicas = _module.Replicas()
 training: interface.Training = _module.Training()
-training.replicas = replicas
-# TEMP
-if _name == "tensorflow":
-    autodiff.losses_read_logits = autodiff.assigns_past_scopes = True
-
 if TYPE_CHECKING:
     Trainer = interface.Trainer
 else:

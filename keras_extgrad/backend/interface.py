@@ -647,9 +647,6 @@ class Replicas:
     def check_alike(self, description: Any) -> None:
         """Raises in all replicas unless all give the same nested numbers and strings."""
 
-    def align(self, variables: list[keras.Variable]) -> None:
-        """Gives every replica the first one's values, unless they were made that way."""
-
     def aggregated(self, variable: keras.Variable, value: Tensor) -> Tensor:
         """What assigning `value` in each replica is to store, given the `aggregation`."""
         if variable.aggregation == "none" or variable.synchronization == "on_read":
@@ -680,10 +677,6 @@ class Replicas:
         """
         return function(lambda: state.commit(updates))
 
-    def scope_of(self, model: keras.Model) -> AbstractContextManager[Any]:
-        """The context in which the variables of `model` are made."""
-        return contextlib.nullcontext()
-
     def check(self, model: keras.Model, variables: dict[str, list[keras.Variable]]) -> None:
         """Raises if the replicas of `model` cannot use these variables, listed by their owner."""
 
@@ -706,8 +699,6 @@ class Listener(Protocol):
 class Training:
     """Optimizers and metrics."""
 
-    replicas: Replicas
-
     def is_own_optimizer(self, value: Any) -> bool:
         """Whether `value` is one of the backend's own optimizers, which a `Listener` follows."""
         return False
@@ -721,11 +712,10 @@ class Training:
 
     def scope_of(self, model: keras.Model) -> AbstractContextManager[Any]:
         """The context in which the variables of `model` are made."""
-        return self.replicas.scope_of(model)
+        return contextlib.nullcontext()
 
     def start_alike(self, variables: list[keras.Variable]) -> None:
         """Gives new variables the same values wherever the model has a copy."""
-        self.replicas.align(variables)
 
     def apply(
         self,

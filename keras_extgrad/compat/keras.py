@@ -9,6 +9,7 @@ import contextvars
 import copy
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -101,9 +102,8 @@ def set_logits(tensor: Any, logits: Any) -> None:
     set_attribute(tensor, "_keras_logits", logits)
 
 
-def stored_value(variable: keras.Variable) -> Any:
-    """The backend's own variable or array: not autocast, and blind to stateless scopes."""
-    return variable._value
+# A variable's own variable or array of the backend: not autocast, and blind to stateless scopes.
+stored_value: Callable[[keras.Variable], Any] = operator.attrgetter("_value")
 
 
 def same_autocast() -> contextlib.AbstractContextManager[Any]:
@@ -228,8 +228,7 @@ def rematerializes(layer: keras.Layer) -> bool:
     return bool(layer._remat_mode)
 
 
-def takes_training(layer: keras.Layer) -> bool:
-    return layer._call_has_training_arg
+takes_training: Callable[[keras.Layer], bool] = operator.attrgetter("_call_has_training_arg")
 
 
 def pass_inputs_through(layer: keras.Layer) -> None:
@@ -301,8 +300,8 @@ def compute_loss(model: keras.Model, *args: Any, training: bool) -> Any:
     return model._compute_loss(*args, training=training)
 
 
-def compiled_loss(model: keras.Model) -> Any:
-    return model._compile_loss
+compiled_loss: Callable[[keras.Model], Any] = operator.attrgetter("_compile_loss")
+loss_tracker: Callable[[keras.Model], keras.Metric] = operator.attrgetter("_loss_tracker")
 
 
 def compiled_metrics(model: keras.Model) -> Any:
@@ -323,13 +322,9 @@ def values_of_mean(metric: keras.Metric, y: Any, output: Any) -> Any:
     return metric._fn(y, output, **metric._fn_kwargs)
 
 
-def loss_tracker(model: keras.Model) -> keras.Metric:
-    return model._loss_tracker
-
-
 def loss_terms(compiled: Any) -> list[tuple[str, Any, float | None]]:
     """The name, function and weight of each output's loss."""
-    return [(term.name, term.loss, term.loss_weights) for term in compiled._flat_losses]
+    return list(map(operator.attrgetter("name", "loss", "loss_weights"), compiled._flat_losses))
 
 
 def portable(config: Any) -> Any:

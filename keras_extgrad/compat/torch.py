@@ -35,7 +35,7 @@ with _naming_versions():
     get_precision = torch._C._get_fp32_precision_getter
     set_precision = torch._C._set_fp32_precision_setter
 
-# The next two run at every site, so they are made of built-ins and add no Python call.
+# The next three run in every step, so they are made of built-ins and add no Python call.
 
 # The level of the innermost `forward_ad.dual_level`, which is negative outside forward mode.
 forward_level: Callable[[], int] = functools.partial(
@@ -43,16 +43,14 @@ forward_level: Callable[[], int] = functools.partial(
 )
 # How often a tensor has been changed in place. It raises for a tensor of `inference_mode`.
 tensor_version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+# The tables of the forward and backward hooks that a module has itself.
+module_hooks: Callable[[torch.nn.Module], tuple[dict[int, Any], ...]] = operator.attrgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
 
 # The code that is running while a reentrant checkpoint calls its function, and while any does.
 checkpoint_replacers: frozenset[CodeType] = code.of(checkpoint.CheckpointFunction.forward)
 checkpoint_repeaters: frozenset[CodeType] = code.of(checkpoint.checkpoint)
-
-
-def has_module_hooks(module: torch.nn.Module) -> bool:
-    """Whether `module` itself has a forward or backward hook of PyTorch's."""
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:

@@ -210,10 +210,10 @@ class Forward(Phase, interception.Observer):
         if node.key == MODEL_OUTPUT and anchor is not None:
             # The model's output takes over the tokens, so that its gradient is known first.
             waiting, self.tokens = self.tokens, []
-        pulling, root = self.pulling(node.key), self.root
+        root, derivatives = self.root, interception.state().derivatives
 
         def pulled(saved: Nested, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
-            with pulling(saved[1]) as backward:
+            with root._pulling(node.key, derivatives, saved[1]) as backward:
                 if backward is None:
                     return root.onward(node.key, gradients), []
                 return backward.pull(node, saved[0], leaves, gradients), []

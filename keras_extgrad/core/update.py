@@ -55,7 +55,7 @@ class Update:
 def of_model(plan: Plan, pending: Pending) -> Update:
     """The update of an `ExtGradModel`, by its own optimizer."""
     model, logs = plan.hookset.model, plan.hookset.logs
-    optimize = functools.partial(_optimize, plan, plan.supplied or pending.is_chosen)
+    optimize = functools.partial(_optimize, model, plan, plan.supplied or pending.is_chosen)
     count = functools.partial(model._step_counter.assign_add, 1)
     logs.phase = "train"
     return Update(plan, pending.idle, model.optimizer, plan.scales_loss, logs, optimize, count)
@@ -216,16 +216,20 @@ def confirm(
 
 
 def _optimize(
-    plan: Plan, gaps: bool, gradients: Tensors, weights: list[keras.Variable], finite: Tensor
+    model: keras.Model,
+    plan: Plan,
+    gaps: bool,
+    gradients: Tensors,
+    weights: list[keras.Variable],
+    finite: Tensor,
 ) -> None:
     """`gaps` is whether a weight without a gradient is no surprise."""
-    model = plan.hookset.model
     if (weights and not gaps) or any(gradient is not None for gradient in gradients):
         jit = model._jit_request is True and model.jit_compile
         backend.training.apply(model.optimizer, gradients, weights, finite, gaps=gaps, jit=jit)
     elif not plan.updating:
         warnings.warn(
-            f"Model '{plan.model.name}' does not have any trainable weights that a gradient "
+            f"Model '{model.name}' does not have any trainable weights that a gradient "
             "reaches, so nothing trains. Keras trains only what `add_weight` or `keras.Variable` "
             "makes, and no variable of the backend's own, such as a `tf.Variable`.",
             stacklevel=2,

@@ -5,7 +5,6 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import backend
 from keras_extgrad.attached.attachment import Attachment
 from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
@@ -131,9 +130,9 @@ class Lists(Wrapper):
 
     @property
     def _is_transparent(self) -> bool:
-        """Whether calling the model and listing its losses is the same as for the wrapped one."""
+        """Whether Keras has nothing to run and no loss to list for it, but the wrapped model's."""
         # A frozen model lists no regularizer, not even that of a layer which has been unfrozen.
-        if not self._only_wraps or not self._wrapped.trainable or backend.training.watches(self):
+        if not self._only_wraps or not self._wrapped.trainable:
             return False
         is_penalised = self._hookset.learners and any(w.regularizer for w in self._learned())
         return private.adds_nothing(self) and not is_penalised

@@ -52,7 +52,7 @@ class Stepping(Lists):
         else:
             pending, output = self._passes(plan, x, y, sample_weight)
         if type(self).apply_gradients is Stepping.apply_gradients:
-            self._apply(pending, is_from_pass=True)
+            self._take_step(pending, is_from_pass=True)
         else:
             self.apply_gradients(gradients.wrap(backward.Result(pending, None, {}), output, self))
         return _logs(self.compute_metrics(x, y, output, sample_weight), pending.loss)
@@ -74,7 +74,8 @@ class Stepping(Lists):
         inner = self._wrapped if self._only_wraps else self
         options = {"training": training} if private.takes_training(inner) else {}
         is_pass = isinstance(interception.current(), forward.Forward) and not private.symbolic()
-        return (inner if is_pass and self._is_transparent else self)(x, **options)
+        is_direct = is_pass and self._is_transparent and not backend.training.watches(self)
+        return (inner if is_direct else self)(x, **options)
 
     def compute_loss(
         self,
@@ -100,10 +101,10 @@ class Stepping(Lists):
             grads: `Gradients`, or a list aligned with `trainable_weights`.
         """
         is_from_pass = getattr(grads, "_model", None) is not None
-        self._apply(gradients.unwrap(grads, self), is_from_pass=is_from_pass)
+        self._take_step(gradients.unwrap(grads, self), is_from_pass=is_from_pass)
         backend.autodiff.commit(getattr(grads, "_changes", []))
 
-    def _apply(self, pending: Pending, *, is_from_pass: bool) -> None:
+    def _take_step(self, pending: Pending, *, is_from_pass: bool) -> None:
         """`is_from_pass` is whether the gradients have come through the model's own passes."""
         hookset, runtime, has_replicas = self._hookset, self._runtime, backend.replicas.in_use()
         if has_replicas:

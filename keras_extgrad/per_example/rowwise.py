@@ -62,7 +62,9 @@ _LAYERS = {
 }
 
 # The layers whose purpose in training is to blend rows. On one row they would silently do nothing.
-MIXERS = _names("CutMix MixUp Mosaic")
+MIXERS = tuple(
+    getattr(layers, name) for name in ("CutMix", "MixUp", "Mosaic") if hasattr(layers, name)
+)
 
 # Operations of `keras.ops` that work value by value, and those that work along their `axis`.
 _ELEMENTWISE = _names(

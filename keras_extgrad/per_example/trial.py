@@ -56,7 +56,7 @@ def check_suits(plan: Plan, part: Part) -> None:
     for layer in plan.layers:
         if getattr(layer, "stateful", False):
             refuse(f"layer '{layer.name}' keeps the last batch's state. Set `stateful=False`.")
-        if plan.training and type(layer).__name__ in rowwise.MIXERS:
+        if plan.training and isinstance(layer, rowwise.MIXERS):
             refuse(f"layer '{layer.name}' mixes the rows of a batch in training. Leave it out.")
     for weight in plan.model.trainable_weights:
         if weight.overwrite_with_gradient:

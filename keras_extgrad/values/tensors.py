@@ -83,7 +83,8 @@ def scalar(value: Any) -> Tensor:
 
 def are_float32(values: Iterable[Any]) -> bool:
     """Whether each of these tensors or variables is, apart from any `None`."""
-    return {dtype_name(value.dtype) for value in values if value is not None} <= {"float32"}
+    dtypes = {value.dtype for value in values if value is not None}
+    return set(map(dtype_name, dtypes)) <= {"float32"}
 
 
 def rows(batch: Nested) -> int | Tensor:

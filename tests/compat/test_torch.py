@@ -109,8 +109,8 @@ def test_a_checkpoint_is_recognised_from_inside(is_reentrant):
 def test_each_kind_of_module_hook_is_noticed(kind):
     module = torch.nn.Identity()
     with getattr(module, f"register_{kind}_hook")(lambda *_: None):
-        assert private.has_module_hooks(module)
-    assert not private.has_module_hooks(module)
+        assert any(private.module_hooks(module))
+    assert not any(private.module_hooks(module))
 
 
 def test_a_module_reads_its_tensors_from_its_tables():

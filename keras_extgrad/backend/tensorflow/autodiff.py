@@ -49,6 +49,7 @@ class Pullback:
 
 class Autodiff(interface.Autodiff):
     replacers = private_tf.replacers
+    losses_read_logits = assigns_past_scopes = True
     scope = scopes.ForwardScope
     first_pass = operations.FirstPass
 

@@ -176,11 +176,6 @@ class Replicas(interface.Replicas):
         own = _Replica({key: (v, self.aggregated(v, x)) for key, (v, x) in updates.items()})
         return tf.distribute.get_replica_context().merge_call(merged, args=(own,))()
 
-    def scope_of(self, model: keras.Model) -> AbstractContextManager[Any]:
-        if tf.distribute.has_strategy() or not isinstance(model.distribute_strategy, STRATEGIES):
-            return contextlib.nullcontext()
-        return model.distribute_strategy.scope()
-
     def check(self, model: keras.Model, variables: dict[str, list[keras.Variable]]) -> None:
         strategy = model.distribute_strategy
         expected = strategy if isinstance(strategy, STRATEGIES) else None

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -22,6 +23,13 @@ _NOTHING = "_no_logs"
 
 
 class Training(interface.Training):
+    def scope_of(self, model: keras.Model) -> AbstractContextManager[Any]:
+        if tf.distribute.has_strategy() or not isinstance(
+            model.distribute_strategy, replicas.STRATEGIES
+        ):
+            return contextlib.nullcontext()
+        return model.distribute_strategy.scope()
+
     def optimize(
         self,
         optimizer: keras.Optimizer,

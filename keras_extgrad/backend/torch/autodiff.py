@@ -168,7 +168,8 @@ class Autodiff(interface.Autodiff):
         sources = _sources(primals, lambda value: value.detach().requires_grad_())
         with torch.enable_grad():
             targets, results = function(sources)
-        return nodes.detached(results), functools.partial(_pull, targets, sources)
+        results = [value.detach() if torch.is_tensor(value) else value for value in results]
+        return results, functools.partial(_pull, targets, sources)
 
     def nestable_vjp(
         self, function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
@@ -188,7 +189,7 @@ class Autodiff(interface.Autodiff):
     def grad(
         self, function: Callable[[Tensors], tuple[Tensor, Tensors]], primals: Tensors
     ) -> tuple[Tensors, Tensors]:
-        if nodes.transform_level() is not None:
+        if private_torch.transform_level() is not None:
             with torch.autograd.set_multithreading_enabled(False):
                 return torch.func.grad(function, has_aux=True)(primals)
         nests = torch.is_grad_enabled()

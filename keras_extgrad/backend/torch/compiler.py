@@ -51,8 +51,8 @@ class Compiler(interface.Compiler):
         with private.isolated():
             return _StepTable(rows, columns)
 
-    def trace_identity(self) -> Any:
-        return private_torch.transform_level()  # No tensor leaves a transformation of `torch.func`.
+    # No tensor leaves a transformation of `torch.func`.
+    trace_identity = staticmethod(private_torch.transform_level)
 
 
 def _vmap(function: Callable[[Tensors], Tensors], batch: Tensors, randomness: str) -> Tensors:

@@ -2,6 +2,7 @@
 
 import contextvars
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,23 +10,20 @@ import keras
 import torch
 
 from keras_extgrad.compat import keras as private
+from keras_extgrad.compat.torch import forward_level, tensor_version, transform_level
 from keras_extgrad.values.types import Tensor, Tensors
 
 from .. import errors, interface
-from .values import version
 
 
 def detach(value: Any) -> Any:
     return value.detach() if isinstance(value, torch.Tensor) else value
 
 
-def detached(values: Tensors) -> Tensors:
-    return [value.detach() if isinstance(value, torch.Tensor) else value for value in values]
-
-
-def transform_level() -> int | None:
-    """Which transformation of `torch.func` is running, if any."""
-    return torch._C._functorch.maybe_current_level()
+def version(value: Any) -> int:
+    """How often `value` has been written to, or -1 if no one counts."""
+    is_counted = isinstance(value, torch.Tensor) and not value.is_inference()
+    return tensor_version(value) if is_counted else -1
 
 
 class _Overwritten(torch.Tensor):
@@ -50,14 +48,14 @@ class _Overwritten(torch.Tensor):
 def _prepare(node: Any, saved: Tensors, backward: interface.Backward) -> None:
     node.set_materialize_grads(False)
     # `save_for_backward` would refuse a later `x += y` even if nothing reads the old values.
-    node.kept, node.derivative = [(value, version(value)) for value in saved], backward
+    node.kept, node.derivative = list(zip(saved, map(version, saved), strict=True)), backward
     node.home = private.thread_state(), private.torch_device(), contextvars.copy_context()
 
 
 @torch.compiler.disable
 def _pull(node: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
     count = len(node.needs_input_grad)
-    if all(gradient is None for gradient in gradients):
+    if not any(map(torch.is_tensor, gradients)):
         return (None,) * count
     saved = [v if version(v) == then else v.as_subclass(_Overwritten) for v, then in node.kept]
     found = None, *_at_home(node, saved, list(gradients))
@@ -85,7 +83,7 @@ class Attached(torch.autograd.Function):
     def forward(node: Any, parts: tuple[Tensors, Tensors, interface.Backward], *inputs: Any) -> Any:
         outputs, saved, backward = parts
         _prepare(node, saved, backward)
-        return tuple(detached(outputs))
+        return tuple(map(operator.methodcaller("detach"), outputs))
 
     backward = staticmethod(_pull)
 
@@ -133,7 +131,7 @@ def identity(
     backward: interface.Backward,
     on_tangent: Callable[[], None],
 ) -> Tensors:
-    if transform_level() is None and torch.autograd.forward_ad._current_level < 0:
+    if transform_level() is None and forward_level() < 0:
         return list(Attached.apply((values, saved, backward), *values, *extras))
     rule = _Rule(len(values), len(extras), backward, on_tangent)
     return list(_Transformable.apply(rule, *values, *extras, *saved))

@@ -115,6 +115,7 @@ def _together(collective: Callable[[Tensor], Any], values: Tensors) -> Tensors:
 
 class Replicas(interface.Replicas):
     are_apart = True
+    in_use = staticmethod(distributed.is_initialized)
 
     def count(self) -> int:
         return 1 if (group := _group.get()) is None else group.size()

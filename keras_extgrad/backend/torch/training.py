@@ -10,6 +10,7 @@ import keras
 import torch
 
 from keras_extgrad.compat import keras as private
+from keras_extgrad.compat.torch import module_hooks
 from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -54,9 +55,11 @@ class Training(interface.Training):
                 return _compiled_apply()(optimizer, gradients, weights)
             return optimizer.apply(gradients, weights)
 
+    def start_alike(self, variables: list[keras.Variable]) -> None:
+        replicas.Replicas().align(variables)
+
     def watches(self, layer: keras.Layer) -> bool:
-        forward = layer._forward_hooks or layer._forward_pre_hooks
-        return bool(forward or layer._backward_hooks or layer._backward_pre_hooks)
+        return any(module_hooks(layer))
 
 
 def _unpacked(data: Nested) -> Nested:

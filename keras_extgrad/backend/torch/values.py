@@ -13,12 +13,9 @@ from keras_extgrad.values.types import Tensor, Tensors
 
 from .. import interface, measures
 from . import transforms
+from .nodes import version
 
 _device = functools.cache(torch.device)
-
-
-def version(value: Any) -> int:
-    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else -1
 
 
 def _ordinary_measures(value: Tensor) -> tuple[float, ...] | None:
