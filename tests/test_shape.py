@@ -22,7 +22,7 @@ TREES = {
 LAYERS = [
     *("__init__", "compat", "pytorch", "plotting", "values", "backend", "autodiff", "host"),
     *("versions", "protocol", "watch", "core", "inside", "batch", "derivatives", "attached"),
-    *("hooks", "per_example", "model", "layers", "stages", "check", "explain", "privacy", "split"),
+    *("per_example", "model", "hooks", "layers", "stages", "check", "explain", "privacy", "split"),
 ]
 
 ONE_STEP = """

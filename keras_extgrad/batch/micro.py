@@ -195,7 +195,8 @@ class Cuts:
         x, y, weights = structure.unflatten(skeleton, map(take, leaves, self._rows))
         first = self._inputs[0]
         rows = first / parts if self._may_be_empty else self._size(first, like)
-        place = {"rows": rows, "index": index, "count": self.count, "all_y": whole.y}
+        all_y = whole.y if whole.replicas == 1 else None
+        place = {"rows": rows, "index": index, "count": self.count, "all_y": all_y}
         return dataclasses.replace(self.whole, x=x, y=y, sample_weight=weights, **place)
 
     def _singles(self) -> list[tuple[int, int]]:

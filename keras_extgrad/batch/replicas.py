@@ -116,6 +116,11 @@ def are_processes() -> bool:
     return backend.replicas.count() > 1 and backend.replicas.are_apart
 
 
+def separate_models() -> int:
+    """The number of processes that train together, unless Keras takes them for one model."""
+    return backend.replicas.processes() if backend.replicas.are_apart else 1
+
+
 def average_in_stock_step() -> bool:
     """Whether a stock step would average its gradients with those of other processes."""
     return backend.replicas.averages_gradients()

@@ -25,6 +25,7 @@ class Scale(GradientHook):
     """
 
     factor = NeededSetting()
+    _keeps_rows_apart = True
 
     def __init__(self, factor: Any, *, at: Any = None, name: str | None = None) -> None:
         super().__init__(at=at, name=name)
@@ -45,6 +46,8 @@ class Reverse(Scale):
         name: The hook's name.
     """
 
+    _keeps_rows_apart = True
+
     def __init__(self, factor: Any = 1.0, *, at: Any = None, name: str | None = None) -> None:
         super().__init__(factor, at=at, name=name)
 
@@ -61,6 +64,8 @@ class Stop(GradientHook):
         at: The sites. The default is the model's output.
         name: The hook's name.
     """
+
+    _keeps_rows_apart = True
 
     @read_only
     def on_gradient(self, grad: Any, ctx: Context) -> Any:

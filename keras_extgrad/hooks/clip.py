@@ -32,6 +32,7 @@ class Clip(GradientHook):
 
     norm = Setting(minimum=0)
     value = Setting(minimum=0)
+    _keeps_rows_apart = property(lambda hook: hook.per_example)
 
     def __init__(
         self,

@@ -17,13 +17,8 @@ from keras_extgrad.compat import keras as private
 from keras_extgrad.core import interception
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.core.taps import Tap
-from keras_extgrad.hooks.basic import Reverse, Scale, Stop
-from keras_extgrad.hooks.clip import Clip
-from keras_extgrad.hooks.monitor.hook import Monitor
 from keras_extgrad.inside import segments
 from keras_extgrad.values import structure
-
-_HOOKS = Monitor, Reverse, Scale, Stop
 
 
 def _names(text: str) -> set[str]:
@@ -95,7 +90,8 @@ def is_known(plan: Plan) -> bool:
 
 
 def _is_known_hook(hook: Any) -> bool:
-    return type(hook) in _HOOKS or (type(hook) is Clip and hook.per_example)
+    """A built-in hook says so in its own class. A subclass may do anything."""
+    return "_keeps_rows_apart" in vars(type(hook)) and hook._keeps_rows_apart
 
 
 def _is_known_graph(model: keras.Layer, training: bool) -> bool:

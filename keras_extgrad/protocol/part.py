@@ -23,7 +23,7 @@ class Part:
         may_be_empty: Whether they may be no rows at all, as at the end of a replica's epoch.
         whole_batch: False if each part is a batch of its own, which counts by its rows.
         counts: For a replica's copy of the whole batch, whether it is the one that counts.
-        all_y: In a micro-batch, the labels of all of this replica's micro-batches.
+        all_y: In a micro-batch, the labels of the whole batch, unless other replicas have some.
     """
 
     x: Nested = None

@@ -51,6 +51,8 @@ class Monitor(GradientHook):
             other callbacks at the end of an epoch. This hook's `history` always gets them.
     """
 
+    _keeps_rows_apart = True
+
     def __init__(
         self,
         *,

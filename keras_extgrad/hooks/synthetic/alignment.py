@@ -2,14 +2,11 @@
 
 import dataclasses
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 
 from keras_extgrad.values.structure import present
-
-if TYPE_CHECKING:
-    from keras_extgrad.hooks.synthetic.hook import SyntheticGradient
 
 # A rule of thumb: in the benchmark's networks, every site stays above it where training goes well.
 _LEAST_COSINE = 0.2
@@ -30,7 +27,7 @@ class Cosines:
 class WarnIfUnaligned(keras.callbacks.Callback):
     """Warns once if, early in training, a site's predictions stay unlike its gradient."""
 
-    def __init__(self, hook: "SyntheticGradient", cosines: Cosines) -> None:
+    def __init__(self, hook: Any, cosines: Cosines) -> None:
         super().__init__()
         self._hook, self._cosines = hook, cosines
 
@@ -61,7 +58,7 @@ class WarnIfUnaligned(keras.callbacks.Callback):
             )
 
 
-def _remedies(hook: "SyntheticGradient", site: str) -> str:
+def _remedies(hook: Any, site: str) -> str:
     assert hook.spec is not None
     found = [
         "Most often the model changes faster than its synthesizers can follow: divide the model's "

@@ -11,7 +11,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad import backend, host
+from keras_extgrad import host
+from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
 from keras_extgrad.model import saving
 from keras_extgrad.protocol.context import Context
@@ -258,7 +259,7 @@ class Linked(Participant):
 
     def _note_step(self, ticket: Any, traffic: Any, ctx: Context) -> None:
         """Hands a ticket on to `confirm_update`, with the bytes that were sent and received."""
-        if backend.replicas.are_apart and (count := backend.replicas.processes()) > 1:
+        if (count := replicas.separate_models()) > 1:
             raise ValueError(
                 f"'{self.name}' is one client of its server, but the model trains in {count} "
                 "processes. Close the process group, and let each be a client of its own."

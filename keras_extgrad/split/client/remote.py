@@ -279,7 +279,7 @@ def _extras(ctx: Context) -> dict[str, Any]:
 def _of_whole_batch(ctx: Context) -> dict[str, Any]:
     """A micro-batch's whole batch's classes, which tell what a mean loss is to be divided by."""
     part = ctx._phase.part
-    if part.all_y is None or part.replicas > 1:
+    if part.all_y is None:
         return {}
     found = _gather(None, part.all_y, None, None).items()
     return {f"all_{name}": v for name, v in found if keras.backend.is_int_dtype(v.dtype)}
