@@ -125,13 +125,13 @@ def _are_known_means(plan: Plan) -> bool:
 
 def _values(plan: Plan, *parts: Part) -> list[np.ndarray]:
     """The results for these rows together. Each call starts from the same random state."""
-    with backend.autodiff.withholding(plan.model):
+    with probe.without_effect(plan.model):
         return list(map(tensors.to_numpy, pieces.totals(plan, pieces.together(*parts))[0]))
 
 
 def _twice(plan: Plan, a: Part, b: Part) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """`_values`, and the same with the next random draws."""
-    with backend.autodiff.withholding(plan.model):
+    with probe.without_effect(plan.model):
         first, moved = pieces.totals(plan, pieces.together(a, b))
         with state.Scope(pair for pair in moved.values() if private.is_seed_state(pair[0])):
             return list(map(tensors.to_numpy, first)), _values(plan, a, b)
@@ -192,7 +192,7 @@ def _slopes(plan: Plan, a: Part, b: Part, values: dict[int, np.ndarray]) -> dict
     """
     # The seeds keep gradients of 16 bits away from zero.
     seeds = {place: 64 / max(float(np.abs(value).sum()), 1e-3) for place, value in values.items()}
-    with contextlib.suppress(Exception), backend.autodiff.withholding(plan.model):
+    with contextlib.suppress(Exception), probe.without_effect(plan.model):
         found = [pieces.slopes(plan, p, seeds) for p in (pieces.together(a, b), a, b) if seeds]
         return {
             place: [one[place] for one in found]

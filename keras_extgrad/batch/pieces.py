@@ -1,6 +1,5 @@
 """Runs a model on a few rows, made-up or real, and changes nothing."""
 
-import concurrent.futures
 import contextlib
 import copy
 import functools
@@ -24,8 +23,6 @@ from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 # The rows of the two pieces of a trial.
 ROWS = 3, 4
-# What a dimension that the data leave open is tried as.
-_OPEN_SIZE = 32
 
 
 class Unsplittable(ValueError):
@@ -87,8 +84,7 @@ def slopes(plan: Plan, part: Part, seeds: dict[int, float]) -> dict[int, np.ndar
             return _slopes(plan, part, seeds)
 
     # In a thread that has stepped outside a trace, TensorFlow's tapes record nothing.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(apart).result()
+    return probe.in_new_thread(apart)
 
 
 def _slopes(plan: Plan, part: Part, seeds: dict[int, float]) -> dict[int, np.ndarray]:
@@ -126,7 +122,7 @@ def trying(plan: Plan) -> Iterator[None]:
     """The context of a trial on made-up rows, which runs at once and may fail."""
     with backend.compiler.outside_trace(), private.isolated(), backend.compiler.rehearsing():
         try:
-            with state.Scope(_stand_ins(plan.model.variables)):
+            with state.Scope(probe.stand_ins(plan.model.variables, for_zeros=True)):
                 yield
         except Unsplittable:
             raise
@@ -136,27 +132,12 @@ def trying(plan: Plan) -> Iterator[None]:
             probe.initialize_variables()
 
 
-def _stand_ins(variables: list[keras.Variable]) -> state.Values:
-    """Values for the variables that are all zero, and for what a `fit` on JAX has taken over."""
-    random = np.random.default_rng(0)
-
-    def is_blank(variable: keras.Variable) -> bool:
-        value = private.stored_value(variable)
-        return value is None or not ops.any(ops.not_equal(value, 0))
-
-    def value(variable: keras.Variable) -> Tensor:
-        values = random.normal(0, 0.1, variable.shape) if variable.trainable else 1
-        return tensors.cast(np.full(variable.shape, values), variable.dtype)
-
-    return [(variable, value(variable)) for variable in variables if is_blank(variable)]
-
-
 def made_up(part: Part, rows: int, scale: float) -> Part:
     """Rows of unequal lengths, padded with zeros. At a `scale` of 1, they lie from 0 to 1."""
     random = np.random.default_rng(rows)
 
     def made_up(spec: keras.KerasTensor) -> Tensor:
-        shape = [size or _OPEN_SIZE for size in spec.shape]
+        shape = [size or probe.OPEN_SIZE for size in spec.shape]
         values = np.ones(shape)
         if tensors.is_float(spec):
             values = (

@@ -92,7 +92,8 @@ class Forward(Phase, interception.Observer):
         self.tokens: Tensors = []
         if root is None:
             self.subject: Callable[[], Any] = weakref.ref(plan.hookset.model)
-            self.differentiated, self.out_of_reach = set[Key | None](), set[Key]()
+            self.differentiated: set[Key | None] = set()
+            self.out_of_reach: set[Key] = set()
             self.done: dict[Key, int] = {}
         else:
             self.subject, self.owner, around = root.subject, root.owner, root._around

@@ -156,7 +156,9 @@ def _models_own(
     if compiled is None or not compiled.built:
         return Objective(ops.convert_to_tensor(compute_loss()))
 
-    listed, terms, gated = private.loss_terms(compiled), dict[str, Tensor](), dict[Any, Tensor]()
+    listed = private.loss_terms(compiled)
+    terms: dict[str, Tensor] = {}
+    gated: dict[Any, Tensor] = {}
     names = [name for name, _, _ in listed]
     reweigh = divisors and divisors(compiled, part, output)
     is_split = part.rows is not None or part.counts is not None

@@ -41,7 +41,9 @@ class Node:
         """Learns the layout of `activation`, and returns its leaves."""
         own, self._skeleton = structure.flatten(activation)
         self.is_one_tensor = len(own) == 1 and own[0] is activation
-        behind, self.origins, self.count = list[Tensor](), dict[int, logits.Origin](), len(own)
+        behind: Tensors = []
+        self.origins: dict[int, logits.Origin] = {}
+        self.count = len(own)
         if (
             any(map(private.get_attribute, own, itertools.repeat(logits.NOTE)))
             or backend.autodiff.losses_read_logits

@@ -1,18 +1,55 @@
-"""Runs a function on the specification of its inputs, without changing anything."""
+"""Runs a model without effect: on the specification of its inputs, or on real or made-up rows."""
 
+import concurrent.futures
 import contextlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import keras
+import numpy as np
+from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
-from keras_extgrad.values import structure, tensors
+from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 
 # What an open dimension is tried as. Sizes that follow it differ between the two trials.
 _TRIAL_SIZES = (32, 64)
+OPEN_SIZE = _TRIAL_SIZES[0]
+
+_Result = TypeVar("_Result")
+
+
+@contextlib.contextmanager
+def without_effect(model: keras.Model) -> Iterator[None]:
+    """A context that takes back what no scope can hold back, such as the backend's random state.
+
+    Assignments to Keras's variables wait in the scope of a forward pass, and are dropped with it.
+    """
+    with backend.autodiff.withholding(model), backend.autodiff.postponing(model):
+        yield
+
+
+def in_new_thread(function: Callable[[], _Result]) -> _Result:
+    """`function()`, outside whatever trace, tape, scope or replica the caller is in."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def stand_ins(variables: list[keras.Variable], *, for_zeros: bool = False) -> state.Values:
+    """Values for the variables that a `fit` on JAX has taken over, and maybe for those of zeros."""
+    random = np.random.default_rng(0)
+
+    def is_blank(variable: keras.Variable) -> bool:
+        value = private.stored_value(variable)
+        return value is None or (for_zeros and not ops.any(ops.not_equal(value, 0)))
+
+    def value(variable: keras.Variable) -> Tensor:
+        values = random.normal(0, 0.1, variable.shape) if variable.trainable else 1
+        return tensors.cast(np.full(variable.shape, values), variable.dtype)
+
+    return [(variable, value(variable)) for variable in variables if is_blank(variable)]
 
 
 def output_spec(
@@ -62,7 +99,7 @@ def _trace_or_run(
     is_real = values and not backend.compiler.tracing() and not tensors.is_symbolic(values)
     with backend.compiler.outside_trace(), private.SymbolicScope():
         if is_real and len(values) == len(specs):
-            trial(*map(keras.ops.convert_to_tensor, map(backend.autodiff.release, values)))
+            trial(*map(ops.convert_to_tensor, map(backend.autodiff.release, values)))
             return
         is_open = any(None in spec.shape for spec in specs)
         for size in _TRIAL_SIZES if is_open else _TRIAL_SIZES[:1]:
@@ -73,7 +110,7 @@ def _trace_or_run(
 def _ones(spec: keras.KerasTensor, size: int) -> Tensor:
     shape = [n or (size if axis else size // 16) for axis, n in enumerate(spec.shape)]
     is_number = spec.dtype != "string"
-    return keras.ops.ones(shape, spec.dtype) if is_number else keras.ops.zeros(shape, spec.dtype)
+    return ops.ones(shape, spec.dtype) if is_number else ops.zeros(shape, spec.dtype)
 
 
 def _common(specs: tuple[keras.KerasTensor, ...]) -> keras.KerasTensor:

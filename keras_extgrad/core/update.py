@@ -38,7 +38,7 @@ class Update:
         logs: Takes what the hooks log.
         optimize: Takes gradients with the loss scale in them, their weights, and under a dynamic
             scale, whether they are finite.
-        count: Counts an applied step.
+        counter: The number of applied steps, if this update is to count them.
         afterwards: Takes what has to follow the optimizer, for one that runs later than `optimize`.
     """
 
@@ -48,7 +48,7 @@ class Update:
     scales_loss: bool
     logs: Logs
     optimize: Callable[[Tensors, list[keras.Variable], Tensor], None]
-    count: Callable[[], None] = lambda: None
+    counter: keras.Variable | None = None
     afterwards: Callable[[Callable[[], None]], None] = operator.call
 
 
@@ -56,9 +56,9 @@ def of_model(plan: Plan, pending: Pending) -> Update:
     """The update of an `ExtGradModel`, by its own optimizer."""
     model, logs = plan.hookset.model, plan.hookset.logs
     optimize = functools.partial(_optimize, model, plan, plan.supplied or pending.is_chosen)
-    count = functools.partial(model._step_counter.assign_add, 1)
+    counter = model._step_counter
     logs.phase = "train"
-    return Update(plan, pending.idle, model.optimizer, plan.scales_loss, logs, optimize, count)
+    return Update(plan, pending.idle, model.optimizer, plan.scales_loss, logs, optimize, counter)
 
 
 def apply(plan: Plan, pending: Pending) -> dict[str, Tensor]:
@@ -241,7 +241,8 @@ def _finish(update: Update, updating: list[Participant], phase: Phase, ledger: L
         tell(part, ledger, phase)
     if updating:
         update.logs.add(phase.ledger.of("log"))
-    update.count()
+    if update.counter is not None:
+        update.counter.assign(update.counter.value + 1)
 
 
 def tell(participant: Participant, ledger: Ledger, phase: Phase) -> None:

@@ -11,16 +11,13 @@ from keras import ops
 from keras_extgrad import backend
 from keras_extgrad.batch import passes
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import interception
+from keras_extgrad.core import interception, probe
 from keras_extgrad.core.forward import Forward
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.per_example import capture
 from keras_extgrad.protocol.part import Part
-from keras_extgrad.values import state, structure, tensors
+from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
-
-# What a dimension that the data leave open is tried as.
-_OPEN_SIZE = 32
 
 
 def specs_of(part: Part) -> Nested:
@@ -35,7 +32,7 @@ def made_up(specs: Nested, rows: list[int]) -> Part:
     """
 
     def example(spec: keras.KerasTensor, place: int, number: int) -> np.ndarray:
-        shape = tuple(size or _OPEN_SIZE for size in spec.shape[1:])
+        shape = tuple(size or probe.OPEN_SIZE for size in spec.shape[1:])
         length = shape[0] if shape else 1
         ones = np.arange(length) < ((length + 2) // 4 if number % 2 else length // 2 + 1)
         rest = np.random.default_rng([place, number]).uniform(0.05, 0.95, shape)
@@ -49,17 +46,6 @@ def made_up(specs: Nested, rows: list[int]) -> Part:
     leaves, skeleton = structure.flatten(specs)
     x, y, weights = structure.unflatten(skeleton, [batch(*pair) for pair in enumerate(leaves)])
     return Part(x, y, weights, size=len(rows))
-
-
-def stand_ins(variables: list[keras.Variable]) -> state.Values:
-    """Values for those variables that have handed theirs over to a `fit` on JAX."""
-    random = np.random.default_rng(0)
-
-    def value(variable: keras.Variable) -> Tensor:
-        values = random.normal(0, 0.1, variable.shape) if variable.trainable else 1
-        return ops.convert_to_tensor(np.full(variable.shape, values, variable.dtype))
-
-    return [(v, value(v)) for v in variables if private.stored_value(v) is None]
 
 
 @dataclasses.dataclass
@@ -87,7 +73,7 @@ class Call:
 def run(plan: Plan, part: Part) -> list[Call]:
     """The calls of a forward pass, in the order in which they end."""
     noting = _Noting(plan)
-    with backend.autodiff.unrecorded(), backend.autodiff.random_state()():
+    with backend.autodiff.unrecorded(), probe.without_effect(plan.model):
         passes.run(capture.of_rows(plan).but(recording=False), part, around=noting.around)
     return noting.calls
 

@@ -6,7 +6,6 @@ tried on two made-up batches that differ in one row, and is refused by name if a
 No result rests on a trial that finds nothing, or that cannot run.
 """
 
-import concurrent.futures
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,7 @@ from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.batch import passes
-from keras_extgrad.core import backward
+from keras_extgrad.core import backward, probe
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.per_example import capture, memory, rowwise, tracing
 from keras_extgrad.per_example.tracing import Call
@@ -72,9 +71,7 @@ def run(plan: Plan, part: Part, before: Snapshot) -> None:
         before: The model's Python state.
     """
     specs = tracing.specs_of(part)
-    # A new thread is outside whatever trace, tape, scope or replica this one is in.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        found = pool.submit(_Trial(plan, specs, before).run).result()
+    found = probe.in_new_thread(_Trial(plan, specs, before).run)
     if found is not None:
         raise ValueError(
             f"The examples of model '{plan.model.name}' have no gradients of their own: "
@@ -96,7 +93,7 @@ class _Trial:
 
     def run(self) -> tuple[str, str] | None:
         model = self.plan.model
-        values = tracing.stand_ins([*model.variables, *model.metrics_variables])
+        values = probe.stand_ins([*model.variables, *model.metrics_variables])
         # The real rows may be valid where made-up ones are not. If they are not, they will raise.
         with (
             contextlib.suppress(Exception),
@@ -215,7 +212,7 @@ class _Trial:
 
 def _both_passes(plan: Plan, part: Part, watched: list[Key]) -> backward.Result:
     plan = capture.of_rows(plan).but(watched={key: (str(at),) for at, key in enumerate(watched)})
-    with backend.autodiff.random_state()():
+    with probe.without_effect(plan.model):
         return backward.run(*passes.differentiate(plan, part), weights=False)
 
 

@@ -62,7 +62,8 @@ class Phase:
     ) -> None:
         self.part, self.step, self.training, self.recording = part, step, training, recording
         self.loss_scale, self.skips_overflow = loss_scale, skips_overflow
-        self.ledger, self.read = ledger or Ledger(), set[str]()
+        self.ledger = ledger or Ledger()
+        self.read: set[str] = set()
 
     def context(
         self,

@@ -10,6 +10,7 @@ The rest is a *skeleton*: a flat list of parts, in which each container follows 
 
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -23,20 +24,14 @@ from keras_extgrad.values.types import Nested, Tensor, Tensors
 Skeleton = tuple[tuple[int, Any, Any], ...]
 _TENSOR, _MASKED, _STATIC, _DICT, _SEQUENCE, _RECORD = range(1, 7)
 _A_TENSOR, _A_MASKED_TENSOR = (_TENSOR, None, None), (_MASKED, None, None)
+_ONE_TENSOR = (_A_TENSOR,)
+_PLAIN = bool, int, float, str, type(None)
 _NONE = _STATIC, type(None), None
 
 
-class _Same:
-    """Compares an object by identity."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.value is other.value
+def _identity(value: Any) -> Any:
+    """Bound to any object, it makes a value that is hashed and compared by that one's identity."""
+    return value
 
 
 # A backend that runs each step's Python anew asks this of a few types, thousands of times.
@@ -83,10 +78,10 @@ def flatten(value: Nested) -> tuple[Tensors, Skeleton]:
         elif tag == _RECORD:
             parts.append((tag, kind, _fields(kind)))
             waiting += map(value.__getattribute__, _fields(kind))
-        elif value is None or isinstance(value, bool | int | float | str):
+        elif isinstance(value, _PLAIN):
             parts.append((tag, kind, value))
         else:
-            parts.append((tag, _Same, _Same(value)))
+            parts.append((tag, None, types.MethodType(_identity, value)))
     return leaves[::-1], tuple(parts[::-1])
 
 
@@ -102,21 +97,24 @@ def tensors_only(skeleton: Skeleton) -> Skeleton:
 
 def unflatten(skeleton: Skeleton, leaves: Iterable[Tensor]) -> Nested:
     """The reverse of `flatten`. Of an iterator it takes only the `leaves` that it needs."""
-    remaining, made = iter(leaves), list[Any]()
+    remaining = iter(leaves)
+    if skeleton == _ONE_TENSOR:
+        return next(remaining)
+    made: list[Any] = []
     for tag, kind, about in skeleton:
         if tag in (_TENSOR, _MASKED):
             made.append(next(remaining))
             if tag == _MASKED and (mask := next(remaining)) is not None and made[-1] is not None:
                 private.set_mask(made[-1], mask)
         elif tag == _STATIC:
-            made.append(about.value if kind is _Same else about)
+            made.append(about.__self__ if kind is None else about)
         else:
             start = len(made) - (about if tag == _SEQUENCE else len(about))
             items = made[start:]
             if tag == _DICT:
                 made[start:] = [dict(zip(about, items, strict=True))]
             else:
-                takes_fields = tag == _RECORD or hasattr(kind, "_fields")
+                takes_fields = tag == _RECORD or (kind is not tuple and hasattr(kind, "_fields"))
                 made[start:] = [kind(*items) if takes_fields else kind(items)]
     return made[0]
 
