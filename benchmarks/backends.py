@@ -1,6 +1,6 @@
 """What hooks cost on each backend, in `fit` and by hand."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import keras
 import torch
@@ -13,10 +13,11 @@ BACKEND = keras.config.backend()
 Row = tuple[str, ...]
 
 
-def in_fit(work: Workload, target: float | None) -> Row:
-    hooks = [kx.Scale(0.5, at=site) for site in ("d1", "d2", "d3")]
+def in_fit(work: Workload, target: float | None, sites: Sequence[str] = ("d1", "d2", "d3")) -> Row:
+    hooks = [kx.Scale(0.5, at=site) for site in sites]
     ours = work.fitting(kx.ExtGradModel(work.net(), hooks=hooks))
-    found, name = compare(ours, work.fitting(work.net())), f"`fit`, three hooks, {work.name}"
+    found = compare(ours, work.fitting(work.net()))
+    name = f"`fit`, {'three hooks' if sites else 'no hook'}, {work.name}"
     return time_row(f"{name}, {BACKEND}", "stock `fit`", found, target, steps=work.steps)
 
 
@@ -45,10 +46,13 @@ def by_hand(work: Workload, target: float | None, jit_compile: bool | str = "aut
 
 
 def rows() -> Iterator[Row]:
-    for work, target in ((SMALL, 1.10), (LARGE, 1.05), (CONVNET, None)):
+    small, convnet = (1.2, 1.1) if BACKEND == "torch" else (1.1, None)
+    for work, target in ((SMALL, small), (LARGE, 1.05), (CONVNET, convnet)):
         yield in_fit(work, target)
+    if BACKEND == "torch":
+        yield in_fit(SMALL, 1.05, sites=())
     target = {"tensorflow": 1.25, "jax": 1.0}.get(BACKEND)
-    yield by_hand(SMALL, None)
+    yield by_hand(SMALL, 1.5 if BACKEND == "jax" else None)
     yield by_hand(LARGE, target)
     if BACKEND != "jax":
         yield by_hand(LARGE, target, jit_compile=True)

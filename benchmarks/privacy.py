@@ -12,7 +12,12 @@ from benchmarks.opacus_twins import CONV, MLP, OWN_TRANSFORMER, TRANSFORMER, Twi
 
 BACKEND = keras.config.backend()
 Rows = Iterator[tuple[str, ...]]
-TARGETS = {("jax", MLP): 0.43, ("torch", MLP): 1.0}
+TARGETS = {
+    ("jax", MLP): 0.43,
+    ("torch", MLP): 1.0,
+    ("torch", CONV): 1.3,
+    ("torch", TRANSFORMER): 1.3,
+}
 TARGETS |= {("jax", twins): 1.0 for twins in (CONV, TRANSFORMER, OWN_TRANSFORMER)}
 
 
