@@ -2,6 +2,7 @@
 
 import secrets
 import threading
+import weakref
 from typing import Any
 
 import keras
@@ -17,8 +18,6 @@ from keras_extgrad.values.types import Tensor
 _KINDS = 4096
 # Multipliers within this fraction of each other are of one kind, and count as the least of them.
 _WIDTH = 0.002
-# How far out of their order batches may be used.
-_WINDOW = 1024
 
 
 class Account:
@@ -35,6 +34,8 @@ class Account:
         examples: The size of the dataset, or 0 while it is not known.
         batches: The number of batches that were drawn.
         is_shared: Whether several processes have agreed on the secret.
+        fits: The number of calls of `fit` on the hook's batches that are running.
+        traced: For a model, why a step that it has traced on other data would not be private.
     """
 
     steps: Any = None
@@ -42,6 +43,7 @@ class Account:
     def __init__(self, secret: int) -> None:
         self._take(secret, 1 + secrets.randbits(48))
         self.examples, self.batches, self.is_shared = 0, 0, False
+        self.fits, self.traced = 0, weakref.WeakKeyDictionary[keras.Model, str]()
         self._loaded: dict[int, list[Entry]] = {}
         self._most_steps, self._doubt = 0, ""
         self._lock = threading.Lock()
@@ -59,13 +61,11 @@ class Account:
         self._take(sum(word << 32 * place for place, word in enumerate(words)), run)
         self.is_shared = True
 
-    def draw(self) -> tuple[int, np.random.Generator]:
-        """The serial of a new batch, and its generator."""
+    def draw(self) -> np.random.Generator:
+        """The generator of a new batch."""
         with self._lock:
             serial = self.batches = self.batches + 1
-        return serial, np.random.default_rng(
-            np.random.SeedSequence(self._secret, spawn_key=[serial])
-        )
+        return np.random.default_rng(np.random.SeedSequence(self._secret, spawn_key=[serial]))
 
     # In a step
 
@@ -78,36 +78,30 @@ class Account:
             self.steps = keras.Variable("zeros", (), "int", name="steps", **options)
             # A column for each kind: batch size, level of noise, least multiplier and steps.
             self._kinds = keras.Variable("zeros", (4, _KINDS), "float32", name="kinds", **options)
-            # The highest serial that has been used, for each remainder of a serial.
-            self._used = keras.Variable("zeros", (_WINDOW,), "float32", name="serials", **options)
 
     @property
     def variables(self) -> list[keras.Variable]:
-        return [] if self.steps is None else [self.steps, self._kinds, self._used]
+        return [] if self.steps is None else [self.steps, self._kinds]
 
     def note(self, use: Tensor, multiplier: Tensor) -> None:
-        """Counts a step. It is listed too if it has used one batch once, and that batch is new.
+        """Counts a step. It is listed too if it has used one batch once, straight from `fit`.
 
         Args:
-            use: Starts with how often it has used a batch, and the batch's serial and mean size.
+            use: Starts with how often it has used a batch, its `is_direct` and its mean size.
             multiplier: That of its noise.
         """
-        xp, use, multiplier, kinds, used = numerics.of(
-            use, multiplier, self._kinds.value, self._used.value
-        )
-        serial, size, multiplier = use[1], use[2], xp.abs(multiplier)
-        is_slot = xp.arange(_WINDOW, dtype="float32") == serial % _WINDOW
-        is_new = (use[0] == 1) & xp.isfinite(multiplier) & xp.all(~is_slot | (used < serial))
+        xp, use, multiplier, kinds = numerics.of(use, multiplier, self._kinds.value)
+        size, multiplier = use[2], xp.abs(multiplier)
+        is_listed = (use[0] == 1) & (use[1] == 1) & xp.isfinite(multiplier)
 
         sizes, levels, least, steps = (kinds[row] for row in range(4))
         level, places = xp.floor(xp.log(multiplier + 1e-30) / _WIDTH), xp.arange(_KINDS)
         fits = ((sizes == size) & (levels == level)) | (steps == 0)
-        is_kind = is_new & (places == xp.min(xp.where(fits, places, _KINDS)))
+        is_kind = is_listed & (places == xp.min(xp.where(fits, places, _KINDS)))
         least = xp.where((steps > 0) & (least < multiplier), least, multiplier)
         zeros = xp.zeros_like(steps)
         listed = xp.stack([zeros + size, zeros + level, least, steps + 1])
         with backend.devices.for_seeds():
-            self._used.assign(xp.where(is_slot & is_new, serial, used))
             self._kinds.assign(xp.where(is_kind, listed, kinds))
             backend.training.count(self.steps)
 
@@ -140,20 +134,32 @@ class Account:
         total, listed = self.total(), _steps(self.entries())
         if total != listed and not self._doubt:
             return (
-                f"{total - listed} of its {total} steps did not use a new batch of its own "
-                "`batches`, whole and once."
+                f"{total - listed} of its {total} steps did not use a batch that `fit` drew from "
+                "the hook's `batches`, once and as it was clipped. Pass `fit` that very object, "
+                "without a wrapper, and take no step by hand."
             )
         return self._doubt or None
 
-    def load(self, runs: dict[int, list[Entry]], unlisted: int, batches: int) -> None:
-        """Adds what a file knows and this account does not."""
+    def refuse(self, reason: str) -> None:
+        """Makes `doubt` give a reason from now on. The first one stays."""
+        self._doubt = self._doubt or reason
+
+    def refuse_step(self, model: keras.Model, reason: str) -> None:
+        """Like `refuse`. A trace for other data does no harm until a `fit` may use it again."""
+        if self.fits:
+            self.refuse(reason)
+        else:
+            self.traced.setdefault(model, reason)
+
+    def load(self, runs: dict[int, list[Entry]], unlisted: int, batches: int, reason: str) -> None:
+        """Adds what a file knows and this account does not. `reason` explains `unlisted`."""
         self.build()
         total, known = self.total(), self.runs()
         for run, entries in runs.items():
             if run != self.run and (news := _steps(entries) - _steps(known.get(run, []))) > 0:
                 self._loaded[run], total = entries, total + news
         if unlisted:
-            self._doubt = "it has loaded the weights of a run whose privacy was not known."
+            self.refuse(reason or "it has loaded the weights of a run whose privacy was not known.")
         self.steps.assign(max(total, unlisted + sum(map(_steps, runs.values()))))
         self.batches = max(self.batches, batches)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import math
 import numbers
 import secrets
@@ -16,9 +17,18 @@ from keras_extgrad import backend
 from keras_extgrad.attached import watches
 from keras_extgrad.compat import keras as private
 from keras_extgrad.hooks.seeds import checked_seed
-from keras_extgrad.privacy import accounting, filling, numerics, sampling, tickets, vetting
+from keras_extgrad.privacy import (
+    accounting,
+    filling,
+    numerics,
+    overrides,
+    sampling,
+    tickets,
+    vetting,
+)
 from keras_extgrad.privacy.account import Account
 from keras_extgrad.privacy.examples import Examples
+from keras_extgrad.privacy.flow import step as own_steps
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, Step, read_only
 from keras_extgrad.protocol.settings import NeededSetting, Setting
@@ -26,11 +36,11 @@ from keras_extgrad.values import tensors
 from keras_extgrad.values.arguments import check_counts
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
-# A pass accumulates how often it has used a drawn batch, and the batch's serial, mean size and the
-# most that one example adds to the gradient. Only the last changes if a caller scales the result.
+# A pass accumulates how often it has used a drawn batch, the batch's `is_direct` and mean size,
+# and the most that one example adds to the gradient. Only the last changes if a caller scales it.
 _DEGREES = 0, 0, 0, 1
-# The ticket of the step in progress, by the `id` of the hook that has read it.
-_tickets = contextvars.ContextVar[dict[int, tickets.Ticket]]("tickets")
+# By the `id` of a hook, the ticket of the step in progress, and whether that is the stock step.
+_tickets = contextvars.ContextVar[dict[int, tuple[tickets.Ticket, bool]]]("tickets")
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -153,8 +163,8 @@ class DPSGD(GradientHook):
         _check_accounting(delta, accountant)
         if reason := self._why_unknown():
             raise ValueError(
-                f"The privacy that hook '{self.name}' has spent is not known: {reason} Train a new "
-                "model with a new hook, by `model.fit(hook.batches(x, y, batch_size=...))` alone."
+                f"The privacy that hook '{self.name}' has spent is not known: {reason} To get an "
+                "epsilon, train a new model with a new hook."
             )
         return accounting.epsilon(self._account.entries(), delta, accountant)
 
@@ -163,25 +173,56 @@ class DPSGD(GradientHook):
     def build(self, shapes: dict[str, Any]) -> None:
         self._account.build()
 
-    def around_step(self, model: keras.Model, step: Step, *, is_own: bool) -> Step:
-        def with_ticket(x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
-            with self._reading_ticket(model, sample_weight) as weights:
-                return step(x, y, weights)
+    @contextlib.contextmanager
+    def around_fit(self, model: keras.Model, arguments: dict[str, Any]) -> Iterator[None]:
+        given = arguments.get("x")
+        direct = given.for_fit(self, model) if isinstance(given, sampling.PoissonBatches) else None
+        if direct is None:
+            yield
+            return
+        arguments["x"] = direct
+        if reason := overrides.doubt(self, model) or self._account.traced.get(model):
+            self._account.refuse(reason)
+        self._account.fits += 1
+        try:
+            yield
+        finally:
+            self._account.fits -= 1
 
-        return step if id(self) in _tickets.get({}) else with_ticket
+    def around_step(self, model: keras.Model, step: Step, *, is_own: bool) -> Step:
+        def outermost(x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
+            is_fixed = model in self._settings.steppers
+            ticket, weights = tickets.read(sample_weight, self._account.run, needs_fixed=is_fixed)
+            if ticket is None:
+                return step(x, y, weights)
+            size = (
+                None if is_fixed or not self.expected_batch_size else int(self.expected_batch_size)
+            )
+            with (
+                self._holding(ticket, is_stock=not is_own),
+                filling.left_out(model, tensors.rows(weights), ticket.filling, size),
+            ):
+                if not is_own or not (self._account.fits or backend.compiler.tracing()):
+                    return step(x, y, weights)
+                refuse = functools.partial(self._account.refuse_step, model)
+                own = own_steps.OwnStep(self, model, overrides.models_with(self, model), refuse)
+                return own.run(step, x, y, weights)
+
+        def stock_inside(x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
+            with self._holding(_tickets.get()[id(self)][0], is_stock=True):
+                if (own := own_steps.around(model)) is None:
+                    return step(x, y, sample_weight)
+                return own.fit_step(step, x, y, sample_weight)
+
+        if id(self) not in _tickets.get({}):
+            return outermost
+        return step if is_own else stock_inside
 
     @contextlib.contextmanager
-    def _reading_ticket(self, model: keras.Model, sample_weight: Nested) -> Iterator[Nested]:
-        is_own = model in self._settings.steppers
-        ticket, weights = tickets.read(sample_weight, self._account.run, needs_fixed=is_own)
-        if ticket is None:
-            yield weights
-            return
-        size = None if is_own or not self.expected_batch_size else int(self.expected_batch_size)
-        token = _tickets.set({**_tickets.get({}), id(self): ticket})
+    def _holding(self, ticket: tickets.Ticket, *, is_stock: bool) -> Iterator[None]:
+        token = _tickets.set({**_tickets.get({}), id(self): (ticket, is_stock)})
         try:
-            with filling.left_out(model, tensors.rows(weights), ticket.filling, size):
-                yield weights
+            yield
         finally:
             _tickets.reset(token)
 
@@ -193,20 +234,20 @@ class DPSGD(GradientHook):
         counts, factors = norms < math.inf, ops.where(norms > limit, limit / norms, 1)
         if ctx.sample_weight is not None:
             counts = counts & tickets.has_weight(ctx.sample_weight)
-        ticket = _tickets.get({}).get(id(self))
+        ticket, is_stock = _tickets.get({}).get(id(self), (None, False))
         if ticket is None or ctx.sample_weight is None:
             ctx.accumulate("uses", _use({}), degree=_DEGREES)
             return ops.where(counts, factors, 0)
         marks = tickets.marks(ctx.sample_weight)
         # Only one micro-batch of a step has the mark. A call by hand without it is on other rows.
-        is_drawn = ticket.is_valid & (marks > 0) if ctx.by_hand else ticket.is_valid
+        is_drawn = ticket.is_valid if is_stock else ticket.is_valid & (marks > 0)
         xp, limit, rows, is_first = numerics.of(
             tensors.cast(limit, "float32"),
             tensors.cast(ctx.batch_size, "float32"),
             backend.replicas.index() == 0,
         )
         size = xp.where(is_drawn, ticket.size, rows)
-        use = marks * xp.stack([xp.ones_like(size), ticket.serial, size, limit / size])
+        use = marks * xp.stack([xp.ones_like(size), ticket.is_direct, size, limit / size])
         ctx.accumulate("uses", xp.where(is_first & is_drawn, use, 0), degree=_DEGREES)
         # The passes divide by their rows, whose number tells of the data.
         return ops.where(counts, factors * tensors.cast(rows / size, dtype), 0)
@@ -271,16 +312,21 @@ class DPSGD(GradientHook):
         return super().variables + (self._account.variables if self.built else [])
 
     def save_own_variables(self, store: Any) -> None:
-        is_known, account = self._why_unknown() is None, self._account
+        reason, account = self._why_unknown(), self._account
+        is_known = reason is None
         runs = account.runs() if is_known else {}
         rows = [(run, *entry) for run, entries in runs.items() for entry in entries]
         store["runs"] = np.array(rows, "float64").reshape(-1, 4)
         store["steps"] = np.array([account.total(), 0] if is_known else [0, account.total() or 1])
         store["sampling"] = np.array([account.examples, self.expected_batch_size or 0], "int64")
         store["batches"] = np.array(account.batches)
+        if reason:
+            store["reason"] = np.frombuffer(reason.encode(), "uint8")
 
     def load_own_variables(self, store: Any) -> None:
-        names = {"runs", "steps", "sampling", "batches", "noise_multiplier"} & set(store.keys())
+        names = {"runs", "steps", "sampling", "batches", "noise_multiplier", "reason"} & set(
+            store.keys()
+        )
         found = {name: np.asarray(store[name]).tolist() for name in names}
         if "steps" not in found:
             return  # The weights of a model without this hook.
@@ -291,7 +337,8 @@ class DPSGD(GradientHook):
         for run, rate, multiplier, steps in found.get("runs", ()):
             runs.setdefault(int(run), []).append(accounting.Entry(rate, multiplier, int(steps)))
         self._sync()
-        self._account.load(runs, unlisted if runs else listed + unlisted, found.get("batches", 0))
+        unlisted, reason = unlisted if runs else listed + unlisted, bytes(found.get("reason", ()))
+        self._account.load(runs, unlisted, found.get("batches", 0), reason.decode())
         if examples and not self._account.examples:
             self._settle(examples, size)
         if listed:

@@ -25,17 +25,17 @@ def _compute_metrics(*args: Any, **kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def left_out(model: keras.Model, rows: Any, filling: Tensor, size: int | None) -> Iterator[None]:
-    """The context of a step whose last rows are not to count.
+def left_out(model: keras.Model, rows: Any, flags: Tensor, size: int | None) -> Iterator[None]:
+    """The context of a step in which some rows are not to count.
 
     Args:
         model: The model whose step it is.
         rows: The number of this replica's rows.
-        filling: How many of them only fill up the batch, as a float.
+        flags: Whether each only fills up the batch. In the stock step, those are the last ones.
         size: What the step divides its loss by, or `None` if it is a step of the user's own.
     """
     compute, compiled = model.compute_metrics, private.compiled_metrics(model)
-    total = private.loss_tracker(model).total
+    total, filling = private.loss_tracker(model).total, numerics.count(*numerics.of(flags))
     before = None if size is None else backend.values.hold(total.value, copy=True)
 
     def compute_metrics(*args: Any, **kwargs: Any) -> Any:
@@ -43,6 +43,9 @@ def left_out(model: keras.Model, rows: Any, filling: Tensor, size: int | None) -
         return compute(*args, **kwargs)
 
     def update_state(y: Nested, output: Nested, sample_weight: Nested = None) -> None:
+        if size is None:
+            in_order = functools.partial(_filling_last, flags)
+            y, output, sample_weight = structure.map_tensors(in_order, (y, output, sample_weight))
         with contextlib.ExitStack() as stack:
             for group in private.metric_lists(compiled, y, output):
                 update = functools.partial(_update, group.metrics, rows, filling)
@@ -56,6 +59,16 @@ def left_out(model: keras.Model, rows: Any, filling: Tensor, size: int | None) -
         if compiled is not None:
             stack.enter_context(private.swapped(compiled, update_state=update_state))
         yield
+
+
+def _filling_last(flags: Tensor, leaf: Tensor) -> Tensor:
+    """Sorts the rows of a tensor that has as many as the batch."""
+    if not len(leaf.shape):
+        return leaf
+    own, rows = tensors.rows(leaf), tensors.rows(flags)
+    places = ops.arange(own)
+    is_late = ops.logical_and(ops.take(flags, ops.minimum(places, rows - 1)), ops.equal(own, rows))
+    return ops.take(leaf, ops.argsort(places + own * ops.cast(is_late, "int32")), axis=0)
 
 
 def _correct_losses(

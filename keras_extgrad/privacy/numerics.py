@@ -18,3 +18,8 @@ def of(*values: Tensor) -> tuple[Any, ...]:
     if backend.compiler.tracing():
         return ops, *values
     return np, *map(tensors.to_numpy, values)
+
+
+def count(xp: Any, flags: Tensor) -> Tensor:
+    """How many `flags` are true, as a float32."""
+    return xp.sum(xp.where(flags, np.float32(1), np.float32(0)))

@@ -1,5 +1,6 @@
 """Batches in which each example takes part by its own coin toss (Poisson sampling)."""
 
+import copy
 import math
 from typing import Any
 
@@ -31,6 +32,8 @@ class PoissonBatches(keras.utils.PyDataset):
     rows are filled up to one of a few sizes with repeats that have no weight, so that a compiled
     step is traced two or three times and is never empty. For a step of the user's own there is only
     one size: that step may make as many fake examples, whose number must not tell of the real ones.
+    It may also treat each row in another way, so the examples lie in random rows among the filling.
+    One more example then moves no other.
 
     Args:
         examples: The inputs, labels and sample weights.
@@ -47,7 +50,15 @@ class PoissonBatches(keras.utils.PyDataset):
             )
         self._examples, self._batch_size, self._hook = examples, int(batch_size), hook
         self._account: Account = hook._account
-        self._has_met = False
+        self._has_met = self._is_direct = self._scatters = False
+
+    def for_fit(self, hook: Any, model: keras.Model) -> "PoissonBatches | None":
+        """If these are of `hook`, the copy whose batches it accounts for. No user may get it."""
+        if hook is not self._hook or type(self) is not PoissonBatches:
+            return None
+        direct = copy.copy(self)
+        direct._is_direct, direct._scatters = True, model in hook._settings.steppers
+        return direct
 
     def __len__(self) -> int:
         return steps_in_epoch(self._examples.count, self._batch_size) * self._dealing().stride
@@ -66,18 +77,22 @@ class PoissonBatches(keras.utils.PyDataset):
         dealing, total = self._dealing(), self._examples.count
         if dealing.processes > 1 and not self._has_met:
             self._meet()
-        serial, random = self._account.draw()
+        random = self._account.draw()
         drawn = random.choice(total, random.binomial(total, self._batch_size / total), False)
         shares = [drawn[drawn % dealing.replicas == replica] for replica in dealing.order]
         room, is_fixed = self._room_for(max(map(len, shares)), dealing.replicas)
         spare = random.integers(total, size=1)
         rows = [np.resize(share if len(share) else spare, room) for share in shares]
-        x, y, weights = self._examples.take(np.concatenate(rows))
+        order = np.arange(room)
+        if self._scatters:
+            random.shuffle(order[: -tickets.ROWS])
+        x, y, weights = self._examples.take(np.concatenate([own[order] for own in rows]))
         for place, replica in enumerate(dealing.order):
             stamp = tickets.stamp(self._account.run, room, replica, dealing.replicas) + is_fixed
             for array in structure.present(weights):
                 own = array[place * room : (place + 1) * room]
-                tickets.write(own, len(shares[place]), stamp, serial, self._batch_size)
+                filling = order >= len(shares[place])
+                tickets.write(own, filling, stamp, self._is_direct, self._batch_size)
         return x, () if y is None else y, weights  # TensorFlow's datasets cannot carry `None`.
 
     def _room_for(self, count: int, replicas: int) -> tuple[int, bool]:

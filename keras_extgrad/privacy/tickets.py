@@ -1,10 +1,10 @@
 """How a drawn batch tells the step what it is, through the sample weights of its filling.
 
-Keras hands a compiled step nothing but the batch, and draws some batches that it never uses. So
-each batch carries a ticket: the weights of its last three rows are whole multiples of a unit too
+Keras hands a compiled step nothing but the batch, and one trace serves `fit` and `train_on_batch`.
+So each batch carries a ticket: the weights of its last three rows are whole multiples of a unit too
 small to count. The step reads them, and sets them to zero before any loss sees them.
 
-    weights:  1  1  1  1  1  -0.0  -0.0  stamp  serial  size      as drawn
+    weights:  1  1  1  1  1  -0.0  -0.0  stamp  direct  size      as drawn
               1  1  1  1  1   0.0   0.0    0.0     0.0  -0.0      in the step
 
 The -0.0 that is left is the mark. It goes wherever a step of the user's takes the weights, and so
@@ -34,13 +34,13 @@ class Ticket(NamedTuple):
 
     Attributes:
         is_valid: Whether each replica has its own rows of a batch that the hook has drawn.
-        serial: The batch's number.
+        is_direct: 1 if `fit` has drawn it, with no code of the user's in between, and else 0.
         size: The mean size of the batches that it is one of.
-        filling: The number of this replica's rows that only fill it up, or 0 if it is not valid.
+        filling: For each of this replica's rows, whether it only fills up a valid batch.
     """
 
     is_valid: Tensor
-    serial: Tensor
+    is_direct: Tensor
     size: Tensor
     filling: Tensor
 
@@ -50,9 +50,9 @@ def stamp(run: int, rows: Tensor, replica: Tensor, replicas: int) -> Tensor:
     return 2 * (run % 2**22 + rows + 1021 * replica + 509 * replicas)
 
 
-def write(weights: np.ndarray, drawn: int, *numbers: int) -> None:
-    """Makes all rows from `drawn` on filling, and gives the last ones the `numbers`."""
-    weights[drawn:] = -0.0
+def write(weights: np.ndarray, filling: np.ndarray, *numbers: int) -> None:
+    """Takes the weight from the rows that are `filling`, and gives the last ones the `numbers`."""
+    weights[filling] = -0.0
     weights[-ROWS:].T[...] = np.array(numbers) * _UNIT
 
 
@@ -73,15 +73,14 @@ def read(sample_weight: Nested, run: int, *, needs_fixed: bool) -> tuple[Ticket 
     numbers = xp.where(_is_filling(xp, tail), tail, 0) * (1 / _UNIT)
     due = stamp(run, rows, replicas.index(), replicas.count())
     _, due = numerics.of(due if isinstance(due, int) else ops.cast(due, "float32"))
-    odd, serial, size = numbers[0] - due, numbers[1], numbers[2]
+    odd, is_direct, size = numbers[0] - due, numbers[1], numbers[2]
     is_valid = odd == 1 if needs_fixed else (odd == 0) | (odd == 1)
     if replicas.count() > 1:
-        # Processes need not be at the same serial, since they draw from different examples.
-        own = xp.stack([xp.where(is_valid, size, 0), serial])[None]
+        own = xp.stack([xp.where(is_valid, size, 0), is_direct])[None]
         _, found = numerics.of(replicas.all_gather(ops.convert_to_tensor(own, "float32")))
-        is_valid, serial = is_valid & xp.all(found[:, 0] == size), xp.max(found[:, 1])
-    filling = _count(xp, _is_filling(xp, column) & is_valid)
-    return Ticket(is_valid, serial, size, filling), structure.map_present(_cleared, sample_weight)
+        is_valid, is_direct = is_valid & xp.all(found[:, 0] == size), xp.min(found[:, 1])
+    ticket = Ticket(is_valid, is_direct, size, _is_filling(xp, column) & is_valid)
+    return ticket, structure.map_present(_cleared, sample_weight)
 
 
 def _column(weights: Tensor) -> Tensor:
@@ -94,10 +93,6 @@ def _column(weights: Tensor) -> Tensor:
 
 def _is_filling(xp: Any, weights: Tensor) -> Tensor:
     return xp.signbit(weights) & (weights >= _LIMIT)
-
-
-def _count(xp: Any, flags: Tensor) -> Tensor:
-    return xp.sum(xp.where(flags, np.float32(1), np.float32(0)))
 
 
 def _cleared(weights: Tensor) -> Tensor:
@@ -126,4 +121,4 @@ def has_weight(sample_weight: Nested) -> Tensor:
 def marks(sample_weight: Nested) -> Tensor:
     """The number of rows that have the mark, as a float."""
     xp, column = numerics.of(_column(structure.present(sample_weight)[0]))
-    return _count(xp, xp.signbit(column) & (column == 0))
+    return numerics.count(xp, xp.signbit(column) & (column == 0))

@@ -1,0 +1,305 @@
+"""No code of the user's gets between the drawn batch and the clipping and leaves an `epsilon`."""
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import keras_extgrad as kx
+from tests.native import replicas
+from tests.oracles import mlp
+from tests.privacy.test_account import assert_unknown
+from tests.privacy.test_dpsgd import X, Y, private, spent, uncompiled
+from tests.support import BACKEND
+
+on_torch = pytest.mark.skipif(BACKEND != "torch", reason="Only PyTorch has such tensors.")
+on_graphs = pytest.mark.skipif(BACKEND == "torch", reason="PyTorch traces no graph.")
+
+
+def centred(x):
+    return x - ops.mean(x, axis=0)
+
+
+# Before the step
+
+
+class Centring(keras.utils.PyDataset):
+    def __init__(self, batches):
+        super().__init__()
+        self.batches = batches
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __getitem__(self, index):
+        x, y, weights = self.batches[index]
+        return x - x.mean(0), y, weights
+
+
+def wrapped(model, data):
+    model.fit(Centring(data), verbose=0)
+
+
+def in_a_generator(model, data):
+    model.fit((batch for batch in [data[0]]), shuffle=False, verbose=0)
+
+
+def in_a_callback(model, data):
+    extra = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.train_on_batch(*data[0]))
+    model.fit(data, callbacks=[extra], verbose=0)
+
+
+@pytest.mark.parametrize(
+    "train",
+    [wrapped, *(pytest.param(f, marks=uncompiled) for f in (in_a_generator, in_a_callback))],
+)
+def test_only_the_batches_that_fit_draws_itself_have_an_epsilon(train):
+    model, dp = private()
+    data = dp.batches(X, Y, batch_size=40)
+    model.fit(data, verbose=0)
+    assert dp.epsilon() == spent((1, 1.1, 1))
+    train(model, data)
+    assert_unknown(dp, "that very object")
+
+
+class OwnTrainStep(kx.ExtGradModel):
+    def train_step(self, data):
+        return super().train_step((centred(data[0]), *data[1:]))
+
+
+class OwnUpdate(kx.ExtGradModel):
+    def apply_gradients(self, grads):
+        super().apply_gradients(grads * grads.loss)
+
+
+class Centres(kx.GradientHook):
+    def around_step(self, model, step, *, is_own):
+        return lambda x, *rest: step(centred(x), *rest)
+
+
+def with_an_assigned_step(net, hooks):
+    model = kx.ExtGradModel(net, hooks=hooks)
+    model.fit_step = lambda x, *rest: kx.ExtGradModel.fit_step(model, centred(x), *rest)
+    return model
+
+
+@uncompiled
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (OwnTrainStep, "`train_step` of its own.*Override `fit_step`"),
+        (OwnUpdate, "its own `apply_gradients`"),
+        (with_an_assigned_step, "assigned as its `fit_step`"),
+        (lambda net, hooks: kx.ExtGradModel(net, hooks=[hooks, Centres()]), "has `around_step`"),
+    ],
+)
+def test_code_that_gets_the_batch_unseen_trains_without_an_epsilon(make, reason, tmp_path):
+    model = make(mlp(2), hooks=(dp := kx.DPSGD(name="dp")))
+    model.compile("sgd", "mse")
+    assert "dp/epsilon" not in model.fit(dp.batches(X, Y, batch_size=40), verbose=0).history
+    assert model.optimizer.iterations.numpy() == 1
+    model.save_weights(tmp_path / "m.weights.h5")
+    fresh, loaded = private()
+    fresh.load_weights(tmp_path / "m.weights.h5")
+    assert_unknown(dp, reason), assert_unknown(loaded, reason)
+
+
+# In a step of the user's own
+
+
+class Own(kx.ExtGradModel):
+    def __init__(self, body, net=None, **options):
+        super().__init__()
+        self.critic, _ = private(net=net or mlp(1), **options)
+        self.generator, self.body = kx.ExtGradModel(mlp(3, seed=1)), body
+        self.generator.compile("sgd")
+        self.generator.optimizer.build(self.generator.trainable_variables)
+        self.seeds, self.mean = keras.random.SeedGenerator(0), keras.metrics.Mean(name="mean")
+        self.state = self.add_weight((), "ones", trainable=False, name="state")
+
+    def fit_step(self, real, y, sample_weight):
+        return self.body(self, real, sample_weight) or {}
+
+    def noise(self, like):
+        return keras.random.normal(ops.shape(like), seed=self.seeds)
+
+    def of(self, x, sample_weight=None, **options):
+        return self.critic.gradients(x, ops.ones_like(x[:, :1]), sample_weight, **options)
+
+    def update(self, x, weights):
+        self.critic.apply_gradients(self.of(x, weights))
+
+
+def trained(body, x=X, net=None, **options):
+    model = Own(body, net)
+    model.compile(**options)
+    [dp] = model.critic.hooks
+    return dp, model.fit(dp.batches(x, batch_size=20), verbose=0).history
+
+
+def gan(self, real, weights):
+    run = self.generator.record(self.noise(real))
+    grads = self.of(real / 255, weights)
+    grads += self.critic.gradients(run.output, ops.zeros_like(real[:, :1]))
+    self.critic.apply_gradients(0.5 * grads)
+    slope = self.of(run.output, weights=False).inputs
+    self.generator.apply_gradients(run.backward(slope))
+    self.mean.update_state(self.critic(real)[:, 0], weights)
+    return {"loss": grads.loss, "mean": self.mean.result(), "most": ops.max(real)}
+
+
+def joined(self, real, weights):
+    real = ops.reshape(ops.transpose(ops.reshape(real, (-1, 3, 1)), (0, 2, 1)), (-1, 3))
+    real = (real - ops.mean(real, axis=1, keepdims=True)) * 2 + self.noise(real)
+    real = ops.concatenate([ops.clip(real[:, 1:], -1, 1), ops.tanh(real[..., 0])[:, None]], axis=1)
+    fake = self.generator(keras.random.normal((5, 3), seed=self.seeds))
+    self.update(ops.concatenate([fake, real]), ops.concatenate([ops.ones(5), weights * 2]))
+
+
+def by_the_stock_step(self, real, weights):
+    return self.critic.fit_step(ops.relu(real), ops.sum(real, -1, keepdims=True), weights)
+
+
+@pytest.mark.parametrize("body", [gan, joined, by_the_stock_step])
+def test_a_step_that_keeps_the_rows_apart_has_its_epsilon(body):
+    dp, history = trained(body)
+    assert dp.epsilon() == history["dp/epsilon"][0] == spent((0.5, 1.1, 2))
+
+
+@pytest.mark.needs("local-replicas")
+def test_the_batch_is_followed_on_each_replica():
+    with replicas():
+        assert trained(gan)[0].epsilon() == spent((0.5, 1.1, 2))
+        assert_unknown(trained(to_a_variable)[0], "state")
+
+
+def centring(self, real, weights):
+    self.update(centred(real), weights)
+
+
+def centring_for_the_stock_step(self, real, weights):
+    self.critic.fit_step(centred(real), real[:, :1], weights)
+
+
+def reversing(self, real, weights):
+    self.update(real[::-1], weights)
+
+
+def sorting(self, real, weights):
+    self.update(ops.take(real, ops.argsort(real[:, 0]), axis=0), weights)
+
+
+def reshaping_across_rows(self, real, weights):
+    self.update(ops.transpose(ops.reshape(real, (3, -1))), weights)
+
+
+def broadcasting_across_rows(self, real, weights):
+    self.update(real * ops.sum(real[:, :1] - real[:, 0], 1, keepdims=True), weights)
+
+
+def weighing_the_filling(self, real, weights):
+    self.update(real, ops.where(ops.equal(real[:, 0], 0), weights, 1))
+
+
+def joining_in_two_orders(self, real, weights):
+    self.update(ops.concatenate([real, ops.ones((5, 3))]), ops.concatenate([ops.ones(5), weights]))
+
+
+def scaling_by_the_data(self, real, weights):
+    self.critic.apply_gradients(self.of(real, weights) * ops.max(real))
+
+
+def scaling_by_the_norm(self, real, weights):
+    grads = self.of(real, weights)
+    self.critic.apply_gradients(grads / ops.sum(grads.weights[0] ** 2))
+
+
+def scaling_by_a_metric(self, real, weights):
+    self.critic.apply_gradients(self.of(real, weights) * self.mean.result())
+
+
+def interpolating(self, real, weights):
+    between = (real + self.generator(self.noise(real))) / 2
+    self.critic.apply_gradients(self.of(real, weights) + self.of(between))
+
+
+def in_a_closure(self, real, weights):
+    loss = lambda y, output: (output - ops.max(real)) ** 2  # noqa: E731
+    self.critic.apply_gradients(self.of(real, weights, loss=loss))
+
+
+def to_the_generator(self, real, weights):
+    self.generator.apply_gradients(self.generator.gradients(self.noise(real), real, loss="mse"))
+
+
+def to_a_variable(self, real, weights):
+    grads = self.of(real, weights)
+    self.critic.apply_gradients(grads)
+    self.state.assign(grads.loss)
+
+
+def leaking(part):
+    def body(self, real, weights):
+        self.state.assign(ops.sum(part(self.of(real, weights))))
+
+    return body
+
+
+def to_the_learning_rate(self, real, weights):
+    self.generator.optimizer.learning_rate = ops.max(real)
+
+
+def in_a_branch(self, real, weights):
+    self.state.assign(ops.cond(ops.max(real) > 1, lambda: ops.ones(()), lambda: ops.zeros(())))
+
+
+def in_a_loop(self, real, weights):
+    self.state.assign(ops.scan(lambda total, row: (total + row[0],) * 2, ops.zeros(()), real)[0])
+
+
+def on_the_host(self, real, weights):
+    if BACKEND == "torch":
+        real.numpy()
+    elif BACKEND == "jax":
+        import jax
+
+        jax.debug.callback(np.sum, real)
+    else:
+        import tensorflow as tf
+
+        tf.function(lambda x: tf.numpy_function(np.sum, [x], "float32"), autograph=False)(real)
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (centring, "trains on .* on the batch"),
+        (centring_for_the_stock_step, "trains on .* on the batch"),
+        (reversing, "trains on .* on the batch"),
+        (sorting, "trains on .* on the batch"),
+        (reshaping_across_rows, "trains on .* on the batch"),
+        (broadcasting_across_rows, "trains on .* on the batch"),
+        (weighing_the_filling, "without its `sample_weight`"),
+        (joining_in_two_orders, "in another order"),
+        (scaling_by_the_data, "trains on .* on the batch"),
+        (scaling_by_the_norm, "the batch's gradients and another value"),
+        (scaling_by_a_metric, "comes from a metric"),
+        (interpolating, "without its `sample_weight`"),
+        (in_a_closure, "a loss, layer or hook that reads"),
+        (to_the_generator, "gives '.*kernel'|to Python"),
+        (to_a_variable, "gives '.*state' a value that comes from the loss"),
+        (leaking(lambda grads: grads.output), "gives '.*state'"),
+        (leaking(lambda grads: grads.inputs), "gives '.*state'"),
+        (leaking(lambda grads: grads.weights[0]), "gives '.*state'"),
+        (to_the_learning_rate, "gives a variable"),
+        (in_a_branch, "gives '.*state'|to Python"),
+        (in_a_loop, "gives '.*state'"),
+        (on_the_host, "to Python"),
+    ],
+)
+def test_a_step_that_lets_the_batch_go_elsewhere_has_no_epsilon(body, reason):
+    if BACKEND == "torch" and body is reversing:
+        body = lambda self, real, weights: self.update(real.flip(0), weights)  # noqa: E731
+    dp, history = trained(body)
+    assert_unknown(dp, f"(?:{reason})")
+    assert "dp/epsilon" not in history
