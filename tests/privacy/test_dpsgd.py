@@ -41,6 +41,10 @@ def spent(*entries):
     return pytest.approx(accountant.get_epsilon(1e-5), 1e-9)
 
 
+def one_step(model, batches):
+    return model.fit(batches, steps_per_epoch=1, verbose=0).history
+
+
 def flat(arrays):
     return np.concatenate([array(a).ravel() for a in arrays])
 
@@ -89,7 +93,7 @@ def test_the_noise_is_added_once_also_to_rows_of_an_embedding_that_were_not_used
         batches, tables = dp.batches(np.zeros(40, "int32"), normal(40, 10), batch_size=10), []
         for _ in range(3):
             tables.append(net.get_weights()[0][1:].ravel())
-            model.train_on_batch(*batches[0])
+            one_step(model, batches)
     first, second = np.diff(tables, axis=0) / (0.5 * 3.0 / 10)
     assert abs(first.std() - 1) < 0.02 and abs(first.mean()) < 0.03
     assert abs(np.mean(first**4) - 3) < 0.25 and abs(np.mean(first * second)) < 0.03
@@ -234,9 +238,8 @@ def by_hand(model, batches):
     model.apply_gradients(model.gradients(*batches[0]))
 
 
-def twice(model, batches):
-    for batch in 2 * [batches[0]]:
-        model.train_on_batch(*batch)
+def on_a_drawn_batch(model, batches):
+    model.train_on_batch(*batches[0])
 
 
 @pytest.mark.parametrize(
@@ -245,7 +248,7 @@ def twice(model, batches):
         lambda model, _: model.fit(X, Y, verbose=0),
         lambda model, _: model.train_on_batch(X, Y, np.arange(40.0)[::-1].copy()),
         by_hand,
-        twice,
+        on_a_drawn_batch,
     ],
 )
 def test_epsilon_raises_after_any_other_step_also_from_a_file(train, tmp_path):
@@ -338,7 +341,7 @@ def test_what_could_leak_is_refused_by_name_before_any_change(layer, hooks, mess
 def test_hooks_that_cannot_leak_are_allowed():
     model, dp = private(OnWeights(), kx.Monitor(), kx.Clip(1.0, per_example=True))
     before = flat(model.get_weights())
-    model.train_on_batch(*dp.batches(X, Y, batch_size=10)[0])
+    one_step(model, dp.batches(X, Y, batch_size=10))
     assert_close(np.abs(flat(model.get_weights()) - before), np.ones_like(before))
     assert dp.epsilon() > 0
 

@@ -3,11 +3,11 @@
 import keras
 import numpy as np
 import pytest
-from keras import ops
+from keras import layers, ops
 
 import keras_extgrad as kx
 from tests.native import replicas
-from tests.oracles import mlp
+from tests.oracles import assert_close, mlp
 from tests.privacy.test_account import assert_unknown
 from tests.privacy.test_dpsgd import X, Y, private, spent, uncompiled
 from tests.support import BACKEND
@@ -303,3 +303,158 @@ def test_a_step_that_lets_the_batch_go_elsewhere_has_no_epsilon(body, reason):
     dp, history = trained(body)
     assert_unknown(dp, f"(?:{reason})")
     assert "dp/epsilon" not in history
+
+
+def in_place(self, real, weights):
+    real /= 255
+    self.update(real.clamp_(-1, 1), weights)
+
+
+def through_a_view(self, real, weights):
+    real[:, 0] -= real[:, 0].mean()
+    self.update(real, weights)
+
+
+def into_a_free_tensor(self, real, weights):
+    fake = self.noise(real)
+    fake[:1].copy_(real[:1])
+    self.critic.apply_gradients(self.of(real, weights) + self.of(fake))
+
+
+def to_the_next_step(self, real, weights):
+    earlier, self.kept = getattr(self, "kept", real), real
+    self.update(earlier, weights)
+
+
+def by_a_number(self, real, weights):
+    grads = self.of(real, weights)
+    self.critic.apply_gradients(grads * float(grads.loss < 1))
+
+
+def by_a_size(self, real, weights):
+    self.critic.apply_gradients(self.of(real, weights) / len(real[weights > 0]))
+
+
+def by_a_list(self, real, weights):
+    import torch
+
+    self.critic.apply_gradients(self.of(real, weights) * torch.tensor([real.max()])[0])
+
+
+def by_its_data(self, real, weights):
+    self.state.value.data = real.max()
+
+
+def by_its_optimizer(self, real, weights):
+    import torch
+
+    (self.generator(self.noise(real)) * real).sum().backward()
+    torch.optim.SGD(self.generator.parameters(), 0.1).step()
+
+
+@on_torch
+def test_a_row_wise_change_in_place_keeps_the_epsilon():
+    assert trained(in_place)[0].epsilon() == spent((0.5, 1.1, 2))
+
+
+@on_torch
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (through_a_view, "changed in place"),
+        (into_a_free_tensor, "changed in place"),
+        (to_the_next_step, "an earlier step"),
+        (by_a_number, "to Python"),
+        (by_a_size, "to Python, by `index`"),
+        (by_a_list, "to Python, by `tensor`"),
+        (by_its_data, "gives '.*state'"),
+        (by_its_optimizer, "gives '.*kernel'"),
+    ],
+)
+def test_views_attributes_and_numbers_of_pytorch_are_followed(body, reason):
+    assert_unknown(trained(body)[0], reason)
+
+
+@uncompiled
+def test_a_step_that_leaks_and_then_raises_has_no_epsilon():
+    def body(self, real, weights):
+        to_a_variable(self, real, weights)
+        raise KeyboardInterrupt
+
+    (model := Own(body)).compile()
+    [dp] = model.critic.hooks
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(dp.batches(X, batch_size=20), verbose=0)
+    assert_unknown(dp, "state")
+
+
+@on_graphs
+def test_a_step_that_is_not_traced_has_no_epsilon():
+    assert_unknown(trained(lambda *_: None, run_eagerly=True)[0], "Leave out `run_eagerly`")
+
+
+@on_graphs
+def test_gradients_in_a_branch_have_no_epsilon():
+    def body(self, real, weights):
+        loss = ops.cond(self.state > 0, lambda: self.of(real, weights).loss, lambda: ops.ones(()))
+        return {"loss": loss}
+
+    assert_unknown(trained(body)[0], "inside a compiled function")
+
+
+def test_a_step_on_other_data_spoils_nothing_until_it_gets_the_batches():
+    (model := Own(lambda self, real, weights: self.state.assign(real[0, 0]) is None)).compile()
+    [dp] = model.critic.hooks
+    data = dp.batches(X, batch_size=40)
+    x, _, weights = data[0]
+    model.fit(x, x, sample_weight=np.ones_like(weights), batch_size=len(x), verbose=0)
+    assert dp.epsilon() == 0
+    model.fit(dp.batches(X, X, batch_size=40), verbose=0)
+    assert_unknown(dp, "state")
+
+
+class Listed(Own):
+    @property
+    def metrics(self):
+        return [self.mean]
+
+
+@uncompiled
+def test_a_metric_that_the_model_does_not_list_holds_data_too():
+    def body(self, real, weights):
+        self.update(real, weights)
+        self.state.assign(self.critic.metrics[0].result())
+
+    (model := Listed(body)).compile()
+    model.fit(model.critic.hooks[0].batches(X, batch_size=40), verbose=0)
+    assert_unknown(model.critic.hooks[0], "comes from a metric")
+
+
+class Subtracting(kx.ExtGradModel):
+    def fit_step(self, x, y, sample_weight):
+        return super().fit_step({"a": x["a"] - x["b"]}, y, sample_weight)
+
+
+def test_metrics_count_the_examples_wherever_they_lie_among_the_filling():
+    class Rows(keras.metrics.Sum):
+        def update_state(self, y, output, sample_weight=None):
+            super().update_state(y)
+
+    inputs, dp = keras.Input((3,), name="a"), kx.DPSGD(accountant="rdp")
+    model = Subtracting(
+        keras.Model({"a": inputs}, layers.Dense(1)(inputs)), hooks=dp, micro_batches=2
+    )
+    model.compile("sgd", "mse", metrics=[Rows(name="total")])
+    x, y = {"a": X[:6], "b": X[6:12]}, 2.0 ** np.arange(6)[:, None]
+    assert model.fit(dp.batches(x, y, batch_size=6), verbose=0).history["total"] == [63]
+    assert dp.epsilon() == spent((1, 1.1, 1))
+
+
+@uncompiled
+def test_each_row_of_a_step_of_ones_own_is_as_likely_to_hold_an_example():
+    """Otherwise one more example would move another, to a row that is treated differently."""
+    (model := Own(None)).compile()
+    [dp] = model.critic.hooks
+    data = dp.batches(X, batch_size=10).for_fit(dp, model)
+    shares = np.mean([data[0][2] > 0 for _ in range(1000)], axis=0)[:-3]
+    assert_close(shares, np.full_like(shares, 10 / len(shares)), 0.07)

@@ -53,6 +53,7 @@ class OwnStep:
         refuse: Callable[[str], None],
     ) -> None:
         self._model, self._trained, self._tracker = model, trained, Tracker(hook)
+        self._layers = model, *private.sublayers(model, recursive=True)
         self._reader, self._has_applied = self._tracker.reader, False
         self._refuse = lambda why: refuse(f"the `fit_step` of model '{model.name}' {why}")
 
@@ -225,7 +226,10 @@ class OwnStep:
         return structure.map_tensors(copied, value)
 
     def _metrics(self) -> list[keras.Variable]:
-        return self._model.metrics_variables
+        """A model may override `metrics` to list only those that it logs."""
+        held = (m for layer in self._layers for m in private.own_metrics(layer))
+        found = [v for model in (self._model, *self._trained) for v in model.metrics_variables]
+        return list({id(v): v for v in found + [v for m in held for v in m.variables]}.values())
 
     def _metric_values(self) -> list[Value]:
         return [value for v in self._metrics() for value in self._reader.values_of(v)]
