@@ -23,7 +23,9 @@ _KINDS = {
 _REDUCTIONS = {"amax", "amin", "argmax", "argmin", "max", "mean", "min", "prod", "sum"}
 # These show a tensor's values to Python without an operation that the dispatcher sees.
 _EXPORTS = {
-    *("__array__", "__dlpack__", "__reduce_ex__", "apply_", "data_ptr", "map_", "numpy", "tolist"),
+    *("__array__", "__bool__", "__complex__", "__dlpack__", "__float__", "__index__", "__int__"),
+    *("__reduce_ex__", "_pack_padded_sequence", "apply_", "data_ptr", "item", "map_", "numpy"),
+    "tolist",
 }
 _FROM_LISTS = {"as_tensor", "asarray", "new_tensor", "tensor"}
 
@@ -74,6 +76,8 @@ class Reader:
     def read_function(self, name: str, args: Any) -> None:
         if name in _FROM_LISTS:
             args = [given for given in args if isinstance(given, list | tuple)]
+        elif name == "tensor_split":
+            args = args[1:]
         elif name not in _EXPORTS:
             return
         if self._tracker.follows(operands := list(map(self.value, _tensors(args)))):

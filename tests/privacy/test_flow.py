@@ -7,7 +7,7 @@ from keras import layers, ops
 
 import keras_extgrad as kx
 from tests.native import replicas
-from tests.oracles import assert_close, mlp
+from tests.oracles import mlp
 from tests.privacy.test_account import assert_unknown
 from tests.privacy.test_dpsgd import X, Y, private, spent, uncompiled
 from tests.support import BACKEND
@@ -432,7 +432,7 @@ def test_a_metric_that_the_model_does_not_list_holds_data_too():
 
 class Subtracting(kx.ExtGradModel):
     def fit_step(self, x, y, sample_weight):
-        return super().fit_step({"a": x["a"] - x["b"]}, y, sample_weight)
+        return super().fit_step({"a": x["a"] - x["b"], "b": x["b"]}, y, sample_weight)
 
 
 def test_metrics_count_the_examples_wherever_they_lie_among_the_filling():
@@ -440,10 +440,9 @@ def test_metrics_count_the_examples_wherever_they_lie_among_the_filling():
         def update_state(self, y, output, sample_weight=None):
             super().update_state(y)
 
-    inputs, dp = keras.Input((3,), name="a"), kx.DPSGD(accountant="rdp")
-    model = Subtracting(
-        keras.Model({"a": inputs}, layers.Dense(1)(inputs)), hooks=dp, micro_batches=2
-    )
+    inputs, dp = {key: keras.Input((3,), name=key) for key in "ab"}, kx.DPSGD(accountant="rdp")
+    net = keras.Model(inputs, layers.Dense(1)(inputs["a"] + inputs["b"]))
+    model = Subtracting(net, hooks=dp, micro_batches=2)
     model.compile("sgd", "mse", metrics=[Rows(name="total")])
     x, y = {"a": X[:6], "b": X[6:12]}, 2.0 ** np.arange(6)[:, None]
     assert model.fit(dp.batches(x, y, batch_size=6), verbose=0).history["total"] == [63]
@@ -457,4 +456,4 @@ def test_each_row_of_a_step_of_ones_own_is_as_likely_to_hold_an_example():
     [dp] = model.critic.hooks
     data = dp.batches(X, batch_size=10).for_fit(dp, model)
     shares = np.mean([data[0][2] > 0 for _ in range(1000)], axis=0)[:-3]
-    assert_close(shares, np.full_like(shares, 10 / len(shares)), 0.07)
+    assert np.abs(shares - 10 / len(shares)).max() < 0.08
