@@ -457,3 +457,24 @@ def test_each_row_of_a_step_of_ones_own_is_as_likely_to_hold_an_example():
     data = dp.batches(X, batch_size=10).for_fit(dp, model)
     shares = np.mean([data[0][2] > 0 for _ in range(1000)], axis=0)[:-3]
     assert np.abs(shares - 10 / len(shares)).max() < 0.08
+
+
+class Scaling(kx.GradientHook):
+    factors = ()
+
+    def on_weight_gradients(self, grads, weights, ctx):
+        return [grad * self.factors[0] for grad in grads]
+
+
+@uncompiled
+@pytest.mark.parametrize("part", [lambda grads: grads.loss, lambda grads: grads.weights[1]])
+def test_a_hook_that_is_handed_a_part_of_the_gradients_leaves_no_epsilon(part):
+    def body(self, real, weights):
+        grads = self.of(real, weights)
+        self.critic.hooks[1].factors = (part(grads),)
+        self.critic.apply_gradients(grads)
+
+    (model := Own(body)).critic.hooks += (Scaling(),)
+    model.compile()
+    model.fit(model.critic.hooks[0].batches(X, batch_size=40), verbose=0)
+    assert_unknown(model.critic.hooks[0], "through an attribute")

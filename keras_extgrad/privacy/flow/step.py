@@ -19,6 +19,7 @@ import keras
 
 from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
+from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.privacy.flow import labels
 from keras_extgrad.privacy.flow.labels import Label
 from keras_extgrad.privacy.flow.tracker import Tracker, Value
@@ -55,6 +56,8 @@ class OwnStep:
         self._model, self._trained, self._tracker = model, trained, Tracker(hook)
         self._layers = model, *private.sublayers(model, recursive=True)
         self._reader, self._has_applied = self._tracker.reader, False
+        # The loss that the step has given to `apply_gradients`, and the copy that was applied.
+        self._loss: tuple[Tensor, Tensor] | None = None
         self._refuse = lambda why: refuse(f"the `fit_step` of model '{model.name}' {why}")
 
     def run(self, step: Step, x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
@@ -76,7 +79,11 @@ class OwnStep:
             for model in self._trained:
                 stack.enter_context(private.swapped(model, **_methods_of(model)))
             stack.enter_context(self._reader.reading())
-            return step(x, y, sample_weight)
+            logs = step(x, y, sample_weight)
+        # The model knows by identity whether the step logs the loss that it has applied.
+        if self._loss and isinstance(logs, dict) and logs.get("loss") is self._loss[0] is not None:
+            return {**logs, "loss": self._loss[1]}
+        return logs
 
     # The trusted calls
 
@@ -111,10 +118,14 @@ class OwnStep:
     def apply_gradients(self, call: Callable[..., None], grads: Any) -> None:
         if not self._is_direct():
             return call(grads)
-        weights = getattr(grads, "weights", grads)
-        self._check_update(list(map(self._label, _leaves(weights))))
-        with self._updating((weights, getattr(grads, "loss", None))):
-            return call(grads)
+        is_result = isinstance(grads, Gradients)
+        self._check_update(list(map(self._label, _leaves(grads.weights if is_result else grads))))
+        # The product has new tensors, so a hook's use of the originals shows.
+        given = grads * 1 if is_result else grads
+        if is_result:
+            self._loss = grads.loss, given.loss
+        with self._updating((given.weights, given.loss) if is_result else given):
+            return call(given)
 
     def fit_step(self, step: Step, x: Nested, y: Nested, sample_weight: Nested) -> Any:
         """The stock step of a model that has the hook."""
