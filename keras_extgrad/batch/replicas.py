@@ -31,7 +31,7 @@ def part_of(x: Nested, y: Nested, sample_weight: Nested) -> Part:
 
 def alone(x: Nested, y: Nested = None, sample_weight: Nested = None) -> Part:
     """This replica's rows as a batch of their own, for a call in which replicas need not meet."""
-    replica, count = backend.replicas.index(), backend.replicas.count()
+    replica, count = place()
     size = tensors.batch_size(x)
     return Part(x, y, sample_weight, size, replica=replica, replicas=count, may_be_empty=count > 1)
 
@@ -104,6 +104,11 @@ def summed_ledger(ledger: Ledger) -> Ledger:
 
 
 # Where code runs
+
+
+def place() -> tuple[Any, int]:
+    """Which replica the running code is, as a number or a tensor, and how many there are."""
+    return backend.replicas.index(), backend.replicas.count()
 
 
 def are_threads() -> bool:

@@ -90,7 +90,6 @@ def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[st
     def new_phase(ledger: Ledger) -> Phase:
         phase = Phase(Part(size=pending.rows), plan.hookset.step, ledger=ledger, **scaling)
         phase.losses, phase.totals = pending.losses, pending.ledger
-        phase.edited = pending.is_edited or pending.from_outside
         phase.sealed_by = None if plan.strict is None else plan.strict.name
         return phase
 
@@ -152,9 +151,13 @@ def _log_failures(ledger: Ledger, faults: dict[str, Tensor], failed: Tensor) -> 
 def _sealed(pending: Pending, hook: Any) -> Pending:
     """The step without what would tell the update of single examples, past `hook`.
 
-    That is the number of rows, and a gradient that is not finite, which would skip the step.
+    That is the number of rows, and a gradient that is not finite, which would skip the step. What
+    `hook` has accumulated no longer describes gradients that a caller has edited, and goes too.
     """
     entries = pending.ledger.without("overflow").entries
+    if pending.is_edited or pending.from_outside:
+        own = [("total", key) for key in pending.ledger.of("total") if key[0] == id(hook)]
+        entries = {key: value for key, value in entries.items() if key not in own}
     ledger = Ledger({key: v for key, v in entries.items() if not isinstance(key[1], NotFinite)})
     rows = pending.rows if hook.expected_batch_size is None else int(hook.expected_batch_size)
     return dataclasses.replace(pending, ledger=ledger, rows=rows)

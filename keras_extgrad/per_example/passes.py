@@ -103,18 +103,23 @@ class Passes:
     def _strictly(self, part: Part) -> Examples:
         """From each example's own loss. Code that is not known never sees two rows."""
         if self.is_together:
-            return self._combined(part, self._together(part), _first(part))
+            return self._combined(part, self._keeping_nothing(self._together(part)), _first(part))
         found, rows = self._apart(part, with_regularizers=self._weighs_regularizers)
+        found = self._keeping_nothing(found)
         factors = self._fixed_factors(found, rows) if self._weighs_regularizers else 1.0
         if rows.are_in_turn:
             found = examples.with_every_weight(found)
-        result = self._combined(part, found, factors * _first(part) if part.is_first else None)
+        return self._combined(part, found, factors * _first(part) if part.is_first else None)
+
+    def _keeping_nothing(self, found: Examples) -> Examples:
+        strict = next(hook for hook in self._plan.example_hooks if hook.strict_examples)
         for name in found.statistics:
             raise ValueError(
-                f"The forward pass assigns '{name}', but with `strict_examples` each row runs "
-                "alone, and none may keep anything. Freeze that layer, or use one without state."
+                f"Hook '{strict.name}' has `strict_examples`, so the data may reach the model only "
+                f"through the weighed gradients. But the forward pass assigns '{name}', which "
+                "could keep a statistic of them. Freeze that layer, or use one without state."
             )
-        return result
+        return found
 
     def _by_shares(self, divided: Shares, part: Part) -> Examples:
         """From each example's part in the batch's loss."""
@@ -177,8 +182,7 @@ class Passes:
         """
         plan, norms, pending = self._plan, _norms(found.groups), found.result.pending
         phase = Phase(part, plan.hookset.step, training=plan.training)
-        phase.hooks, phase.statistics = plan.hooks, tuple(found.statistics)
-        phase.by_hand, phase.losses = plan.by_hand, pending.losses
+        phase.losses = pending.losses
         # Asking costs nothing where the values are at hand, and saves masking every tensor.
         can_ask = not backend.compiler.tracing() and backend.values.is_on_host(norms)
         are_finite, factors = can_ask and bool(ops.all(ops.isfinite(norms))), ops.ones_like(norms)

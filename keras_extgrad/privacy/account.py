@@ -103,7 +103,7 @@ class Account:
         listed = xp.stack([zeros + size, zeros + level, least, steps + 1])
         with backend.devices.for_seeds():
             self._kinds.assign(xp.where(is_kind, listed, kinds))
-            backend.training.count(self.steps)
+            self.steps.assign(self.steps.value + 1)
 
     # On the host
 

@@ -15,6 +15,7 @@ from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.attached import watches
+from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
 from keras_extgrad.hooks.seeds import checked_seed
 from keras_extgrad.privacy import (
@@ -228,7 +229,7 @@ class DPSGD(GradientHook):
 
     @read_only
     def on_example_norms(self, norms: Tensor, ctx: Context) -> Tensor:
-        vetting.check(self, ctx, is_shared=self._account.is_shared)
+        vetting.check(self, is_shared=self._account.is_shared)
         dtype = tensors.dtype_of(norms)
         limit = self._checked("clip_norm", ctx, dtype)
         counts, factors = norms < math.inf, ops.where(norms > limit, limit / norms, 1)
@@ -244,7 +245,7 @@ class DPSGD(GradientHook):
         xp, limit, rows, is_first = numerics.of(
             tensors.cast(limit, "float32"),
             tensors.cast(ctx.batch_size, "float32"),
-            backend.replicas.index() == 0,
+            replicas.place()[0] == 0,
         )
         size = xp.where(is_drawn, ticket.size, rows)
         use = marks * xp.stack([xp.ones_like(size), ticket.is_direct, size, limit / size])
@@ -270,7 +271,7 @@ class DPSGD(GradientHook):
 
     def confirm_update(self, totals: dict[str, Nested], ready: Tensor, ctx: Context) -> None:
         # A step that is skipped has drawn its noise too, and a later hook may have gone by that.
-        self._account.note(_use({} if ctx.edited else totals), totals["multiplier"])
+        self._account.note(_use(totals), totals["multiplier"])
 
     def callbacks(self) -> list[keras.callbacks.Callback]:
         return [_LogEpsilon(self)]

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_extgrad.compat import loaded
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested
 
@@ -101,7 +102,7 @@ def _source(value: Any) -> Any:
             f"`batches` has to toss a coin for each example, but a {kind} gives whole batches. "
             "Pass arrays, or an object whose `[i]` is example `i` and whose `len` is their number."
         )
-    is_stream = any(base.__name__ == "IterableDataset" for base in type(value).__mro__)
+    is_stream = loaded.is_instance(value, "torch.utils.data", "IterableDataset")
     if is_stream or (
         isinstance(value, Iterable) and not is_indexed and not hasattr(value, "shape")
     ):

@@ -11,6 +11,7 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad import backend
+from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
 from keras_extgrad.privacy import numerics
 from keras_extgrad.values import state, structure, tensors
@@ -81,12 +82,12 @@ def _correct_losses(
         (max(rows, 1), -float(filling)) if xp is np else (ops.cast(rows, "float32"), -filling)
     )
     # The step has added its loss, the examples' sum over `size`, once for each row.
-    excess = (total - before) * (1 - size / backend.replicas.count() / rows)
+    excess = (total - before) * (1 - size / replicas.place()[1] / rows)
     value = xp.where(filling > 0, excess / xp.maximum(filling, 1), 0)
     # A negative weight takes the filling out of a mean. It has added nothing to an output's total.
-    backend.training.add_to_mean(loss, tensors.cast(value, loss.dtype), weight)
+    loss.update_state(tensors.cast(value, loss.dtype), sample_weight=weight)
     for mean in () if compiled is None else compiled.metrics:
-        backend.training.add_to_mean(mean, ops.zeros((), mean.dtype), weight)
+        mean.update_state(ops.zeros((), mean.dtype), sample_weight=weight)
 
 
 def _update(

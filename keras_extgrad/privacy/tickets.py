@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
-from keras_extgrad import backend
+from keras_extgrad.batch import replicas
 from keras_extgrad.privacy import numerics
+from keras_extgrad.protocol import gathering
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 
@@ -45,9 +46,9 @@ class Ticket(NamedTuple):
     filling: Tensor
 
 
-def stamp(run: int, rows: Tensor, replica: Tensor, replicas: int) -> Tensor:
+def stamp(run: int, rows: Tensor, replica: Tensor, count: int) -> Tensor:
     """An even number that ties some rows to a hook and to a replica. A float32 holds it exactly."""
-    return 2 * (run % 2**22 + rows + 1021 * replica + 509 * replicas)
+    return 2 * (run % 2**22 + rows + 1021 * replica + 509 * count)
 
 
 def write(weights: np.ndarray, filling: np.ndarray, *numbers: int) -> None:
@@ -67,17 +68,17 @@ def read(sample_weight: Nested, run: int, *, needs_fixed: bool) -> tuple[Ticket 
     leaves = structure.present(sample_weight)
     if not leaves or not all(tensors.is_float(w) and len(w.shape) for w in leaves):
         return None, sample_weight
-    replicas, rows = backend.replicas, tensors.rows(leaves[0])
+    (replica, count), rows = replicas.place(), tensors.rows(leaves[0])
     xp, column = numerics.of(_column(leaves[0]))
     tail = xp.concatenate([xp.zeros((ROWS,), "float32"), column])[-ROWS:]
     numbers = xp.where(_is_filling(xp, tail), tail, 0) * (1 / _UNIT)
-    due = stamp(run, rows, replicas.index(), replicas.count())
+    due = stamp(run, rows, replica, count)
     _, due = numerics.of(due if isinstance(due, int) else ops.cast(due, "float32"))
     odd, is_direct, size = numbers[0] - due, numbers[1], numbers[2]
     is_valid = odd == 1 if needs_fixed else (odd == 0) | (odd == 1)
-    if replicas.count() > 1:
+    if count > 1:
         own = xp.stack([xp.where(is_valid, size, 0), is_direct])[None]
-        _, found = numerics.of(replicas.all_gather(ops.convert_to_tensor(own, "float32")))
+        _, found = numerics.of(gathering.gathered(ops.convert_to_tensor(own, "float32")))
         is_valid, is_direct = is_valid & xp.all(found[:, 0] == size), xp.min(found[:, 1])
     ticket = Ticket(is_valid, is_direct, size, _is_filling(xp, column) & is_valid)
     return ticket, structure.map_present(_cleared, sample_weight)

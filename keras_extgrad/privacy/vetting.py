@@ -5,21 +5,15 @@ from keras_extgrad.attached.attachment import all_live
 from keras_extgrad.hooks.clip import Clip
 from keras_extgrad.hooks.monitor.hook import Monitor
 from keras_extgrad.hooks.supply import Supply
-from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, overrides
 
 _IN_PASSES = "on_activation", "on_gradient", "on_loss_gradients"
 _IN_UPDATE = "on_weight_gradients", "confirm_update", "on_update"
 
 
-def check(own: GradientHook, ctx: Context, *, is_shared: bool) -> None:
-    """Takes the `ctx` of `on_example_norms`, and whether the processes have one secret."""
-    hooks, start = ctx.hooks or (), f"Hook '{own.name}' cannot keep the data private:"
-    for path in ctx.statistics or ():
-        raise ValueError(
-            f"{start} the forward pass assigns '{path}', which could keep a statistic of them "
-            "without any noise. Freeze that layer, or use one without state."
-        )
+def check(own: GradientHook, *, is_shared: bool) -> None:
+    """`is_shared` is whether the processes have one secret."""
+    start = f"Hook '{own.name}' cannot keep the data private:"
     weights = own.spec.weights if own.spec else []
     for weight in (w for w in weights if w.overwrite_with_gradient and w.trainable):
         raise ValueError(
@@ -31,9 +25,10 @@ def check(own: GradientHook, ctx: Context, *, is_shared: bool) -> None:
             f"{start} each of the {count} processes would draw noise of its own. On PyTorch and "
             "TensorFlow, train on the hook's `batches` in all of them. On JAX, use one process."
         )
-    for place, hook in enumerate(hooks):
-        if hook is not own and (fault := _fault(hook, is_earlier=place < hooks.index(own))):
-            raise ValueError(f"{start} hook '{hook.name}' {fault}")
+    for hooks in (model._hooks_now for model in own._settings.models):
+        for place, hook in enumerate(hooks) if own in hooks else ():
+            if hook is not own and (fault := _fault(hook, is_earlier=place < hooks.index(own))):
+                raise ValueError(f"{start} hook '{hook.name}' {fault}")
     for attachment in (one for one in all_live() if one.own_weights(weights)):
         for hook in attachment.hooks:
             if fault := _fault(hook, is_earlier=False):

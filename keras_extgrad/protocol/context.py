@@ -40,11 +40,7 @@ class Phase:
     output_gradient: Nested = None
     losses: dict[str, Tensor] | None = None
     missed: str | None = None
-    hooks: tuple[Any, ...] | None = None
-    statistics: tuple[str, ...] | None = None
-    by_hand: bool | None = None
     totals: Ledger | None = None
-    edited: bool | None = None
     sealed_by: str | None = None
     accumulation: tuple[Tensor, int] | None = None
     degree = 1
@@ -281,33 +277,10 @@ class Context:
         return self._phase.accumulation or (ops.zeros((), "int32"), 1)
 
     @property
-    def hooks(self) -> tuple[Any, ...] | None:
-        """All the model's hooks, in their order. `on_example_norms` only."""
-        return self._phase.hooks
-
-    @property
-    def statistics(self) -> tuple[str, ...] | None:
-        """The paths of the variables in which layers may keep data. `on_example_norms` only."""
-        return self._phase.statistics
-
-    @property
-    def by_hand(self) -> bool | None:
-        """Whether the result goes to a caller of `gradients`. `on_example_norms` only."""
-        return self._phase.by_hand
-
-    @property
     def totals(self) -> dict[str, Nested] | None:
         """What the hook has accumulated and collected in the passes. In the update only."""
         ledger = self._phase.totals
         return None if ledger is None else copies.own(totals_of(self._owner, ledger))
-
-    @property
-    def edited(self) -> bool | None:
-        """Whether a caller has changed the gradients since the passes. In the update only.
-
-        Scaling them and adding up results of the same hooks do not count.
-        """
-        return self._phase.edited
 
     def seeds(self, seed: Any) -> keras.random.SeedGenerator:
         """A `seed` for `keras.random` that changes no state, and so suits a backward pass.
