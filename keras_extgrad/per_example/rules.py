@@ -227,9 +227,12 @@ def _patches(layer: Any, wide: Tensor, narrow: Tensor, before: list[int] | None 
         padding.append((ahead, _at_least_zero(lack - ahead)))
         starts = range(0, reach, layer.dilation_rate[axis])
         slices.append([slice(start, start + span, stride) for start in starts])
-    wide = ops.pad(wide, [(0, 0), *padding, (0, 0)])
+    if not all(isinstance(size, int) and size == 0 for pair in padding for size in pair):
+        wide = ops.pad(wide, [(0, 0), *padding, (0, 0)])
     taps = [wide[(slice(None), *window)] for window in itertools.product(*slices)]
-    return ops.stack(list(map(_positions, taps)), axis=2)
+    rows, *positions, _ = ops.shape(taps[0])
+    shape = rows, math.prod(positions), len(taps), wide.shape[-1]
+    return ops.reshape(ops.stack(taps, axis=len(wide.shape) - 1), shape)
 
 
 def _at_least_zero(size: Any) -> Any:
