@@ -12,10 +12,10 @@ import numpy as np
 
 from keras_extgrad import backend, versions
 from keras_extgrad.attached import clock, steps
+from keras_extgrad.attached.backends import framework
 from keras_extgrad.attached.inbox import Inbox
 from keras_extgrad.attached.logs import RunningLogs
 from keras_extgrad.attached.passes import Entry
-from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
 from keras_extgrad.compat import patches
 from keras_extgrad.core import building, interception, survey, taps
@@ -242,7 +242,7 @@ class Attachment:
             values = (value for model in models for value in vars(model).values())
             self._optimizers = [
                 *optimizers_in(models),
-                *filter(backend.training.is_own_optimizer, values),
+                *filter(framework.is_own_optimizer, values),
             ]
         return self._optimizers
 
@@ -325,7 +325,7 @@ def _check_suits(hook: GradientHook) -> None:
             backend.compiler.freezes_variables and overrides(hook, "on_update")
         ),
         "the totals of all processes in `on_update`": (
-            replicas.average_in_stock_step() and overrides(hook, "on_update")
+            framework.averages_gradients() and overrides(hook, "on_update")
         ),
     }
     for what, is_needed in needs.items():

@@ -15,6 +15,7 @@ from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.attached import steps
+from keras_extgrad.attached.backends import framework
 from keras_extgrad.batch import replicas
 from keras_extgrad.core import empty, update
 from keras_extgrad.protocol.context import Phase
@@ -87,7 +88,7 @@ class Inbox:
         phase.ledger = _joined(phase.ledger)
         deliver = functools.partial(self._deliver, phase, reached, is_alone=is_alone)
         if not replicas.are_threads():
-            with backend.autodiff.untransformed():
+            with framework.untransformed():
                 return deliver()
         if _is_nested():
             raise ValueError(
@@ -135,7 +136,7 @@ class Inbox:
         entries = phase.ledger.without("log", "loss").entries
         leaves, skeleton = structure.flatten(entries)
         joins = [key[0] == "list" for key, v in entries.items() for _ in structure.flatten(v)[0]]
-        if not leaves or (takers := backend.compiler.gather_from_loop(leaves, joins)) is None:
+        if not leaves or (takers := framework.gather_from_loop(leaves, joins)) is None:
             return None
         rows = phase.part.size if isinstance(phase.part.size, int) else None
         self._stored.append((Left([], reached=reached, rows=rows), skeleton, takers))
@@ -170,7 +171,7 @@ class Inbox:
 
 def _joined(ledger: Ledger) -> Ledger:
     """The entries of all that a transformation runs side by side, as those of one pass."""
-    join = backend.autodiff.join_instances
+    join = framework.join_instances
     return Ledger(
         {
             key: structure.map_tensors(functools.partial(join, rows=key[0] == "list"), value)

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_extgrad import backend
 from keras_extgrad.attached import steps
-from keras_extgrad.backend.interface import RunningSum
+from keras_extgrad.attached.backends import framework
+from keras_extgrad.attached.backends.base import RunningSum
 from keras_extgrad.core import logs
 from keras_extgrad.values.types import Tensor
 
@@ -27,7 +27,7 @@ class RunningLogs(logs.Logs):
         key = "val_" if phase == "test" else "", tuple(entries), early
         if key not in self._groups:
             self.enrol(entries)
-            self._groups[key] = backend.compiler.running_sum((2, len(logs.labels(entries))))
+            self._groups[key] = framework.running_sum((2, len(logs.labels(entries))))
         self._groups[key].add(logs.stacked(entries, is_void))
 
     def withdraw(self, early: object) -> None:

@@ -13,6 +13,7 @@ from keras import ops
 from keras_extgrad import backend
 from keras_extgrad.attached import bypass, steps, watches
 from keras_extgrad.attached.attachment import Attachment, all_live, among, live, on_change, removed
+from keras_extgrad.attached.backends import framework
 from keras_extgrad.attached.inbox import Inbox, Left
 from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
@@ -310,7 +311,7 @@ class _Listener:
 
 
 on_change.append(
-    lambda: backend.training.listen(
+    lambda: framework.listen(
         _Listener() if _inboxes() or bypass.guards or bypass.passed or watches.are_any() else None
     )
 )

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from keras_extgrad import backend
+from keras_extgrad.attached.backends import framework
 from keras_extgrad.compat import keras as private
 from keras_extgrad.values import state
 
@@ -58,7 +59,7 @@ def announced(model: keras.Model, phase: str, step: Callable[..., Any]) -> Calla
 
     @functools.wraps(step, updated=())
     def wrapper(*args: Any) -> Any:
-        with running(model, phase, backend.training.carried(model, phase, args), *args[-1:]):
+        with running(model, phase, framework.carried(model, phase, args), *args[-1:]):
             return step(*args)
 
     return wrapper

@@ -1,7 +1,11 @@
-"""The one seam to TensorFlow, JAX and PyTorch. `interface.py` says what each part does."""
+"""The one seam to TensorFlow, JAX and PyTorch.
 
-import importlib
-from typing import TYPE_CHECKING
+`interface` lists what the core and several features need. What only one feature needs is in that
+feature's folder `backends/`, from which `load` picks the module.
+"""
+
+import importlib.util
+from typing import TYPE_CHECKING, TypeVar
 
 import keras
 
@@ -26,3 +30,17 @@ if TYPE_CHECKING:
     Trainer = interface.Trainer
 else:
     Trainer = _module.Trainer
+
+_Base = TypeVar("_Base")
+
+
+def load(base: type[_Base]) -> _Base:
+    """An instance of a feature's class `base`, in the form for the running backend.
+
+    That is the subclass of the same name in the module `tensorflow`, `jax` or `torch` beside
+    `base`'s own. A backend without such a module gets `base` itself.
+    """
+    name = f"{base.__module__.rpartition('.')[0]}.{_name}"
+    if importlib.util.find_spec(name) is None:
+        return base()
+    return getattr(importlib.import_module(name), base.__name__)()

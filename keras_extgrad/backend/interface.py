@@ -18,8 +18,7 @@ from keras_extgrad.compat import keras as private
 from keras_extgrad.values import state, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
-from . import errors, measures
-from .tallies import RunningSum, StepTable
+from . import errors
 
 Backward = Callable[[Tensors, Tensors], Tensors]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -48,15 +47,6 @@ class Values(abc.ABC):
     @abc.abstractmethod
     def is_on_host(self, tensor: Tensor) -> bool:
         """Whether `tensor` is sure to be in the CPU's memory."""
-
-    def measure(self, values: Tensors) -> Tensor:
-        """A float32 row for each tensor: its norm, and how many zeros, non-finite and all values.
-
-        A gradient that lists only some rows counts with all of them.
-        """
-        return ops.stack(
-            [measures.of(self.entries(x), may_branch=self.is_on_host(x)) for x in values]
-        )
 
     def fetch(self, scalars: Tensors) -> Tensors:
         """Scalars that Python is going to read, after one wait for the device instead of many."""
@@ -278,14 +268,6 @@ class Autodiff(abc.ABC):
     def may_differentiate(self, training: bool) -> bool:
         """Whether code outside this package may go on to differentiate a call in this mode."""
 
-    def join_instances(self, value: Tensor, *, rows: bool) -> Tensor:
-        """The sum, or with `rows` all the rows, of what a transformation runs side by side."""
-        return value
-
-    def untransformed(self) -> AbstractContextManager[Any]:
-        """A context for work that outlives a transformation, on what `join_instances` gave."""
-        return contextlib.nullcontext()
-
     def is_taped(self) -> bool:
         """Whether a tape is recording, from which compiled code would hide its derivative."""
         return False
@@ -327,10 +309,6 @@ class Autodiff(abc.ABC):
         """
         return function(), []
 
-    def as_variable(self, value: Any) -> keras.Variable | None:
-        """A Keras variable that shares the value of one of the backend's own, if that is one."""
-        return None
-
     def logits_read_by_loss(self, tensor: Tensor) -> Tensor:
         """The tensor that Keras's cross-entropy would read in place of `tensor`, if any."""
         return None
@@ -353,19 +331,6 @@ class Autodiff(abc.ABC):
         """A context that undoes the assignments which no scope could hold back, and lists them."""
         return contextlib.nullcontext({})
 
-    def holds_state(self, value: Any) -> bool:
-        """Whether `value` is an object of the backend's that code can write to in place."""
-        return False
-
-    def restoring(
-        self, model: keras.Model, held: list[tuple[str, Any]]
-    ) -> AbstractContextManager[list[str]]:
-        """A context that undoes writes to the named objects, and to those in the model's modules.
-
-        At its end, the list has the name of each that was written to.
-        """
-        return contextlib.nullcontext([])
-
     def is_direct(self, variable: keras.Variable) -> bool:
         """Whether no scope stands between `variable` and its gradient."""
         return self.source(variable) is private.stored_value(variable)
@@ -376,9 +341,6 @@ class Compiler:
 
     # Whether `compile` does anything.
     compiles = False
-
-    # Whether `vectorize` is fast outside compiled code too.
-    vectorizes = False
 
     # Whether a trace takes a variable for a constant, unless a stateless scope gives its value.
     freezes_variables = False
@@ -434,15 +396,6 @@ class Compiler:
         """A context in which compiled functions have other traces of the present version."""
         return contextlib.nullcontext()
 
-    def gather_from_loop(
-        self, values: Tensors, joins: list[bool]
-    ) -> list[Callable[[], Tensor]] | None:
-        """Adds up values over the turns of a compiled loop, or where `joins` says so, their rows.
-
-        Returns a function for each that takes what has come so far, or `None` if it cannot.
-        """
-        return None
-
     def rehearsing(self) -> AbstractContextManager[Any]:
         """The context of a trace that is thrown away, and that no later one may reuse."""
         return contextlib.nullcontext()
@@ -486,23 +439,6 @@ class Compiler:
         """Whether `fold` works here, if its turns give as many rows each, or if they need not."""
         return False
 
-    def map_rows(self, function: Callable[[Tensors, Tensor], Tensors], batch: Tensors) -> Tensors:
-        """Stacks what `function` gives for each row of some tensors and a number for its seeds.
-
-        Where the backend `vectorizes`, it raises for code that cannot run like that.
-        """
-        indices = ops.arange(len(batch[0]), dtype="int32")
-        results = [function(row, index) for index, *row in zip(indices, *batch, strict=True)]
-        return [ops.stack(list(column)) for column in zip(*results, strict=True)]
-
-    def for_rows(self, weights: list[keras.Variable]) -> state.Values:
-        """The values that weights need for `function` in `map_rows` to take their gradients."""
-        return []
-
-    def vectorize(self, function: Callable[[Tensors], Tensors], batch: Tensors) -> Tensors:
-        """`map_rows` without the index, in the fastest form. Not all code can run in that."""
-        return self.map_rows(lambda row, _: function(row), batch)
-
     def can_raise(self) -> bool:
         """Whether the code being run or traced can stop with an error."""
         return not self.tracing()
@@ -524,15 +460,6 @@ class Compiler:
         """Checks the sizes that a trace leaves open. Returns `value`, and a fault or `None`."""
         return value, None
 
-    def running_sum(self, shape: tuple[int, ...]) -> RunningSum:
-        """Zeros, to which any code can add, whichever variables its caller carries."""
-        with self.outside_trace(), private.isolated():
-            return RunningSum(shape)
-
-    def step_table(self, rows: int, columns: int) -> StepTable:
-        """An empty table, to which any code can write in the same way."""
-        raise NotImplementedError
-
     def host_call(
         self,
         function: Callable[[Tensors], Tensors],
@@ -549,29 +476,10 @@ class Compiler:
 
 
 class Devices:
-    """A device for each stage, on a backend that can place them."""
+    """Where operations run."""
 
     # Whether the derivative of an operation runs on that operation's device by itself.
     derivatives_follow = False
-
-    def find(self, name: str) -> str:
-        """The backend's own name for a device that a stage can have. Raises if there is none."""
-        raise ValueError(
-            f"A stage cannot have a device ({name!r}) on the {keras.config.backend()} backend. "
-            "Leave out the device, or use TensorFlow or PyTorch. `recompute` works on every "
-            "backend."
-        )
-
-    def check_placeable(self, subject: str) -> None:
-        """Raises if the code being run or traced could not keep to a device."""
-
-    def of(self, variable: keras.Variable) -> str | None:
-        """Its device as `find` would name it, or `None` if the variable has no value yet."""
-        raise NotImplementedError
-
-    def move(self, variable: keras.Variable, device: str | None) -> None:
-        """Makes `variable` anew on `device`. Nothing may have been traced with it."""
-        raise NotImplementedError
 
     def on(self, name: str | None) -> AbstractContextManager[Any]:
         """A context in which operations run on this device, unless it is `None`."""
@@ -640,10 +548,6 @@ class Replicas:
         """The 64-bit integers that each process gives, outside a step. All have to call it."""
         return [numbers]
 
-    def averages_gradients(self) -> bool:
-        """Whether a stock step would average its gradients with those of other processes."""
-        return False
-
     def check_alike(self, description: Any) -> None:
         """Raises in all replicas unless all give the same nested numbers and strings."""
 
@@ -681,34 +585,8 @@ class Replicas:
         """Raises if the replicas of `model` cannot use these variables, listed by their owner."""
 
 
-class Listener(Protocol):
-    """Someone who follows the backend's own optimizers and loss scaling."""
-
-    def step(
-        self, optimizer: Any, gradients: Tensors, weights: Tensors, write: Callable[[Tensors], None]
-    ) -> Callable[[], None]:
-        """Runs ahead of a step, and may `write` other gradients. Returns what to run after it."""
-
-    def scaled(self, loss: Tensor, scale: Tensor) -> Tensor:
-        """Takes a scaled loss, and gives the one to go on with."""
-
-    def end_of_scaled_step(self) -> None:
-        """The step that goes with such a loss has been taken or skipped."""
-
-
 class Training:
     """Optimizers and metrics."""
-
-    def is_own_optimizer(self, value: Any) -> bool:
-        """Whether `value` is one of the backend's own optimizers, which a `Listener` follows."""
-        return False
-
-    def steps_taken(self, optimizer: Any) -> int:
-        """The steps of such an optimizer, as far as it keeps count."""
-        raise NotImplementedError
-
-    def listen(self, listener: Listener | None) -> None:
-        """Shows `listener` the steps of all such optimizers from now on. `None` ends that."""
 
     def scope_of(self, model: keras.Model) -> AbstractContextManager[Any]:
         """The context in which the variables of `model` are made."""
@@ -755,10 +633,6 @@ class Training:
     ) -> AbstractContextManager[Any]:
         """A context in which `optimizer` updates each weight after its readings, on its device."""
         return contextlib.nullcontext()
-
-    def carried(self, model: keras.Model, phase: str, arguments: tuple[Any, ...]) -> state.Values:
-        """The values of variables among the arguments of a model's step of that phase."""
-        return []
 
     def guard(
         self, model: keras.Model, function: Callable[..., Any], *, uses_host: bool

@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_extgrad import backend
 from keras_extgrad.check import diagnosis
+from keras_extgrad.check.backends import framework
 from keras_extgrad.check.probe import Point, flatten
 from keras_extgrad.check.report import Finding, GradcheckReport
 from keras_extgrad.check.subject import Subject
@@ -85,7 +86,7 @@ def _full_precision() -> Iterator[None]:
 
 
 def _as_variable(weight: Any) -> keras.Variable:
-    found = weight if isinstance(weight, keras.Variable) else backend.autodiff.as_variable(weight)
+    found = weight if isinstance(weight, keras.Variable) else framework.as_variable(weight)
     if found is None or "float" not in found.dtype:
         raise TypeError(
             f"`weights` must hold floating-point Keras variables, or the backend's, not {weight!r}."

@@ -11,6 +11,7 @@ import numpy as np
 from keras import ops, tree
 
 from keras_extgrad import autodiff, backend
+from keras_extgrad.check.backends import framework
 from keras_extgrad.check.probe import Changes
 from keras_extgrad.compat import keras as private
 from keras_extgrad.layers import weights as weight_names
@@ -87,7 +88,7 @@ class Subject:
         }
         wrapped = {id(private.stored_value(variable)) for variable in variables.values()}
         given = set(map(id, tree.flatten(self._args)))
-        native = [backend.autodiff.as_variable(v) for v in read if id(v) not in wrapped | given]
+        native = [framework.as_variable(v) for v in read if id(v) not in wrapped | given]
         found = [v for v in (*variables.values(), *native) if v is not None]
         return [variable for variable in found if variable.trainable and "float" in variable.dtype]
 

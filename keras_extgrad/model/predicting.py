@@ -24,6 +24,7 @@ from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.run import Data
 from keras_extgrad.model.traces import Traces
 from keras_extgrad.per_example import rowwise
+from keras_extgrad.per_example.backends import framework
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
@@ -92,7 +93,7 @@ class _Passes:
 
     def _mapped(self, plan: Plan, data: Data) -> Found:
         has_function = callable(plan.loss)
-        if compiled.cannot_compile(plan) or (has_function and backend.compiler.vectorizes):
+        if compiled.cannot_compile(plan) or (has_function and framework.vectorizes):
             found, faults = _of_each_row(plan, data)
         else:
             traces = self._own_traces if has_function else self._traces
@@ -119,7 +120,7 @@ def _of_each_row(plan: Plan, data: Data) -> tuple[Found, dict[str, Tensor]]:
         nesting.append(nested)
         return leaves
 
-    leaves = backend.compiler.vectorize(of_row, batch)
+    leaves = framework.vectorize(of_row, batch)
     return structure.unflatten(nesting[0], leaves)
 
 

@@ -16,6 +16,7 @@ from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.per_example import memory, tracing
+from keras_extgrad.per_example.backends import framework
 from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import state, structure, tensors
@@ -66,7 +67,7 @@ class Rows:
             found = self.on_made_up_row(function)
             return [(0, structure.map_tensors(lambda leaf: leaf[None][:0], found))]
         reason = known.get(_IN_TURN)
-        if compiler.vectorizes and reason is None:
+        if framework.vectorizes and reason is None:
             try:
                 with _without_numpy_draws(self._entry.snapshot):
                     return [self._side_by_side(function)]
@@ -99,7 +100,7 @@ class Rows:
         part, nesting = self._part, list[structure.Skeleton]()
         batch, skeleton = structure.flatten((part.x, part.y, part.sample_weight))
         owners = self._plan.model, *self._plan.hooks
-        weights = backend.compiler.for_rows([w for x in owners for w in x.weights if w.trainable])
+        weights = framework.for_rows([w for x in owners for w in x.weights if w.trainable])
 
         def flat(row: list[Tensor], index: Tensor) -> list[Tensor]:
             data = structure.unflatten(skeleton, [leaf[None] for leaf in row])
@@ -109,7 +110,7 @@ class Rows:
             return results
 
         with memory.forgetting(self._plan, self._entry.snapshot) as kept:
-            results = backend.compiler.map_rows(flat, batch)
+            results = framework.map_rows(flat, batch)
         self.kept += kept
         return tensors.rows(part.x), structure.unflatten(nesting[-1], results)
 

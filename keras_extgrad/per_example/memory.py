@@ -15,9 +15,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
 from keras_extgrad.core.plan import Plan
+from keras_extgrad.per_example.backends import framework
 from keras_extgrad.values import state, structure
 from keras_extgrad.watch import kinds
 from keras_extgrad.watch.snapshots import Place, Snapshot
@@ -48,9 +48,9 @@ def forgetting(plan: Plan, before: Snapshot) -> Iterator[list[str]]:
     held = [(v.path, private.stored_value(v)) for v in model.variables if id(v) not in skipped]
     for place, value in before.values.items():
         for item in value if isinstance(value, tuple) else [value]:
-            if backend.autodiff.holds_state(item):
+            if framework.holds_state(item):
                 held.append((_name(before, place), item))
-    with backend.autodiff.restoring(model, held) as written, attributes(plan) as assigned:
+    with framework.restoring(model, held) as written, attributes(plan) as assigned:
         yield kept
     kept += written + assigned
     if not before.is_current():

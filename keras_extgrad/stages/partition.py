@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
 from keras_extgrad.stages import copies, cuts
+from keras_extgrad.stages.backends import framework
 from keras_extgrad.stages.model import PartitionedModel, on_host
 from keras_extgrad.stages.stage import resolve_device
 from keras_extgrad.values import foreign
@@ -45,7 +45,7 @@ def partition(
     devices = [None] * count if devices is None else devices
     resolved = list(map(resolve_device, _for_each(devices, count, "devices")))
     if any(resolved):
-        backend.devices.check_placeable(f"A stage of '{net.name}'")
+        framework.check_placeable(f"A stage of '{net.name}'")
         with on_host(resolved):
             graph = copies.copy_of(graph)
     options = {"dtype": net.dtype_policy, "activity_regularizer": net.activity_regularizer}

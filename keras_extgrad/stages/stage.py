@@ -11,6 +11,7 @@ from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
 from keras_extgrad.core import probe
 from keras_extgrad.inside import segments
+from keras_extgrad.stages.backends import framework
 from keras_extgrad.values import foreign, structure, tensors
 
 # Marks a variable that a stage has placed. Another stage may share it, and leaves it there.
@@ -60,7 +61,7 @@ class Stage(keras.Layer):
             layer.trainable = False
         if device is not None:
             self.supports_jit = False
-            backend.devices.check_placeable(self._subject)
+            framework.check_placeable(self._subject)
             self._claim_weights()
         private.pass_inputs_through(self)
         self.built = _is_built(layer)
@@ -83,7 +84,7 @@ class Stage(keras.Layer):
 
     def _claim_weights(self) -> None:
         for weight in self.layer.weights if self.device else ():
-            if _PLACED in vars(weight) or (found := backend.devices.of(weight)) is None:
+            if _PLACED in vars(weight) or (found := framework.device_of(weight)) is None:
                 continue
             if found != self.device:
                 raise ValueError(
@@ -142,7 +143,7 @@ class Stage(keras.Layer):
     ) -> Any:
         kwargs.update(layer_options or {})
         if self.device is not None:
-            backend.devices.check_placeable(self._subject)
+            framework.check_placeable(self._subject)
             self._claim_weights()
         if training is not None:
             kwargs["training"] = training
@@ -190,7 +191,7 @@ def place(layer: keras.Layer, device: str | None) -> None:
     """Moves the variables of a new layer that no stage has placed yet."""
     for variable in layer.variables:
         if _PLACED not in vars(variable):
-            backend.devices.move(variable, device)
+            framework.move(variable, device)
             vars(variable)[_PLACED] = True
 
 
@@ -201,7 +202,7 @@ def resolve_device(device: Any) -> str | None:
     name = str(device) if hasattr(device, "type") else getattr(device, "name", device)
     if not isinstance(name, str):
         raise TypeError(f"A device is a name such as 'GPU:0', or None, but got {device!r}.")
-    return backend.devices.find(name)
+    return framework.find_device(name)
 
 
 def devices_present(devices: list[str | None], subject: str) -> list[str | None]:

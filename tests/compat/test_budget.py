@@ -113,8 +113,19 @@ def test_the_check_allows(source, attributes):
 
 def test_only_the_backends_and_compat_know_which_framework_runs():
     pattern = r"^\s*(import|from) (tensorflow|jax)\b|(config|backend)\.backend\(\)"
-    found = {path.parts[0] for path, text in SOURCES.items() if re.search(pattern, text, re.M)}
-    assert found == {"backend", "compat", "__init__.py"}
+    found = {path for path, text in SOURCES.items() if re.search(pattern, text, re.M)}
+    outside = {path.parts[0] for path in found if path.parent.name != "backends"}
+    assert outside == {"backend", "compat", "__init__.py"}
+
+
+@pytest.mark.parametrize("name", ["jax", "tensorflow", "torch"])
+def test_a_feature_reaches_a_backend_only_from_its_module_for_that_backend(name):
+    own = f"from keras_extgrad\\.backend\\.{name}\\b|from \\.{name} import"
+    for path, text in SOURCES.items():
+        if path.parent.name == "backends" and re.search(rf"^(import|from) {name}\b", text, re.M):
+            assert path.stem.startswith(name), path
+        if path.parts[0] != "backend" and re.search(own, text):
+            assert path.parent.name == "backends" and path.stem.startswith(name), path
 
 
 def test_importing_compat_loads_no_framework():

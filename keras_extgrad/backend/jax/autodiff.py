@@ -21,7 +21,7 @@ from keras_extgrad.compat import keras as private
 from keras_extgrad.compat import patches
 from keras_extgrad.values.types import Tensor, Tensors
 
-from .. import interface, measures
+from .. import interface
 from . import scan
 from .identity import identity
 
@@ -36,10 +36,7 @@ def tracing() -> bool:
     return jax.extend.core.get_opaque_trace_state() != _EAGER
 
 
-_measure = jax.jit(measures.of, static_argnames="may_branch")
-
-
-def _sharded_over(value: Tensor) -> tuple[Any, ...]:
+def sharded_over(value: Tensor) -> tuple[Any, ...]:
     """The axes of the `shard_map` around this, along which `value` differs."""
     return tuple(sorted(jax.typeof(value).manual_axis_type.varying))
 
@@ -47,14 +44,6 @@ def _sharded_over(value: Tensor) -> tuple[Any, ...]:
 class Values(interface.Values):
     def is_on_host(self, tensor: Tensor) -> bool:
         return jax.default_backend() == "cpu"
-
-    def measure(self, values: Tensors) -> Tensor:
-        # Inside `shard_map`, the two branches would have to vary over the same axes.
-        rows = [
-            _measure(x, may_branch=self.is_on_host(x) and not _sharded_over(x))
-            for x in map(self.entries, values)
-        ]
-        return jax.numpy.stack(rows)
 
     def with_noise(
         self, values: Tensors, stddev: Tensor, key: np.ndarray, count: Tensor
@@ -244,11 +233,6 @@ class Autodiff(interface.Autodiff):
 
     def detach(self, value: Tensor) -> Tensor:
         return jax.lax.stop_gradient(value)
-
-    def join_instances(self, value: Tensor, *, rows: bool) -> Tensor:
-        if not (axes := _sharded_over(value)):
-            return value
-        return jax.lax.all_gather(value, axes, tiled=True) if rows else jax.lax.psum(value, axes)
 
     def full_precision(self) -> AbstractContextManager[Any]:
         return jax.default_matmul_precision("highest")

@@ -17,7 +17,6 @@ from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import errors, interface
-from . import tallies
 from .autodiff import Pullback, explaining_leaks, tracing
 
 # JAX keeps a function's trace, with the weights that it read from its closure, as long as the
@@ -55,7 +54,7 @@ def _unpack(arrays: tuple[Tensors, Tensors], layout: _Layout) -> Nested:
 
 
 class Compiler(interface.Compiler):
-    compiles = freezes_variables = vectorizes = True
+    compiles = freezes_variables = True
     tries_cells = False
 
     def compile(self, function: Callable[..., Nested]) -> Callable[..., Nested]:
@@ -116,12 +115,6 @@ class Compiler(interface.Compiler):
     def traces_loops(self) -> bool:
         return not jax.config.jax_disable_jit
 
-    def running_sum(self, shape: tuple[int, ...]) -> interface.RunningSum:
-        return tallies.HostSum(shape)
-
-    def step_table(self, rows: int, columns: int) -> interface.StepTable:
-        return tallies.HostTable(rows, columns)
-
     def set_version(self, version: Hashable) -> None:
         _version.set_global(version)
 
@@ -168,9 +161,6 @@ class Compiler(interface.Compiler):
 
     def can_fold(self, *, equal_rows: bool) -> bool:
         return equal_rows and bool(self.graphs())
-
-    def map_rows(self, function: Callable[[Tensors, Tensor], Tensors], batch: Tensors) -> Tensors:
-        return jax.vmap(function)(batch, jax.numpy.arange(len(batch[0]), dtype="int32"))
 
     def host_call(
         self,

@@ -69,12 +69,8 @@ class Training(interface.Training):
 
         return guarded
 
-    def carried(self, model: keras.Model, phase: str, arguments: tuple[Any, ...]) -> states.Values:
-        groups = zip(_state_groups(model, phase == "train"), arguments[0], strict=False)
-        return [pair for group in groups for pair in zip(*group, strict=True)]
 
-
-def _state_groups(model: keras.Model, training: bool) -> Iterator[list[keras.Variable]]:
+def state_groups(model: keras.Model, training: bool) -> Iterator[list[keras.Variable]]:
     yield model.trainable_variables
     yield model.non_trainable_variables
     if training:
@@ -101,10 +97,10 @@ class Trainer(interface.Trainer):
         return step(*keras.utils.unpack_x_y_sample_weight(data))
 
     def _run_stateless(self, values: tuple[Tensors, ...], data: Nested, *, training: bool) -> Any:
-        variables = itertools.chain(*_state_groups(self, training))
+        variables = itertools.chain(*state_groups(self, training))
         with states.Scope(zip(variables, itertools.chain(*values), strict=True)) as scope:
             logs = self._step_on(data, training=training)
-        groups = list(_state_groups(self, training))
+        groups = list(state_groups(self, training))
         for variable in itertools.chain(*groups):
             scope.updates.pop(id(variable), None)
         # What is left was assigned in an eager step, or is caught by the rehearsal.
@@ -124,14 +120,14 @@ class Trainer(interface.Trainer):
         # A compiled step sees only the variables that Keras lists before the step is traced.
         name = "train_step" if training else "test_step"
         if getattr(type(self), name) is not getattr(Trainer, name):
-            values = [[v.value for v in group] for group in _state_groups(self, training)]
+            values = [[v.value for v in group] for group in state_groups(self, training)]
             function = functools.partial(getattr(self, name), tuple(values))
         else:
             function = functools.partial(self._step_on, training=training)
         used = variables_used(function, batch)
         if training and not self.optimizer.built:  # Only that step has built the layers.
             self.optimizer.build(self.trainable_variables)
-        known = set(map(id, itertools.chain(*_state_groups(self, training=True))))
+        known = set(map(id, itertools.chain(*state_groups(self, training=True))))
         borrowed = self.__dict__.setdefault("_borrowed", _Borrowed())
         borrowed.variables += [variable for variable in used if id(variable) not in known]
         if keras.distribution.distribution() is not None:

@@ -172,22 +172,8 @@ class Autodiff(interface.Autodiff):
     def postponing(self, model: keras.Model) -> AbstractContextManager[state.Updates]:
         return scopes.postponing(model)
 
-    def holds_state(self, value: Any) -> bool:
-        # "StateVar" is the seed of a `tf.random.Generator`.
-        return isinstance(value, tf.Variable) and not value.name.startswith("StateVar")
-
-    def restoring(
-        self, model: keras.Model, held: list[tuple[str, Any]]
-    ) -> AbstractContextManager[list[str]]:
-        return operations.restoring([pair for pair in held if self.holds_state(pair[1])])
-
     def find_sources(self, function: Callable[[], Nested]) -> tuple[Nested, Tensors]:
         return operations.find_sources(function)
-
-    def as_variable(self, value: Any) -> keras.Variable | None:
-        if not isinstance(value, tf.Variable):
-            return None
-        return private.variable_around(value, value.name.partition(":")[0].rpartition("/")[2])
 
     def logits_read_by_loss(self, tensor: Tensor) -> Tensor:
         logits = private.get_logits(tensor)

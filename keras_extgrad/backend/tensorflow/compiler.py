@@ -11,20 +11,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_extgrad.compat import keras as private
 from keras_extgrad.compat import tensorflow as private_tf
 from keras_extgrad.values import structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import errors, interface
-from . import folding, graph, operations, replicas, two_graphs, versions
+from . import folding, graph, replicas, two_graphs, versions
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-class _StepTable(interface.StepTable):
-    def _set_row(self, variable: tf.Variable, row: Tensor, value: Tensor) -> None:
-        variable.scatter_update(tf.IndexedSlices(value[None], row[None]))
 
 
 class Compiler(interface.Compiler):
@@ -51,30 +45,6 @@ class Compiler(interface.Compiler):
 
     def in_variant(self, variant: Hashable) -> AbstractContextManager[Any]:
         return versions.in_variant(variant)
-
-    def gather_from_loop(
-        self, values: Tensors, joins: list[bool]
-    ) -> list[Callable[[], Tensor]] | None:
-        shapes = [
-            [0, *x.shape[1:]] if rows else [*x.shape] for x, rows in zip(values, joins, strict=True)
-        ]
-        is_in_loop = getattr(graph.current(), "is_control_flow_graph", False)
-        if not is_in_loop or graph.under_xla() or any(None in shape for shape in shapes):
-            return None
-        return list(map(self._gathering, values, joins, shapes))
-
-    def _gathering(self, value: Tensor, rows: bool, shape: list[int]) -> Callable[[], Tensor]:
-        with self.outside_trace():
-            empty, declared = tf.zeros(shape, value.dtype), [None, *shape[1:]] if rows else shape
-            store = tf.Variable(empty, trainable=False, shape=declared)
-        store.assign(tf.concat([store, value], 0) if rows else store + value)
-
-        def take() -> Tensor:
-            found = tf.identity(store)
-            store.assign(empty)
-            return found
-
-        return take
 
     def this_trace(self) -> Callable[[], AbstractContextManager[Any]]:
         return functools.partial(graph.entering, graph.current())
@@ -139,22 +109,6 @@ class Compiler(interface.Compiler):
     def can_fold(self, *, equal_rows: bool) -> bool:
         return self.tracing() and (equal_rows or not graph.under_xla())
 
-    def map_rows(self, function: Callable[[Tensors, Tensor], Tensors], batch: Tensors) -> Tensors:
-        if not self.tracing():
-            return super().map_rows(function, batch)
-        # The loop has to be told its results, so the function is first traced into a spare graph.
-        plain = self.plain(lambda given: function(*given))
-        row = [tf.TensorSpec(x.shape[1:], x.dtype) for x in batch], tf.TensorSpec((), tf.int32)
-        traced = tf.function(plain).get_concrete_function(row)
-        specs = list(map(tf.TensorSpec.from_tensor, traced.structured_outputs))
-        indices = tf.range(tf.shape(batch[0])[0])
-        if specs and operations.can_vectorize(traced.graph):
-            # In a function of its own, a conversion that fails leaves no operation behind.
-            mapped = self.plain(lambda: tf.vectorized_map(traced, (batch, indices), warn=False))
-            with contextlib.suppress(Exception):
-                return tf.function(mapped)()
-        return tf.map_fn(plain, (batch, indices), fn_output_signature=specs) if specs else []
-
     def asserting(
         self, faults: dict[str, Tensor], step: Callable[[], Tensor] | None = None
     ) -> AbstractContextManager[Any]:
@@ -179,10 +133,6 @@ class Compiler(interface.Compiler):
         check = graph.check(equal, f"{message} The two shapes:", shape, expected)
         with tf.control_dependencies([check]):
             return tf.ensure_shape(value, like.shape), tf.identity(0.0)
-
-    def step_table(self, rows: int, columns: int) -> interface.StepTable:
-        with self.outside_trace(), private.isolated():
-            return _StepTable(rows, columns)
 
     def host_call(
         self,

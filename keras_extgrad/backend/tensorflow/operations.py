@@ -110,45 +110,6 @@ def find_sources(function: Callable[[], Nested]) -> tuple[Nested, Tensors]:
 
 
 @contextlib.contextmanager
-def restoring(held: list[tuple[str, tf.Variable]]) -> Iterator[list[str]]:
-    """`Autodiff.restoring`. A graph tells what it may write to, whatever its data."""
-    traced, written = graph.current(), list[str]()
-    values = [(name, variable, tf.identity(variable)) for name, variable in held]
-    start = 0 if traced is None else traced.num_operations()
-    try:
-        yield written
-    finally:
-        operations = [] if traced is None else traced.get_operations()[start:]
-        writes = map(private_tf.written_resources, operations)
-        handles = {id(_captured(handle)) for found in writes for handle in found}
-        for name, variable, value in values:
-            if traced is None:
-                is_written = variable.numpy().tobytes() != value.numpy().tobytes()
-            else:
-                is_written = id(variable.handle) in handles
-            if is_written:
-                written.append(name)
-                variable.assign(value)
-
-
-def _captured(tensor: Tensor) -> Tensor:
-    """What a placeholder of the present graph stands for, outside all graphs."""
-    for traced in graph.enclosing():
-        tensor = next((outer for outer, inner in traced.captures if inner is tensor), tensor)
-    return tensor
-
-
-def can_vectorize(traced: tf.Graph) -> bool:
-    """False for control flow and effects, whose vectorised form may fail only when it runs."""
-    harmless = "ReadVariableOp", "ResourceGather", "VariableShape", "RandomUniform"
-    return not any(
-        op.type.endswith(("If", "While", "Case", "PartitionedCall"))
-        or (op.op_def.is_stateful and op.type not in harmless)
-        for op in traced.get_operations()
-    )
-
-
-@contextlib.contextmanager
 def _each_operation(note: _Note) -> Iterator[None]:
     """Reports, in order, the operations that run inside or are added to the graph there."""
     if (traced := graph.current()) is not None:

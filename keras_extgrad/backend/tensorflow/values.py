@@ -1,7 +1,6 @@
 """Dense, ragged and sparse tensors, and gradients that list only some rows."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,10 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_extgrad.compat import tensorflow as private_tf
 from keras_extgrad.values.types import Tensor, Tensors
 
-from .. import interface, measures
+from .. import interface
 
 _KINDS = (tf.Tensor, tf.Variable, tf.RaggedTensor, tf.SparseTensor)
 
@@ -30,17 +28,6 @@ def is_differentiable(value: Any) -> bool:
     return isinstance(value, _KINDS) and (value.dtype.is_floating or value.dtype.is_complex)
 
 
-@functools.cache
-def _measuring(dtype: tf.DType, may_branch: bool) -> Callable[[Tensor], Tensor]:
-    """One function for all tensors: a copy for each would take long to trace and to optimise."""
-    return tf.function(
-        lambda flat: measures.of(flat, may_branch=may_branch),
-        [tf.TensorSpec([None], dtype)],
-        autograph=False,
-        experimental_attributes=dict(private_tf.NOT_INLINED),
-    )
-
-
 class Values(interface.Values):
     def is_differentiable(self, value: Any) -> bool:
         return is_differentiable(value)
@@ -55,18 +42,6 @@ class Values(interface.Values):
 
     def is_on_host(self, tensor: Tensor) -> bool:
         return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
-
-    def measure(self, values: Tensors) -> Tensor:
-        return tf.stack([self._measure(value) for value in values])
-
-    def _measure(self, value: Tensor) -> Tensor:
-        if isinstance(value, tf.IndexedSlices):
-            rows, places = tf.unique(value.indices)
-            row = self._measure(tf.math.unsorted_segment_sum(value.values, places, tf.size(rows)))
-            unlisted = tf.reduce_prod(tf.cast(value.dense_shape, tf.float32)) - row[3]
-            return row + unlisted * tf.constant([0.0, 1.0, 0.0, 1.0])
-        flat = tf.stop_gradient(tf.reshape(self.entries(value), [-1]))
-        return _measuring(flat.dtype, self.is_on_host(flat))(flat)
 
     def with_noise(
         self, values: Tensors, stddev: Tensor, key: np.ndarray, count: Tensor

@@ -16,7 +16,7 @@ from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import interface
-from . import nodes, outside, randomness, transforms
+from . import nodes, outside, randomness
 
 
 def _leaves(results: Tensors, stop: interface.Backward | None = None) -> Tensors:
@@ -219,16 +219,6 @@ class Autodiff(interface.Autodiff):
     def may_differentiate(self, training: bool) -> bool:
         return torch.is_grad_enabled()
 
-    def join_instances(self, value: Tensor, *, rows: bool) -> Tensor:
-        if not transforms.is_wrapped(value):
-            return value
-        instances = transforms.unwrapped(value)
-        with transforms.outside():
-            return instances.flatten(0, 1) if rows else instances.sum(0, dtype=instances.dtype)
-
-    def untransformed(self) -> AbstractContextManager[Any]:
-        return transforms.outside()
-
     def in_inference_mode(self, model: keras.Model) -> AbstractContextManager[Any]:
         return pytorch.differentiable(_modules_in(model))
 
@@ -243,10 +233,6 @@ class Autodiff(interface.Autodiff):
             result = function()
         return result, _leaves(structure.flatten(result)[0])
 
-    def as_variable(self, value: Any) -> keras.Variable | None:
-        is_variable = isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad
-        return private.variable_around(value, "parameter") if is_variable else None
-
     def full_precision(self) -> AbstractContextManager[Any]:
         return pytorch.full_precision()
 
@@ -258,13 +244,3 @@ class Autodiff(interface.Autodiff):
 
     def commit(self, changes: list[Any]) -> None:
         outside.commit(changes)
-
-    def holds_state(self, value: Any) -> bool:
-        is_module = isinstance(value, torch.nn.Module) and not isinstance(value, keras.Layer)
-        return is_module or isinstance(value, torch.Tensor)
-
-    def restoring(
-        self, model: keras.Model, held: list[tuple[str, Any]]
-    ) -> AbstractContextManager[list[str]]:
-        layers = model, *private.sublayers(model, recursive=True)
-        return outside.restored([*held, *((layer.name, layer) for layer in layers)])

@@ -137,10 +137,6 @@ class Replicas(interface.Replicas):
         with meeting():
             return self.all_gather(torch.tensor([numbers], dtype=torch.int64)).tolist()
 
-    def averages_gradients(self) -> bool:
-        is_one_of_many = distributed.is_initialized() and distributed.get_world_size() > 1
-        return is_one_of_many and not is_sharded()
-
     def all_sum(self, values: Tensors) -> Tensors:
         if self.count() == 1:
             return values

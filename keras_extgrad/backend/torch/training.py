@@ -15,7 +15,7 @@ from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 from .. import interface
-from . import optimizers, replicas
+from . import replicas
 from .randomness import random_state
 
 
@@ -25,17 +25,6 @@ def _compiled_apply() -> Callable[..., None]:
 
 
 class Training(interface.Training):
-    _watch = optimizers.Watch()
-
-    def is_own_optimizer(self, value: Any) -> bool:
-        return isinstance(value, torch.optim.Optimizer)
-
-    def steps_taken(self, optimizer: Any) -> int:
-        return optimizers.steps_taken(optimizer)
-
-    def listen(self, listener: interface.Listener | None) -> None:
-        self._watch.stop() if listener is None else self._watch.start(listener)
-
     def apply(
         self,
         optimizer: keras.Optimizer,

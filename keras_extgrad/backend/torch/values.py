@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import keras
 import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
@@ -11,28 +10,10 @@ from torch.distributed.tensor import DTensor
 from keras_extgrad.compat import keras as private
 from keras_extgrad.values.types import Tensor, Tensors
 
-from .. import interface, measures
-from . import transforms
+from .. import interface
 from .nodes import version
 
 _device = functools.cache(torch.device)
-
-
-def _ordinary_measures(value: Tensor) -> tuple[float, ...] | None:
-    """`measures.of` in a few microseconds, for a finite tensor that the host can read at once."""
-    if not value.is_cpu or value.dtype != torch.float32:
-        return None
-    flat = value.reshape(-1)
-    square, size = torch.dot(flat, flat).item(), len(flat)
-    # PyTorch's own count is over ten times slower where zeros come at random, as behind a ReLU.
-    nonzero = int(np.count_nonzero(flat.numpy(force=True) != 0))
-    is_ordinary = measures.SQUARES[0] < square < measures.SQUARES[1] or not nonzero
-    return (square**0.5, size - nonzero, 0, size) if is_ordinary else None
-
-
-def _measures(value: Tensor) -> Tensor:
-    with keras.device(str(value.device)):
-        return measures.of(value, may_branch=value.is_cpu)
 
 
 def _generator(random: np.random.Generator, device: torch.device) -> torch.Generator:
@@ -56,17 +37,6 @@ class Values(interface.Values):
 
     def is_on_host(self, tensor: Tensor) -> bool:
         return tensor.is_cpu
-
-    def measure(self, values: Tensors) -> Tensor:
-        if any(isinstance(x, DTensor) for x in values):  # Only one is gathered at a time.
-            whole = (x.full_tensor() if isinstance(x, DTensor) else x for x in values)
-            return torch.cat([self.measure([x]) for x in whole])
-        values = [transforms.unwrapped(x) if transforms.is_wrapped(x) else x for x in values]
-        with transforms.outside():
-            rows = [_ordinary_measures(value.detach()) for value in values]
-            if all(rows):
-                return self.here(torch.tensor(rows, dtype=torch.float32, device="cpu"))
-            return torch.stack([self.here(_measures(value.detach())) for value in values])
 
     def with_noise(
         self, values: Tensors, stddev: Tensor, key: np.ndarray, count: Tensor

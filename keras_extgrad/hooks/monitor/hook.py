@@ -10,6 +10,7 @@ from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.hooks.monitor import plot, report, statistics, stopping
+from keras_extgrad.hooks.monitor.backends import framework
 from keras_extgrad.hooks.monitor.statistics import NORM, SIZE, Measured
 from keras_extgrad.hooks.monitor.steps import Steps
 from keras_extgrad.protocol.context import Context
@@ -98,13 +99,13 @@ class Monitor(GradientHook):
     def on_gradient(self, grad: Nested, ctx: Context) -> None:
         record, name = self._record, str(ctx.name)
         record.arrivals.setdefault(name, len(record.arrivals))
-        ctx.collect(f"gradient {name}", backend.values.measure(present(grad)), degree=_DEGREES)
+        ctx.collect(f"gradient {name}", framework.measure(present(grad)), degree=_DEGREES)
         if name in record.layer_of or not (self.stop_on_nonfinite or record.asked):
             return
         pairs = zip(*map(keras.tree.flatten, (grad, ctx.output)), strict=True)
         values = [value for leaf, value in pairs if leaf is not None]
         if self.stop_on_nonfinite or "activation_rms" in record.asked:
-            ctx.collect(f"activation {name}", backend.values.measure(values), degree=0)
+            ctx.collect(f"activation {name}", framework.measure(values), degree=0)
         for index, value in enumerate(values) if "dead" in record.asked else ():
             if (active := statistics.active_units(value)) is not None:
                 ctx.accumulate(f"active {index},{active.shape[0]} {name}", active, degree=0)
@@ -116,9 +117,9 @@ class Monitor(GradientHook):
         self._record.weights = state.by_path(weights)
         if not weights:
             return
-        ctx.accumulate("weight gradients", backend.values.measure(grads))
+        ctx.accumulate("weight gradients", framework.measure(grads))
         if self.stop_on_nonfinite:
-            ctx.accumulate("weight values", backend.values.measure(_values(weights)))
+            ctx.accumulate("weight values", framework.measure(_values(weights)))
         if "update_ratio" in self._record.asked:
             ctx.accumulate("weight copies", _values(weights))
 
@@ -143,7 +144,7 @@ class Monitor(GradientHook):
         if dead := statistics.dead_shares(found["active"]):
             logged.append(([f"{name}/dead" for name in dead], ops.stack(list(dead.values()))))
         if weights.names:
-            logged.append((["norm"], backend.values.measure([weights[NORM]])[:, NORM]))
+            logged.append((["norm"], framework.measure([weights[NORM]])[:, NORM]))
 
         # The next step has the same number as one that an overflow skips, and is the one to keep.
         is_routine = ctx.loss_scale >= 1 if ctx.skips_overflow else None
@@ -158,10 +159,8 @@ class Monitor(GradientHook):
     def _measure_updates(self, totals: dict[str, Nested], ctx: Context) -> None:
         if before := totals.get("weight copies"):
             pairs = zip(_values(list(self._record.weights.values())), before, strict=True)
-            changes = backend.values.measure(
-                [new - backend.values.here(old, new) for new, old in pairs]
-            )
-            ratios = ops.divide_no_nan(changes[:, NORM], backend.values.measure(before)[:, NORM])
+            changes = framework.measure([new - backend.values.here(old, new) for new, old in pairs])
+            ratios = ops.divide_no_nan(changes[:, NORM], framework.measure(before)[:, NORM])
             self._log(
                 [([f"{name}/update_ratio" for name in self._record.weights], ratios)], None, ctx
             )

@@ -12,7 +12,7 @@ from keras import ops
 from keras_extgrad.hooks import entries, norms
 from keras_extgrad.values.types import Tensor
 
-# The columns of `backend.values.measure`.
+# The columns of `framework.measure`.
 NORM, ZEROS, NONFINITE, SIZE = range(4)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_extgrad import backend
-from keras_extgrad.backend.tallies import StepTable
+from keras_extgrad.hooks.monitor.backends import framework
+from keras_extgrad.hooks.monitor.backends.base import StepTable
 from keras_extgrad.values.types import Tensor
 
 # Some keys, the numbers of some steps, and a row of values for each of those.
@@ -31,7 +31,7 @@ class Steps:
 
     def put(self, keys: list[str], values: Tensor, step: Tensor, is_kept: Tensor = None) -> None:
         if tuple(keys) not in self._tables:
-            self._tables[tuple(keys)] = backend.compiler.step_table(self._keep + 1, len(keys))
+            self._tables[tuple(keys)] = framework.step_table(self._keep + 1, len(keys))
         is_due = ops.equal(step % self._every, 0)
         is_due = is_due if is_kept is None else ops.logical_and(is_due, is_kept)
         # Other steps go to a spare row. For a conditional, the host would wait for the device.

@@ -12,7 +12,7 @@ from keras_extgrad.compat import patches
 from keras_extgrad.compat.torch import tensor_version
 from keras_extgrad.values.types import Tensor, Tensors
 
-from ..interface import Listener
+from .base import Listener
 
 # The steps of each optimizer that a listener has been shown.
 _seen = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
@@ -21,7 +21,7 @@ _seen = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
 _PATCHES = [name for name, patch in patches.TABLE.items() if patch.trigger == "listener"]
 
 
-class Watch:
+class Subscription:
     """Keeps the patches for a listener in place from `start` to `stop`."""
 
     _watcher: "_StepWatcher | None" = None

@@ -1,0 +1,50 @@
+"""Measures on PyTorch, where a tensor on the CPU is measured in Python numbers."""
+
+import keras
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+
+from keras_extgrad import backend
+from keras_extgrad.backend.torch import transforms
+from keras_extgrad.values.types import Tensor, Tensors
+
+from . import base
+
+
+def _ordinary_measures(value: Tensor) -> tuple[float, ...] | None:
+    """`measures_of` in a few microseconds, for a finite tensor that the host can read at once."""
+    if not value.is_cpu or value.dtype != torch.float32:
+        return None
+    flat = value.reshape(-1)
+    square, size = torch.dot(flat, flat).item(), len(flat)
+    # PyTorch's own count is over ten times slower where zeros come at random, as behind a ReLU.
+    nonzero = int(np.count_nonzero(flat.numpy(force=True) != 0))
+    is_ordinary = base.SQUARES[0] < square < base.SQUARES[1] or not nonzero
+    return (square**0.5, size - nonzero, 0, size) if is_ordinary else None
+
+
+def _measures(value: Tensor) -> Tensor:
+    with keras.device(str(value.device)):
+        return base.measures_of(value, may_branch=value.is_cpu)
+
+
+class _StepTable(base.StepTable):
+    def _set_row(self, variable: torch.Tensor, row: Tensor, value: Tensor) -> None:
+        # With a tensor as an index, the host would wait for the device to read it.
+        variable.index_copy_(0, row[None].to(variable.device).long(), value[None].to(variable))
+
+
+class Measuring(base.Measuring):
+    step_table = _StepTable
+
+    def measure(self, values: Tensors) -> Tensor:
+        if any(isinstance(x, DTensor) for x in values):  # Only one is gathered at a time.
+            whole = (x.full_tensor() if isinstance(x, DTensor) else x for x in values)
+            return torch.cat([self.measure([x]) for x in whole])
+        values = [transforms.unwrapped(x) if transforms.is_wrapped(x) else x for x in values]
+        with transforms.outside():
+            rows = [_ordinary_measures(value.detach()) for value in values]
+            if all(rows):
+                return backend.values.here(torch.tensor(rows, dtype=torch.float32, device="cpu"))
+            return torch.stack([backend.values.here(_measures(value.detach())) for value in values])
