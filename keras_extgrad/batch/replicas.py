@@ -121,11 +121,6 @@ def separate_models() -> int:
     return backend.replicas.processes() if backend.replicas.are_apart else 1
 
 
-def average_in_stock_step() -> bool:
-    """Whether a stock step would average its gradients with those of other processes."""
-    return backend.replicas.averages_gradients()
-
-
 def share_layers(part: Part) -> bool:
     """Whether other replicas may call the same layer objects during a pass over `part`."""
     return part.replicas > 1 or part.counts is not None

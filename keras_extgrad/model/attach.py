@@ -8,6 +8,7 @@ import keras
 
 from keras_extgrad import backend
 from keras_extgrad.attached.attachment import Attachment
+from keras_extgrad.attached.backends import framework
 from keras_extgrad.core import interception
 from keras_extgrad.model.model import ExtGradModel
 from keras_extgrad.protocol.hook import GradientHook, as_hooks
@@ -93,7 +94,7 @@ def attach(
     attachment.given = optimizers
     others = [one for one in optimizers if not isinstance(one, keras.Optimizer)]
     if others and not attachment.has_updated:
-        attachment.clock.start_at(max(map(backend.training.steps_taken, others)))
+        attachment.clock.start_at(max(map(framework.steps_taken, others)))
     attachment.start()
     handle = Attached()
     handle._attachment, handle._model = attachment, model
@@ -103,9 +104,7 @@ def attach(
 def _as_optimizers(value: Any) -> list[Any]:
     found = list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
     for optimizer in found:
-        if not (
-            isinstance(optimizer, keras.Optimizer) or backend.training.is_own_optimizer(optimizer)
-        ):
+        if not (isinstance(optimizer, keras.Optimizer) or framework.is_own_optimizer(optimizer)):
             raise TypeError(
                 "`optimizer` must be a Keras optimizer, or on PyTorch one of `torch.optim`, but "
                 f"is a {type(optimizer).__name__}. With any other, leave it out: hooks at sites "
