@@ -70,7 +70,7 @@ def embedding() -> Rows:
 
 
 def monitor() -> Rows:
-    targets = {"torch": (1.8, 1.25), "tensorflow": (None, 1.15)}.get(BACKEND, (None, None))
+    targets = {"torch": (1.7, 1.2), "tensorflow": (None, 1.15)}.get(BACKEND, (None, None))
     for work, target in zip((SMALL, LARGE), targets, strict=True):
         found = compare(work.fitting(monitored(work.net())), work.fitting(work.net()))
         name = f"`Monitor`, {work.name}, {BACKEND}"

@@ -11,7 +11,7 @@ from keras import ops
 from keras_extgrad import backend
 from keras_extgrad.hooks.monitor import plot, report, statistics, stopping
 from keras_extgrad.hooks.monitor.backends import framework
-from keras_extgrad.hooks.monitor.statistics import NORM, SIZE, Measured
+from keras_extgrad.hooks.monitor.statistics import NONFINITE, NORM, SIZE, Measured
 from keras_extgrad.hooks.monitor.steps import Steps
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, read_only
@@ -135,9 +135,8 @@ class Monitor(GradientHook):
         shown = sites.without(record.layer_of) + weights
         if not shown.names:
             return
-        norm, zeros, nonfinite, size = ops.unstack(shown.rows, axis=1)
-        columns = ops.stack([ops.abs(norm), ops.divide_no_nan(zeros, size), nonfinite], axis=1)
-        logged = [([f"{n}/{s}" for n in shown.names for s in ALWAYS], ops.reshape(columns, (-1,)))]
+        keys = [f"{name}/{statistic}" for name in shown.names for statistic in ALWAYS]
+        logged = [(keys, framework.statistics(shown.rows))]
         if "activation_rms" in record.asked and activations.names:
             rms = ops.divide_no_nan(activations[NORM], ops.sqrt(activations[SIZE]))
             logged.append(([f"{name}/activation_rms" for name in activations.names], rms))
@@ -150,7 +149,7 @@ class Monitor(GradientHook):
         is_routine = ctx.loss_scale >= 1 if ctx.skips_overflow else None
         self._log(logged, None if is_routine is None else ops.logical_or(ready, ~is_routine), ctx)
         if self.stop_on_nonfinite:
-            failed = ops.any(nonfinite > 0)
+            failed = ops.any(shown[NONFINITE] > 0)
             failed = failed if is_routine is None else ops.logical_and(failed, ~is_routine)
             values = Measured(weights.names, found["weight"].get("values"))
             suspects = stopping.suspects(values, activations, sites, weights, record.layer_of)

@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_extgrad.hooks import entries, norms
+from keras_extgrad.hooks.monitor.backends import framework
 from keras_extgrad.values.types import Tensor
 
 # The columns of `framework.measure`.
@@ -29,7 +30,7 @@ class Measured:
     def __add__(self, other: "Measured") -> "Measured":
         if not self.names or not other.names:
             return self if self.names else other
-        return Measured(self.names + other.names, ops.concatenate([self.rows, other.rows]))
+        return Measured(self.names + other.names, framework.join([self.rows, other.rows]))
 
     def without(self, names: Container[str]) -> "Measured":
         places = [place for place, name in enumerate(self.names) if name not in names]
@@ -45,7 +46,7 @@ def joined(found: dict[str, Tensor]) -> Measured:
     if len(counts) == 1 and not counts & {1, None}:
         return Measured(list(found), _join(ops.stack(blocks)))
     rows = [block if block.shape[0] == 1 else _join(block[None]) for block in blocks]
-    return Measured(list(found), ops.concatenate(rows) if rows else None)
+    return Measured(list(found), framework.join(rows) if rows else None)
 
 
 def _join(blocks: Tensor) -> Tensor:

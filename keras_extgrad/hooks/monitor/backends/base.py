@@ -90,3 +90,13 @@ class Measuring:
         A gradient that lists only some rows counts with all of them.
         """
         raise NotImplementedError
+
+    def join(self, blocks: Tensors) -> Tensor:
+        """The rows of several results of `measure`."""
+        return ops.concatenate(blocks)
+
+    def statistics(self, rows: Tensor) -> Tensor:
+        """One vector with each row's norm, share of zeros and number of non-finite values."""
+        norm, zeros, nonfinite, size = ops.unstack(rows, axis=1)
+        columns = [ops.abs(norm), ops.divide_no_nan(zeros, size), nonfinite]
+        return ops.reshape(ops.stack(columns, axis=1), (-1,))

@@ -16,10 +16,10 @@ def _ordinary_measures(value: Tensor) -> tuple[float, ...] | None:
     """`measures_of` in a few microseconds, for a finite tensor that the host can read at once."""
     if not value.is_cpu or value.dtype != torch.float32:
         return None
-    flat = value.reshape(-1)
-    square, size = torch.dot(flat, flat).item(), len(flat)
+    flat = value if value.ndim == 1 else value.flatten()
+    square, size = flat.dot(flat).item(), flat.numel()
     # PyTorch's own count is over ten times slower where zeros come at random, as behind a ReLU.
-    nonzero = int(np.count_nonzero(flat.numpy(force=True) != 0))
+    nonzero = np.count_nonzero(flat.numpy(force=True) != 0)
     is_ordinary = base.SQUARES[0] < square < base.SQUARES[1] or not nonzero
     return (square**0.5, size - nonzero, 0, size) if is_ordinary else None
 
@@ -44,7 +44,18 @@ class Measuring(base.Measuring):
             return torch.cat([self.measure([x]) for x in whole])
         values = [transforms.unwrapped(x) if transforms.is_wrapped(x) else x for x in values]
         with transforms.outside():
-            rows = [_ordinary_measures(value.detach()) for value in values]
+            values = [x.detach() if x.requires_grad else x for x in values]
+            rows = list(map(_ordinary_measures, values))
             if all(rows):
-                return backend.values.here(torch.tensor(rows, dtype=torch.float32, device="cpu"))
-            return torch.stack([backend.values.here(_measures(value.detach())) for value in values])
+                return backend.values.here(torch.from_numpy(np.array(rows, np.float32)))
+            return torch.stack([backend.values.here(_measures(x.detach())) for x in values])
+
+    # Each step pays for these two, and `keras.ops` takes longer to check dtypes than they take.
+
+    def join(self, blocks: Tensors) -> Tensor:
+        return torch.cat(blocks)
+
+    def statistics(self, rows: Tensor) -> Tensor:
+        norm, zeros, nonfinite, size = rows.unbind(1)
+        share = (zeros / size).masked_fill_(size.logical_not(), 0)
+        return torch.stack([norm.abs(), share, nonfinite], 1).flatten()
