@@ -16,7 +16,7 @@ from keras_extgrad import backend
 _counter = itertools.count(1)
 _numbers = weakref.WeakKeyDictionary[Any, int]()
 # The numbers of attachments that are going to start again.
-_resting = weakref.WeakKeyDictionary[Any, int]()
+_suspended = weakref.WeakKeyDictionary[Any, int]()
 # For each model, a number under which no trace has met its layers. The next attachment takes it.
 _spare = weakref.WeakKeyDictionary[Any, int]()
 _traced = weakref.WeakSet[Any]()
@@ -32,13 +32,13 @@ def renew(owner: Any) -> None:
     """The hooks of `owner` have changed."""
     if owner in _traced:
         _traced.discard(owner)
-        (_resting if owner in _resting else _numbers)[owner] = next(_counter)
+        (_suspended if owner in _suspended else _numbers)[owner] = next(_counter)
         _publish()
 
 
 def start(attachment: Any) -> None:
     if attachment not in _numbers:
-        number = _resting.pop(attachment, None) or _spare.pop(attachment.model, None)
+        number = _suspended.pop(attachment, None) or _spare.pop(attachment.model, None)
         _numbers[attachment] = number or next(_counter)
         _publish()
 
@@ -47,7 +47,7 @@ def stop(attachment: Any, *, for_good: bool) -> None:
     if attachment in _numbers:
         number = _numbers.pop(attachment)
         if not for_good:
-            _resting[attachment] = number
+            _suspended[attachment] = number
         elif attachment not in _traced and attachment.model is not None:
             _spare[attachment.model] = number
         _publish()

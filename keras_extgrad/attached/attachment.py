@@ -1,4 +1,4 @@
-"""Some hooks on one model: where they sit, and what they have left for the next update."""
+"""The hooks that one `attach` puts on a model: their sites, their passes and their optimizer."""
 
 import contextlib
 import itertools
@@ -12,10 +12,10 @@ import numpy as np
 
 from keras_extgrad import backend, versions
 from keras_extgrad.attached import clock, steps
+from keras_extgrad.attached.accumulator import Accumulator
 from keras_extgrad.attached.backends import framework
-from keras_extgrad.attached.inbox import Inbox
 from keras_extgrad.attached.logs import RunningLogs
-from keras_extgrad.attached.passes import Entry
+from keras_extgrad.attached.passes import AttachedForward
 from keras_extgrad.compat import keras as private
 from keras_extgrad.compat import patches
 from keras_extgrad.core import building, interception, survey, taps
@@ -27,11 +27,11 @@ from keras_extgrad.protocol.sites import MODEL_OUTPUT
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 
-# Those whose hooks take part in updates. A model's layers keep its attachments alive.
+# The attachments whose hooks take part in updates. A model's layers keep them alive.
 live: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
-# Those that have been removed, and whose earlier calls may still get a backward pass.
+# The removed attachments, whose earlier calls may still get a backward pass.
 removed: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
-# What runs whenever either has changed.
+# The functions to call whenever `live` or `removed` has changed.
 on_change: list[Callable[[], None]] = []
 _serials = itertools.count()
 
@@ -39,7 +39,7 @@ _GIVE_OPTIMIZER = "Pass an optimizer of Keras or of `torch.optim` to `attach` as
 
 
 class Attachment:
-    """The guest that runs hooks under any autodiff.
+    """Runs hooks on a model whose gradients are taken by the user's code.
 
     A forward pass is the outermost call of any of the model's layers. For a model that is no
     graph, each layer that starts one is surveyed the first time, and the plan grows.
@@ -47,16 +47,16 @@ class Attachment:
     Args:
         model: The model.
         hooks: The hooks.
-        is_own: Whether they are the model's own, which its own passes run too.
+        is_own: Whether the hooks are an `ExtGradModel`'s own, which its own passes run too.
 
     Attributes:
         given: The optimizers that the user has named.
         serial: Its place among all attachments, whose hooks run in that order.
         has_updated: Whether an optimizer has been seen to update the model.
-        is_resting: Whether the model's own update is running these hooks.
-        inbox: What the passes have left for the next update.
-        served: For each model that has made steps with these hooks, and each phase, whether the
-            hooks were paused then.
+        is_in_own_update: Whether the model's own update is running these hooks.
+        accumulator: Keeps the values of the passes for the next update.
+        paused_when_made: For each model that has made step functions with these hooks, and each
+            phase, whether the hooks were paused then.
     """
 
     def __init__(
@@ -70,12 +70,12 @@ class Attachment:
         self.logs = RunningLogs()
         self.hookset = HookSet(model, hooks, self.logs, self._step)
         self.hookset.described = tuple(hook for hook in hooks if not hook.built)
-        self.inbox, self.clock = Inbox(self), clock.Clock()
+        self.accumulator, self.clock = Accumulator(self), clock.Clock()
         self.has_updated = self._has_trained = self._is_updated_unseen = False
         self._was_called = self._was_called_whole = False
         self._last_weight: Any = None
-        self.served = weakref.WeakKeyDictionary[keras.Model, dict[str, bool]]()
-        self.serial, self.is_resting = next(_serials), False
+        self.paused_when_made = weakref.WeakKeyDictionary[keras.Model, dict[str, bool]]()
+        self.serial, self.is_in_own_update = next(_serials), False
         self._surveyed: set[tuple[int, bool]] = set()
         self._take(self._whole_survey() or survey.Survey(weakref.ref(model), is_partial=True))
 
@@ -104,13 +104,13 @@ class Attachment:
             interception.unmark(layer, self)
         taps.guests.discard(self)
         versions.stop(self, for_good=not self.is_own)
-        served = list(self.served)
-        self.served.clear()
+        models = list(self.paused_when_made)
+        self.paused_when_made.clear()
         if not self.is_own:
             live.discard(self)
             removed.add(self)
             changed()
-        for model in served:
+        for model in models:
             for hook in self.hooks:
                 hook._settings.attached.discard(model)
             private.retrace(model)
@@ -123,7 +123,7 @@ class Attachment:
     # Sites
 
     def _whole_survey(self) -> survey.Survey | None:
-        """That of a graph, whose inputs are known and whose layers have no other callers."""
+        """Surveys a functional model before any call, if nothing else can call its layers."""
         model = self.model
         net = getattr(model, "wrapped", None) or model
         graph = private.functional(net)
@@ -134,7 +134,7 @@ class Attachment:
         try:
             found = self._survey_of(net, (tensors.spec_of(graph.input),), {"training": True})
         except Exception:
-            return None  # Some layers cannot run with open dimensions. A batch will do.
+            return None  # Some layers need known dimensions. The first batch is surveyed instead.
         has_own_loss = type(net).compute_loss is not keras.Model.compute_loss
         return None if found.is_partial or has_own_loss else found
 
@@ -162,7 +162,7 @@ class Attachment:
         return layer is self.model or layer is getattr(self.model, "wrapped", None)
 
     def build(self, hooks: Sequence[GradientHook]) -> None:
-        """Builds hooks as late as can be, when most is known of their sites."""
+        """Builds the unbuilt `hooks`. Callers put it off until most is known of the sites."""
         for hook in hooks:
             if not hook.built:
                 building.build(self.plan, hook)
@@ -206,10 +206,10 @@ class Attachment:
         self.build([hook for hook in placed if hook.spec and hook.spec.sites])
         self._before_pass(training)
         first = next(iter([*args, *kwargs.values()]), None)
-        entry = Entry(self.inbox, layer, first, training)
-        self._was_called |= entry.recording and not interception.state().paused
+        forward = AttachedForward(self.accumulator, layer, first, training)
+        self._was_called |= forward.recording and not interception.state().paused
         self._was_called_whole |= self.is_whole(layer)
-        return entry.entered()
+        return forward.entered()
 
     def enter_tap(self, name: str, owner: keras.Layer | None) -> AbstractContextManager[Any]:
         """The context of a tap outside any layer's call, in a method of `owner` or of none."""
@@ -219,11 +219,11 @@ class Attachment:
             is_ours = self in interception.guests_of(owner)
         if not is_ours or self._is_in_own_pass:
             return contextlib.nullcontext()
-        entry = Entry(
-            self.inbox, self.model, None, getattr(steps.current(), "phase", "") == "train"
+        forward = AttachedForward(
+            self.accumulator, self.model, None, getattr(steps.current(), "phase", "") == "train"
         )
-        entry.has_begun = True
-        return entry.entered()
+        forward.has_begun = True
+        return forward.entered()
 
     def note_backward_pass(self, training: bool) -> None:
         self._has_trained |= training
@@ -233,7 +233,7 @@ class Attachment:
     # The optimizer
 
     def optimizers(self) -> list[Any]:
-        """Those given, or else those that the model has, or the one whose step is running."""
+        """The optimizers given to `attach`, or else those of the model and of the running step."""
         if self.given:
             return self.given
         if self._optimizers is None:
@@ -256,7 +256,7 @@ class Attachment:
         return self.has_optimizer and bool(self.given or self.has_updated or steps.current())
 
     def _before_pass(self, training: bool) -> None:
-        self._optimizers = None  # They are looked for once in a pass, and not at each site.
+        self._optimizers = None  # Optimizers are looked up once in a pass, and not at each site.
         if not training:
             return
         if self.has_optimizer and not self.expects_updates and not backend.compiler.tracing():
@@ -299,14 +299,14 @@ class Attachment:
 
 
 def changed() -> None:
-    """Tells those in `on_change` that there may be other hooks to run or to guard now."""
+    """Patches the optimizers and calls `on_change`, since the hooks to run or guard may differ."""
     patches.make("update")
     for function in on_change:
         function()
 
 
 def all_live() -> list[Attachment]:
-    """In the order of attaching. One may outlast its model in a compiler's cache."""
+    """The attachments in order, less any that has outlasted its model in a compiler's cache."""
     return sorted((one for one in live if one.model is not None), key=lambda one: one.serial)
 
 

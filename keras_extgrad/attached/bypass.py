@@ -27,17 +27,17 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 
-# Those at work in any thread.
+# The guards of the steps that are running, in any thread.
 guards: set["Guard"] = set()
 # The models that a user's backward pass has gone through without their hooks, since they last ran.
-passed = weakref.WeakSet[keras.Model]()
+bypassed_models = weakref.WeakSet[keras.Model]()
 
 
 class Guard:
-    """A guest that notes whether a gradient comes through hooked layers outside the model's passes.
+    """Notes whether a gradient comes through hooked layers outside the model's own passes.
 
     Attributes:
-        is_bypassed: Whether one has.
+        is_bypassed: Whether such a gradient has come.
         has_applied: Whether the model has applied gradients of its own passes.
     """
 
@@ -55,7 +55,7 @@ class Guard:
         is_attached = any(getattr(g, "is_own", False) for g in interception.guests_of(self.model))
         if is_own or is_attached or interception.state().paused:
             return contextlib.nullcontext()
-        return interception.observed_by(_Watcher(self, layer))
+        return interception.observed_by(_BypassObserver(self, layer))
 
     def refuse(self) -> None:
         raise ValueError(
@@ -66,8 +66,8 @@ class Guard:
         )
 
 
-class _Watcher(interception.Observer):
-    """Leaves one node, at the output of the outermost call."""
+class _BypassObserver(interception.Observer):
+    """Puts a node on the output of the outermost call, which tells the guard of a gradient."""
 
     def __init__(self, guard: Guard, layer: keras.Layer) -> None:
         self.model, self.owner, self._key = guard.model, guard, ("output", id(layer))
@@ -123,7 +123,7 @@ def is_inside_another(model: keras.Model) -> bool:
 
 
 def refusing(model: keras.Model, value: Nested) -> Nested:
-    """A tensor of a hooked model inside another one, whose backward pass raises."""
+    """`value`, with a backward pass that raises. It is for a hooked model inside another one."""
 
     def refuse() -> None:
         raise ValueError(
@@ -136,19 +136,19 @@ def refusing(model: keras.Model, value: Nested) -> Nested:
 
 
 def noting(model: keras.Model, output: Nested) -> Nested:
-    """The output of a plain call. Its gradient is a true one, which must not train the model."""
+    """`output`, with a backward pass that marks `model`, so that no update skips its hooks."""
 
     def note() -> None:
-        passed.add(model)
+        bypassed_models.add(model)
         changed()
 
     return _watched(model, output, note)
 
 
 def forget(*models: keras.Model) -> None:
-    """Takes the gradients that have gone past the hooks of `models` for ones that train nothing."""
-    if any(model in passed for model in models):
-        passed.difference_update(models)
+    """Unmarks `models`: the gradients that went past their hooks are not going to train them."""
+    if any(model in bypassed_models for model in models):
+        bypassed_models.difference_update(models)
         changed()
 
 
@@ -163,13 +163,13 @@ def _waiting(model: keras.Model) -> list[str]:
 
 
 def needs_a_step(hook: GradientHook) -> bool:
-    """Whether a forward pass alone is too little for `hook`."""
+    """Whether `hook` acts in the backward pass or the update, and not only going forward."""
     methods = "on_weight_gradients", "on_update"
     return _needs_a_pass(hook) or any(overrides(hook, method) for method in methods)
 
 
 def _needs_a_pass(hook: GradientHook) -> bool:
-    """Whether the weights' gradients alone are too little for `hook`."""
+    """Whether `hook` acts during the backward pass, and not only on the weights' gradients."""
     methods = "on_loss_gradients", "on_example_norms"
     return sees_gradients(hook) or any(overrides(hook, method) for method in methods)
 
@@ -197,7 +197,7 @@ def check(weights: list[Any]) -> None:
     guard = _thread.guard
     if guard is not None and guard.is_bypassed and among(weights, guard.model.weights):
         guard.refuse()
-    for model in list(passed):
+    for model in list(bypassed_models):
         if _waiting(model) and among(weights, model.trainable_weights):
             forget(model)
             raise ValueError(

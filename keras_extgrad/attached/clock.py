@@ -61,7 +61,7 @@ class Clock:
 
 
 def can_count() -> bool:
-    """False in a pure function, which keeps no state."""
+    """Whether a counter can be assigned here, which it cannot in a function that JAX traces."""
     return not (backend.compiler.freezes_variables and backend.compiler.tracing())
 
 

@@ -20,7 +20,7 @@ from keras_extgrad.protocol.hook import GradientHook
 
 
 def attachments_in(model: keras.Model) -> list[Attachment]:
-    """Those on `model` or on any of its layers."""
+    """The attachments on `model` or on any of its layers."""
     layers = [model, *private.sublayers(model, recursive=True)] if live else []
     guests = {guest for layer in layers for guest in interception.guests_of(layer)}
     return [one for one in all_live() if one in guests]
@@ -31,7 +31,9 @@ def is_stale(model: keras.Model, phase: str) -> bool:
     if phase == "train" and watches.unchecked(model):
         return True
     paused = interception.state().paused
-    return any(one.served.get(model, {}).get(phase) != paused for one in attachments_in(model))
+    return any(
+        one.paused_when_made.get(model, {}).get(phase) != paused for one in attachments_in(model)
+    )
 
 
 def _holds_hooked_model(model: keras.Model) -> bool:
@@ -48,7 +50,7 @@ def _making(make: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(make)
     def wrapper(model: keras.Model, force: bool = False) -> Any:
         attachments = attachments_in(model)
-        bypass.forget(*bypass.passed)  # A step of Keras's takes gradients of its own.
+        bypass.forget(*bypass.bypassed_models)  # A step of Keras's takes gradients of its own.
         is_made = getattr(model, name, None) is not None
         if is_made and not force and not is_stale(model, phase):
             return make(model, force)
@@ -58,7 +60,7 @@ def _making(make: Callable[..., Any]) -> Callable[..., Any]:
         for watch in unchecked:
             watch.checked.add(model)
         for attachment in attachments:
-            attachment.served.setdefault(model, {})[phase] = interception.state().paused
+            attachment.paused_when_made.setdefault(model, {})[phase] = interception.state().paused
             for hook in attachment.hooks:
                 hook._settings.attached.add(model)
         step = steps.announced(model, phase, getattr(model, f"{phase}_step"))
@@ -72,7 +74,7 @@ def _making(make: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compiling(model: keras.Model, hooks: list[GradientHook]) -> AbstractContextManager[Any]:
-    """Leaves out `jit_compile` where it cannot work. No one can tell whether it was "auto"."""
+    """Turns off `jit_compile` where it cannot work. No error, as it may have been "auto"."""
     unfit = [h.name for h in (functions.beyond_xla(hooks) if backend.compiler.compiles else hooks)]
     if not unfit or not model.jit_compile or model.run_eagerly:
         return contextlib.nullcontext()

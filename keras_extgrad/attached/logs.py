@@ -12,27 +12,29 @@ from keras_extgrad.values.types import Tensor
 
 
 class RunningLogs(logs.Logs):
-    """Unlike a metric, it needs no one to carry its variables through a compiled step."""
+    """Keeps the sums outside any metric, since a user's compiled step would not carry those."""
 
     def __init__(self) -> None:
         super().__init__()
         self._groups: dict[tuple[str, tuple[Any, ...], object], RunningSum] = {}
         self._withdrawn: set[object] = set()
 
-    def add(self, entries: dict[Any, Any], is_void: Tensor = None, *, early: object = None) -> None:
-        """What is added under an `early` mark can be withdrawn later."""
+    def add(
+        self, entries: dict[Any, Any], is_void: Tensor = None, *, provisional: object = None
+    ) -> None:
+        """Entries that are added with a `provisional` mark can be withdrawn later."""
         phase = getattr(steps.current(), "phase", "train")
         if not entries or phase == "predict":
             return
-        key = "val_" if phase == "test" else "", tuple(entries), early
+        key = "val_" if phase == "test" else "", tuple(entries), provisional
         if key not in self._groups:
             self.enrol(entries)
             self._groups[key] = framework.running_sum((2, len(logs.labels(entries))))
         self._groups[key].add(logs.stacked(entries, is_void))
 
-    def withdraw(self, early: object) -> None:
-        """Leaves out all that is added under `early`. A compiled function goes on adding to it."""
-        self._withdrawn.update(() if early is None else [early])
+    def withdraw(self, provisional: object) -> None:
+        """Ignores all entries with this mark, also those that a compiled function adds later."""
+        self._withdrawn.update(() if provisional is None else [provisional])
 
     def read(self) -> dict[str, float]:
         groups = [item for item in self._groups.items() if item[0][2] not in self._withdrawn]

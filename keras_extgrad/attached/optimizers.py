@@ -12,9 +12,9 @@ from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.attached import bypass, steps, watches
+from keras_extgrad.attached.accumulator import Accumulated, Accumulator
 from keras_extgrad.attached.attachment import Attachment, all_live, among, live, on_change, removed
 from keras_extgrad.attached.backends import framework
-from keras_extgrad.attached.inbox import Inbox, Left
 from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
 from keras_extgrad.compat import patches
@@ -26,7 +26,7 @@ from keras_extgrad.protocol.hook import learned_by, overrides
 from keras_extgrad.values import state, structure
 from keras_extgrad.values.types import Tensor, Tensors
 
-# One optimizer's `apply` calls that of others, and so do hooks.
+# True inside an `apply`. Optimizers and hooks call that of other optimizers, which runs no hooks.
 _is_applying = contextvars.ContextVar("is_applying", default=False)
 
 Optimize = Callable[[Tensors], None]
@@ -35,7 +35,7 @@ Afterwards = Callable[[Callable[[], None]], None]
 
 def _is_watched() -> bool:
     # `torch.compile` has to break its graph at a context variable, so that comes last.
-    return bool(live or bypass.passed or bypass.is_guarding()) and not _is_applying.get()
+    return bool(live or bypass.bypassed_models or bypass.is_guarding()) and not _is_applying.get()
 
 
 @patches.wrapper_for("apply")
@@ -100,9 +100,9 @@ def _apply(
         return _apply_once(optimizer, gradients, weights, optimize)
     for attachment in reversed(all_live()):
         own = attachment.own_weights(weights)
-        if own and not attachment.is_resting and _is_due(attachment, optimizer):
+        if own and not attachment.is_in_own_update and _is_due(attachment, optimizer):
             optimize = functools.partial(
-                _through, attachment, optimizer, weights, own, optimize, afterwards
+                _run_hooks, attachment, optimizer, weights, own, optimize, afterwards
             )
     _inside_apply(functools.partial(optimize, gradients))
 
@@ -136,7 +136,7 @@ def _acting(attachment: Attachment) -> list[Any]:
 
 
 def _takes_part(attachment: Attachment) -> bool:
-    return bool(_acting(attachment)) or attachment.inbox.has_faults
+    return bool(_acting(attachment)) or attachment.accumulator.has_faults
 
 
 def _is_due(attachment: Attachment, optimizer: Any) -> bool:
@@ -156,7 +156,7 @@ def _name(optimizer: Any) -> str:
     return getattr(optimizer, "name", type(optimizer).__name__)
 
 
-def _through(
+def _run_hooks(
     attachment: Attachment,
     optimizer: Any,
     weights: list[Any],
@@ -169,9 +169,9 @@ def _through(
     attachment.check_sites()
     _check_scale(attachment, optimizer)
     _check_learners(attachment, weights)
-    left, acting = left_for(attachment), _acting(attachment)
+    accumulated, acting = take_accumulated(attachment), _acting(attachment)
     step = attachment.note_update(optimizer)
-    if not acting and not left.ledger.of("fault"):
+    if not acting and not accumulated.ledger.of("fault"):
         return optimize(gradients)
     attachment.build(acting)
     if not getattr(optimizer, "built", True):
@@ -186,10 +186,10 @@ def _through(
     scale = loss_scale.of(optimizer)["loss_scale"]
     true = loss_scale.of_weights([gradients[i] for i in own], list(own.values()), scale)
     waiting = [h for h in acting if sees_gradients(h) and not overrides(h, "on_weight_gradients")]
-    idle = {id(hook) for hook in waiting} - left.reached
+    idle = {id(hook) for hook in waiting} - accumulated.reached
     plan = attachment.plan
     idle |= {id(part) for part in plan.participants if part not in acting}
-    pending = Pending(true, (*own.values(),), rows=left.rows, ledger=left.ledger)
+    pending = Pending(true, (*own.values(),), rows=accumulated.rows, ledger=accumulated.ledger)
     at_this_step = functools.partial(private.swapped, plan.hookset, step=lambda: step)
 
     def later(function: Callable[[], None]) -> None:
@@ -212,8 +212,8 @@ def _through(
 
 
 def _check_scale(attachment: Attachment, optimizer: Any) -> None:
-    inbox = attachment.inbox
-    if inbox.is_unscaled and not inbox.is_scaled and loss_scale.scales(optimizer):
+    accumulator = attachment.accumulator
+    if accumulator.is_unscaled and not accumulator.is_scaled and loss_scale.scales(optimizer):
         raise ValueError(
             f"Optimizer '{optimizer.name}' scales the loss, but the hooks "
             f"{[hook.name for hook in attachment.hooks]} were not told. Scale it with "
@@ -232,9 +232,9 @@ def _check_learners(attachment: Attachment, weights: list[Any]) -> None:
             )
 
 
-def left_for(attachment: Attachment) -> Left:
-    """Takes what the hooks have left for the next update."""
-    left, is_lost = attachment.inbox.take()
+def take_accumulated(attachment: Attachment) -> Accumulated:
+    """Takes what the hooks have accumulated for the update, and reports any lost part."""
+    accumulated, is_lost = attachment.accumulator.take()
     if is_lost:
         message = (
             f"The hooks of model '{attachment.model.name}' ran in a compiled function, and the "
@@ -244,7 +244,7 @@ def left_for(attachment: Attachment) -> Left:
         if any(overrides(hook, "on_update") for hook in attachment.hooks):
             raise ValueError(message)
         warnings.warn(message, stacklevel=2)
-    return left
+    return accumulated
 
 
 @patches.wrapper_for("scale_loss")
@@ -254,28 +254,30 @@ def _announcing(scale_loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(scale_loss)
     def wrapper(optimizer: keras.Optimizer, loss: Tensor) -> Tensor:
         scaled = scale_loss(optimizer, loss)
-        inboxes = _inboxes(optimizer) if loss_scale.scales(optimizer) else []
-        if not inboxes or private.symbolic():
+        accumulators = _accumulators(optimizer) if loss_scale.scales(optimizer) else []
+        if not accumulators or private.symbolic():
             return scaled
         is_dynamic = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
         return _announce(
-            inboxes, scaled, scale_loss(optimizer, ops.ones((), "float32")), is_dynamic
+            accumulators, scaled, scale_loss(optimizer, ops.ones((), "float32")), is_dynamic
         )
 
     return wrapper
 
 
-def _inboxes(optimizer: Any = None) -> list[Inbox]:
-    """Those that a backward pass may come to."""
-    attachments = *all_live(), *(one for one in removed if one.inbox.open)
-    return [one.inbox for one in attachments if optimizer is None or one.takes(optimizer)]
+def _accumulators(optimizer: Any = None) -> list[Accumulator]:
+    """The accumulators that a backward pass may reach, of the attachments for `optimizer`."""
+    attachments = *all_live(), *(one for one in removed if one.accumulator.open_passes)
+    return [one.accumulator for one in attachments if optimizer is None or one.takes(optimizer)]
 
 
-def _announce(inboxes: list[Inbox], loss: Tensor, scale: Tensor, is_dynamic: bool) -> Tensor:
+def _announce(
+    accumulators: list[Accumulator], loss: Tensor, scale: Tensor, is_dynamic: bool
+) -> Tensor:
     def announce(saved: Tensors, gradients: Tensors) -> Tensors:
-        for inbox in inboxes:
-            inbox.scaling = {"loss_scale": saved[0], "skips_overflow": is_dynamic}
-            inbox.is_scaled = True
+        for accumulator in accumulators:
+            accumulator.scaling = {"loss_scale": saved[0], "skips_overflow": is_dynamic}
+            accumulator.is_scaled = True
         return gradients
 
     if not backend.values.is_differentiable(loss):
@@ -303,16 +305,20 @@ class _Listener:
         return finish
 
     def scaled(self, loss: Tensor, scale: Tensor) -> Tensor:
-        return _announce(_inboxes(), loss, scale, True)
+        return _announce(_accumulators(), loss, scale, True)
 
     def end_of_scaled_step(self) -> None:
-        for inbox in (inbox for inbox in _inboxes() if inbox.is_scaled):
-            inbox.take()  # No update has taken this, so an overflow has skipped the step.
+        for accumulator in (
+            accumulator for accumulator in _accumulators() if accumulator.is_scaled
+        ):
+            accumulator.take()  # No update has taken this, so an overflow has skipped the step.
 
 
 on_change.append(
     lambda: framework.listen(
-        _Listener() if _inboxes() or bypass.guards or bypass.passed or watches.are_any() else None
+        _Listener()
+        if _accumulators() or bypass.guards or bypass.bypassed_models or watches.are_any()
+        else None
     )
 )
 

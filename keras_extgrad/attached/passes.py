@@ -1,7 +1,7 @@
 """The forward and backward passes of attached hooks.
 
-No one says where such a backward pass starts or ends. So each node has a `Backward` of its own,
-which hands its ledger to the attachment's inbox: logs count at once, and the rest waits.
+The backward pass is the user's, so nothing marks its start or its end. Each node therefore has a
+`Backward` of its own, which hands its ledger to the attachment's accumulator.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from keras import ops
 
 from keras_extgrad import backend, versions
 from keras_extgrad.attached import steps
-from keras_extgrad.attached.inbox import Inbox
+from keras_extgrad.attached.accumulator import Accumulator
 from keras_extgrad.batch import replicas
 from keras_extgrad.core import active, interception, loss_scale, pending, probe
 from keras_extgrad.core.backward import Backward, warn_of_bypass
@@ -29,25 +29,27 @@ from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
 
 
-class Entry(Forward):
+class AttachedForward(Forward):
     """Observes the outermost call of one of an attachment's layers.
 
     It leads every backward pass to the hooks, whoever starts it.
 
     Args:
-        inbox: The attachment's.
-        layer: That layer.
+        accumulator: Takes the ledgers of this pass and of its backward passes.
+        layer: The layer that is called.
         x: Its first argument.
         training: Its mode.
 
     Attributes:
-        has_begun: Whether that call has.
+        has_begun: Whether the call has begun.
         misses_weights: Whether the step has sample weights, which the hooks do not get.
     """
 
     saves_part = True
 
-    def __init__(self, inbox: Inbox, layer: keras.Layer, x: Nested, training: bool) -> None:
+    def __init__(
+        self, accumulator: Accumulator, layer: keras.Layer, x: Nested, training: bool
+    ) -> None:
         if (step := active.current()) is not None:
             recording, part = step.recording, step.part
         else:
@@ -55,10 +57,12 @@ class Entry(Forward):
             recording = backend.compiler.tracing() or backend.autodiff.may_differentiate(training)
             is_training_step = getattr(steps.current(), "phase", "train") == "train"
             recording &= is_training_step or backend.autodiff.is_taped()
-            part = dataclasses.replace(_rows_of(x, recording), index=inbox.passes)
-        super().__init__(inbox.attachment.plan.but(training=training, recording=recording), part)
-        self.inbox, self.owner, self.has_begun = inbox, inbox.attachment, False
-        self.model, self.subject, self._early = layer, weakref.ref(layer), list[Tensor]()
+            part = dataclasses.replace(_rows_of(x, recording), index=accumulator.passes)
+        super().__init__(
+            accumulator.attachment.plan.but(training=training, recording=recording), part
+        )
+        self.accumulator, self.owner, self.has_begun = accumulator, accumulator.attachment, False
+        self.model, self.subject, self._waiting_losses = layer, weakref.ref(layer), list[Tensor]()
         self._step: Forward | None = step and step.root
         self._output_gradient: Nested = None
         self.misses_weights = step is None and getattr(steps.current(), "is_weighted", False)
@@ -71,26 +75,26 @@ class Entry(Forward):
         is_new = not interception.state().repeating
         versions.note(self.owner)
         if self.recording:
-            self.inbox.open.add(self)
+            self.accumulator.open_passes.add(self)
         if is_new:
-            self.inbox.scaling = None
-            self.inbox.passes += self.recording
+            self.accumulator.scaling = None
+            self.accumulator.passes += self.recording
         try:
             with self.observing():
                 yield
-            while self._early:
-                super().add_loss(self._early.pop(0))
+            while self._waiting_losses:
+                super().add_loss(self._waiting_losses.pop(0))
             if is_new:
                 hooks = self.plan.activation_hooks
                 ran = {id(hook) for key in self.calls for hook, _ in hooks.get(key, ())}
                 waits = self.recording and not backend.autodiff.seals
-                self.inbox.deliver(self, ran if waits else set(), waits=waits)
+                self.accumulator.add(self, ran if waits else set(), waits=waits)
         finally:
             self.release()
 
     def add_loss(self, penalty: Tensor) -> None:
-        # Keras clears a layer's losses when its call begins.
-        super().add_loss(penalty) if self.has_begun else self._early.append(penalty)
+        # Keras clears a layer's losses when its call begins, so earlier ones have to wait.
+        super().add_loss(penalty) if self.has_begun else self._waiting_losses.append(penalty)
 
     def around(self, call: Callable[..., Nested]) -> Callable[..., Nested]:
         if self.has_begun:
@@ -116,7 +120,7 @@ class Entry(Forward):
         return self._step is not None and self._step.is_checking
 
     def passed_over(self, key: Any) -> None:
-        """A true derivative alone leads no loss around a hook: see `leads_around`."""
+        """Does nothing: a derivative past a hook matters only if it is differentiated again."""
 
     def on_tangent(self, key: Any) -> None:
         if self.recording:
@@ -132,8 +136,8 @@ class Entry(Forward):
         return Node(key, 0).attach(gradients, None, [], (), pulled, lambda: None)[0]
 
     def leads_around(self, key: Key) -> None:
-        """A derivative that has gone past the hooks at `key` is differentiated in its turn."""
-        attachment = self.inbox.attachment
+        """Warns that a derivative which skipped the hooks at `key` is differentiated again."""
+        attachment = self.accumulator.attachment
         for hook, name in self.plan.gradient_hooks.get(key, ()):
             if name not in self.plan.hookset.warned and _may_change(attachment, hook, key, name):
                 warn_of_bypass(self.plan, hook, name)
@@ -153,29 +157,31 @@ class Entry(Forward):
             step.has_changed |= backward.has_changed
             step.read |= backward.read
         if step is None or step.counts:
-            self.inbox.deliver(backward, backward.reached)
-        if self in self.inbox.open:
-            self.inbox.open.discard(self)
-            self.inbox.attachment.note_backward_pass(self.training)
+            self.accumulator.add(backward, backward.reached)
+        if self in self.accumulator.open_passes:
+            self.accumulator.open_passes.discard(self)
+            self.accumulator.attachment.note_backward_pass(self.training)
 
     def rehearsal(self, part: Part) -> Backward:
         return self._new_backward(part, self._scaling(guesses=True))
 
-    def _new_backward(self, part: Part, scaling: dict[str, Any]) -> "_AtNode":
-        attachment = self.inbox.attachment
+    def _new_backward(self, part: Part, scaling: dict[str, Any]) -> "_NodeBackward":
+        attachment = self.accumulator.attachment
         attachment.plan.check_matched()
         attachment.build(attachment.hooks)
-        return _AtNode(self, part, scaling)
+        return _NodeBackward(self, part, scaling)
 
     def _scaling(self, *, guesses: bool = False) -> dict[str, Any]:
-        """With `guesses`, a backward pass is still to come, which checks the result."""
+        """The loss scale. With `guesses` it may be assumed, since a later pass checks it."""
         if self._step is not None:
             return loss_scale.of(self._step.plan.optimizer)
-        if self.inbox.scaling is not None:
-            return self.inbox.scaling
-        attachment = self.inbox.attachment
+        if self.accumulator.scaling is not None:
+            return self.accumulator.scaling
+        attachment = self.accumulator.attachment
         if not (guesses or attachment.given or steps.current()):
-            self.inbox.is_unscaled = True  # The compiled optimizer need not be the one in use.
+            self.accumulator.is_unscaled = (
+                True  # The compiled optimizer need not be the one in use.
+            )
             return loss_scale.of(None)
         optimizers = attachment.optimizers()
         if len(optimizers) != 1 or not loss_scale.scales(optimizers[0]):
@@ -205,12 +211,12 @@ def _may_change(attachment: Any, hook: GradientHook, key: Key, name: str) -> boo
     return not results or results[-1] is not None
 
 
-class _AtNode(Backward):
+class _NodeBackward(Backward):
     """One node's part of a backward pass."""
 
-    forward: Entry
+    forward: AttachedForward
 
-    def __init__(self, forward: Entry, part: Part, scaling: dict[str, Any]) -> None:
+    def __init__(self, forward: AttachedForward, part: Part, scaling: dict[str, Any]) -> None:
         super().__init__(forward, part, scaling)
         self.reached: set[int] = set()
 
@@ -218,11 +224,11 @@ class _AtNode(Backward):
         self, node: Node, shown: Tensors, arrived: list[bool], view: dict[str, Any]
     ) -> Tensors:
         flat = super().through_hooks(node, shown, arrived, view)
-        # What no one is going to be told of has to show in the gradient, which a hook may have
-        # made finite. An optimizer that scales the loss then skips the step.
+        # An overflow or a failed check that no update will see makes the gradient NaN, since a hook
+        # may have made it finite. An optimizer that scales the loss then skips the step.
         failures = list(self.ledger.of("overflow").values())
         self.ledger = self.ledger.without("overflow")
-        if not backend.compiler.can_raise() and not self.forward.inbox.is_sure:
+        if not backend.compiler.can_raise() and not self.forward.accumulator.update_will_follow:
             failures += self.ledger.of("fault").values()
         if not failures or flat is shown:
             return flat
@@ -245,7 +251,7 @@ class _AtNode(Backward):
 
 
 def _rows_of(x: Nested, recording: bool) -> Part:
-    """A user's loss is a part of the whole batch's only where Keras makes it one."""
+    """The rows of `x`. They are a part of a larger batch only under a `tf.distribute` strategy."""
     if not structure.flatten(x)[0]:
         return Part()
     is_part = recording and replicas.are_threads()
