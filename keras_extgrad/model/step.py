@@ -41,7 +41,7 @@ class Stepping(Lists):
 
     def _step(self, x: Nested, y: Nested, sample_weight: Nested) -> Logs:
         self._note_trace()
-        if bypass.passed:
+        if bypass.bypassed_models:
             bypass.forget(self)
         plan = self._hookset.plan_for(x, y)
         plan = plan.but(paused=True) if interception.state().paused else plan
@@ -109,7 +109,7 @@ class Stepping(Lists):
         hookset, runtime, has_replicas = self._hookset, self._runtime, backend.replicas.in_use()
         if has_replicas:
             replicas.check_copies(self, self._state_by_owner)
-        if bypass.passed:
+        if bypass.bypassed_models:
             bypass.forget(self)
         self._check_can_apply(pending)
         if hookset.has_new_weights or not self.optimizer.built:
@@ -120,8 +120,8 @@ class Stepping(Lists):
                 stack.enter_context(bypass.applying(self, is_from_pass=is_from_pass))
             if attachment is not None and hookset.plan is not None:
                 # This update runs the hooks, with what they have left under `kx.attach(model)`.
-                stack.enter_context(private.swapped(attachment, is_resting=True))
-                ledger = pending.ledger + optimizers.left_for(attachment).ledger
+                stack.enter_context(private.swapped(attachment, is_in_own_update=True))
+                ledger = pending.ledger + optimizers.take_accumulated(attachment).ledger
                 pending = dataclasses.replace(pending, ledger=ledger)
             if plan.weight_hooks:
                 stack.enter_context(watches.updating(plan.hooks))
