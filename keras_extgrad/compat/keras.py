@@ -106,6 +106,14 @@ def set_logits(tensor: Any, logits: Any) -> None:
 stored_value: Callable[[keras.Variable], Any] = operator.attrgetter("_value")
 
 
+def stored_values(weights: list[Any]) -> list[Any]:
+    """`stored_value` of each Keras variable, in a form that `torch.compile` can trace.
+
+    The backend's own variables pass as they are.
+    """
+    return [w._value if isinstance(w, keras.Variable) else w for w in weights]
+
+
 def same_autocast() -> contextlib.AbstractContextManager[Any]:
     """A context in which variables will be cast as they are in the layer call in progress."""
     return AutocastScope(getattr(get_autocast_scope(), "dtype", None))

@@ -644,3 +644,10 @@ def test_swapping_an_attribute_that_does_not_exist_raises_and_changes_nothing():
     with pytest.raises(AttributeError, match="Dense has no attribute '_gone'"), swap:
         pass
     assert layer.units == 2 and not hasattr(layer, "_gone")
+
+
+def test_stored_values_ignore_a_scope_and_pass_the_backends_own_variables():
+    variable = keras.Variable([1.0])
+    own = private.stored_value(variable)
+    with keras.StatelessScope([(variable, keras.ops.zeros(1))]):
+        assert all(value is own for value in private.stored_values([variable, own]))

@@ -98,14 +98,14 @@ def _following(torch_function: Callable[..., Any]) -> Any:
 
 
 def _home(weight: Any) -> str:
-    value = private.stored_value(weight) if isinstance(weight, keras.Variable) else weight
+    [value] = private.stored_values([weight])
     return str(getattr(value, "device", private.torch_device()))
 
 
 def _any_elsewhere(gradients: Tensors, weights: list[Any]) -> bool:
     """Whether an update leaves the default device. If not, `torch.compile` may trace it."""
     default = torch.empty(0, device=private.torch_device()).device  # "cuda" gains its index.
-    values = [private.stored_value(w) if isinstance(w, keras.Variable) else w for w in weights]
+    values = private.stored_values(weights)
     return any(torch.is_tensor(x) and x.device != default for x in [*gradients, *values])
 
 
