@@ -90,10 +90,10 @@ class Attachment:
 
     def start(self) -> None:
         live.add(self)
-        taps.guests.add(self)
+        taps.subscribers.add(self)
         versions.start(self)
         for layer in (self.model, *self.plan.layers):
-            interception.mark(layer, self)
+            interception.subscribe(layer, self)
         for hook in self.hooks:
             hook._settings.attachments.add(self)
         changed()
@@ -101,8 +101,8 @@ class Attachment:
     def stop(self) -> None:
         """Leaves later forward calls alone. The nodes of earlier ones go on acting."""
         for layer in (self.model, *self.plan.layers):
-            interception.unmark(layer, self)
-        taps.guests.discard(self)
+            interception.unsubscribe(layer, self)
+        taps.subscribers.discard(self)
         versions.stop(self, for_good=not self.is_own)
         models = list(self.paused_when_made)
         self.paused_when_made.clear()
@@ -216,7 +216,7 @@ class Attachment:
         if owner is None:
             is_ours = any(site.target == name for hook in self.hooks for site in hook.at)
         else:
-            is_ours = self in interception.guests_of(owner)
+            is_ours = self in interception.subscribers_of(owner)
         if not is_ours or self._is_in_own_pass:
             return contextlib.nullcontext()
         forward = AttachedForward(

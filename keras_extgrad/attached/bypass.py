@@ -52,7 +52,9 @@ class Guard:
 
     def enter(self, layer: keras.Layer, args: Any, kwargs: Any) -> AbstractContextManager[Any]:
         is_own = getattr(interception.current(), "model", None) is self.model
-        is_attached = any(getattr(g, "is_own", False) for g in interception.guests_of(self.model))
+        is_attached = any(
+            getattr(g, "is_own", False) for g in interception.subscribers_of(self.model)
+        )
         if is_own or is_attached or interception.state().paused:
             return contextlib.nullcontext()
         return interception.observed_by(_BypassObserver(self, layer))
@@ -94,14 +96,14 @@ def guarded(model: keras.Model, plan: Callable[[], Plan | None], step: Any) -> C
         outer, _thread.guard = _thread.guard, guard if hooks else None
         try:
             for layer in layers:
-                interception.mark(layer, guard)
+                interception.subscribe(layer, guard)
             _count(guard, bool(hooks))
             result = step(*args)
         finally:
             _thread.guard = outer
             _count(guard, False)
             for layer in layers:
-                interception.unmark(layer, guard)
+                interception.unsubscribe(layer, guard)
         if guard.is_bypassed and not guard.has_applied:
             guard.refuse()
         return result

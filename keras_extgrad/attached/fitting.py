@@ -22,8 +22,10 @@ from keras_extgrad.protocol.hook import GradientHook
 def attachments_in(model: keras.Model) -> list[Attachment]:
     """The attachments on `model` or on any of its layers."""
     layers = [model, *private.sublayers(model, recursive=True)] if live else []
-    guests = {guest for layer in layers for guest in interception.guests_of(layer)}
-    return [one for one in all_live() if one in guests]
+    subscribers = {
+        subscriber for layer in layers for subscriber in interception.subscribers_of(layer)
+    }
+    return [one for one in all_live() if one in subscribers]
 
 
 def is_stale(model: keras.Model, phase: str) -> bool:

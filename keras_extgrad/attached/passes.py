@@ -17,7 +17,7 @@ from keras_extgrad import backend, versions
 from keras_extgrad.attached import steps
 from keras_extgrad.attached.accumulator import Accumulator
 from keras_extgrad.batch import replicas
-from keras_extgrad.core import active, interception, loss_scale, pending, probe
+from keras_extgrad.core import active, dry_run, interception, loss_scale, pending
 from keras_extgrad.core.backward import Backward, warn_of_bypass
 from keras_extgrad.core.forward import Forward
 from keras_extgrad.core.node import Node
@@ -207,7 +207,7 @@ def _may_change(attachment: Any, hook: GradientHook, key: Key, name: str) -> boo
 
     with contextlib.suppress(Exception):
         attachment.build([hook])
-        probe.output_spec(trial, attachment.hookset.survey().activations[key])
+        dry_run.output_spec(trial, attachment.hookset.survey().activations[key])
     return not results or results[-1] is not None
 
 

@@ -12,7 +12,7 @@ from keras_extgrad.batch import losses, pieces, reductions
 from keras_extgrad.batch.pieces import Unsplittable
 from keras_extgrad.batch.reductions import Reduction, Reductions
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import interception, probe
+from keras_extgrad.core import dry_run, interception
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import state, tensors
@@ -88,7 +88,7 @@ def _shapes(plan: Plan, part: Part, rows: int) -> tuple[list[Shape], list[Shape]
         owners = [owner.name for owner in private.owners_of(added, plan.model)]
         found[:] = *([tensors.spec_of(v).shape for v in kind] for kind in (outputs, added)), owners
 
-    probe.output_spec(traced, pieces.specs(part, rows))
+    dry_run.output_spec(traced, pieces.specs(part, rows))
     return found[0], found[1], found[2]
 
 
@@ -115,7 +115,7 @@ def _are_known_means(plan: Plan) -> bool:
     layers = plan.model, *plan.layers
     return (
         plan.runs_only_keras
-        and not any(map(interception.guests_of, layers))
+        and not any(map(interception.subscribers_of, layers))
         and losses.are_penalties_rowwise(plan)
     )
 
@@ -125,13 +125,13 @@ def _are_known_means(plan: Plan) -> bool:
 
 def _values(plan: Plan, *parts: Part) -> list[np.ndarray]:
     """The results for these rows together. Each call starts from the same random state."""
-    with probe.without_effect(plan.model):
+    with dry_run.without_effect(plan.model):
         return list(map(tensors.to_numpy, pieces.totals(plan, pieces.together(*parts))[0]))
 
 
 def _twice(plan: Plan, a: Part, b: Part) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """`_values`, and the same with the next random draws."""
-    with probe.without_effect(plan.model):
+    with dry_run.without_effect(plan.model):
         first, moved = pieces.totals(plan, pieces.together(a, b))
         with state.Scope(pair for pair in moved.values() if private.is_seed_state(pair[0])):
             return list(map(tensors.to_numpy, first)), _values(plan, a, b)
@@ -192,7 +192,7 @@ def _slopes(plan: Plan, a: Part, b: Part, values: dict[int, np.ndarray]) -> dict
     """
     # The seeds keep gradients of 16 bits away from zero.
     seeds = {place: 64 / max(float(np.abs(value).sum()), 1e-3) for place, value in values.items()}
-    with contextlib.suppress(Exception), probe.without_effect(plan.model):
+    with contextlib.suppress(Exception), dry_run.without_effect(plan.model):
         found = [pieces.slopes(plan, p, seeds) for p in (pieces.together(a, b), a, b) if seeds]
         return {
             place: [one[place] for one in found]

@@ -219,7 +219,7 @@ class Cuts:
             and self.whole.replicas == 1  # They cannot meet in a loop.
             and not self._overlaps
             and not any(part.uses_host for part in plan.participants)
-            and not any(map(interception.guests_of, (plan.model, *plan.layers)))
+            and not any(map(interception.subscribers_of, (plan.model, *plan.layers)))
             and all(backend.values.entries(leaf) is leaf for leaf in leaves)
             and all(len(leaf.shape) for leaf in structure.flatten(output)[0])
         )

@@ -12,7 +12,7 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import interception, probe
+from keras_extgrad.core import dry_run, interception
 from keras_extgrad.core.forward import Forward
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.inside import recompute
@@ -84,7 +84,7 @@ def slopes(plan: Plan, part: Part, seeds: dict[int, float]) -> dict[int, np.ndar
             return _slopes(plan, part, seeds)
 
     # In a thread that has stepped outside a trace, TensorFlow's tapes record nothing.
-    return probe.in_new_thread(apart)
+    return dry_run.in_new_thread(apart)
 
 
 def _slopes(plan: Plan, part: Part, seeds: dict[int, float]) -> dict[int, np.ndarray]:
@@ -122,14 +122,14 @@ def trying(plan: Plan) -> Iterator[None]:
     """The context of a trial on made-up rows, which runs at once and may fail."""
     with backend.compiler.outside_trace(), private.isolated(), backend.compiler.rehearsing():
         try:
-            with state.Scope(probe.stand_ins(plan.model.variables, for_zeros=True)):
+            with state.Scope(dry_run.stand_ins(plan.model.variables, for_zeros=True)):
                 yield
         except Unsplittable:
             raise
         except Exception:
             return
         finally:
-            probe.initialize_variables()
+            dry_run.initialize_variables()
 
 
 def made_up(part: Part, rows: int, scale: float) -> Part:
@@ -137,7 +137,7 @@ def made_up(part: Part, rows: int, scale: float) -> Part:
     random = np.random.default_rng(rows)
 
     def made_up(spec: keras.KerasTensor) -> Tensor:
-        shape = [size or probe.OPEN_SIZE for size in spec.shape]
+        shape = [size or dry_run.OPEN_SIZE for size in spec.shape]
         values = np.ones(shape)
         if tensors.is_float(spec):
             values = (

@@ -17,7 +17,7 @@ from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.batch import pieces
-from keras_extgrad.core import probe
+from keras_extgrad.core import dry_run
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.inside import recompute
 from keras_extgrad.protocol.ledger import Ledger, Refusal
@@ -143,7 +143,7 @@ def check(plan: Plan, part: Part, found: Reductions | None, count: int = 1) -> L
     if found is None or not any(one.is_checked for one in found.all):
         return ledger
     a, b = pieces.ends(part, count, _SAMPLE if found.are_settled else None)
-    with probe.without_effect(model):
+    with dry_run.without_effect(model):
         results = [pieces.totals(plan, piece)[0] for piece in (pieces.together(a, b), a, b)]
     for one, *values in zip(found.all, *results, strict=False):
         if one.is_checked:

@@ -11,6 +11,7 @@ import keras
 from keras import ops
 
 from keras_extgrad import backend
+from keras_extgrad.backend.interface import Dealing
 from keras_extgrad.core import update
 from keras_extgrad.core.pending import Pending, is_overwritten
 from keras_extgrad.core.plan import Plan
@@ -121,9 +122,24 @@ def are_processes() -> bool:
     return backend.replicas.count() > 1 and backend.replicas.are_apart
 
 
+def processes() -> int:
+    """The number of processes that train the model together."""
+    return backend.replicas.processes()
+
+
+def dealing(model: keras.Model | None) -> Dealing:
+    """How `fit` deals out the batches of a dataset to the replicas of `model`."""
+    return backend.replicas.dealing(model)
+
+
+def from_processes(model: keras.Model | None, numbers: list[int]) -> list[list[int]]:
+    """The 64-bit integers that each process gives, outside a step. All have to call it."""
+    return backend.replicas.from_processes(model, numbers)
+
+
 def separate_models() -> int:
     """The number of processes that train together, unless Keras takes them for one model."""
-    return backend.replicas.processes() if backend.replicas.are_apart else 1
+    return processes() if backend.replicas.are_apart else 1
 
 
 def share_layers(part: Part) -> bool:

@@ -9,7 +9,7 @@ from keras import ops
 from keras_extgrad import autodiff, backend
 from keras_extgrad.batch import analysis, losses, micro, passes, reductions, replicas, two_passes
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import combining, empty, probe
+from keras_extgrad.core import combining, dry_run, empty
 from keras_extgrad.core.forward import Forward
 from keras_extgrad.core.loss import Divisors
 from keras_extgrad.core.pending import Pending, with_reported
@@ -64,7 +64,7 @@ def _in_one_pass(plan: Plan, cuts: micro.Cuts, *, masked: bool) -> tuple[Pending
         return in_parts(functools.partial(_step, plan, divisors=losses.divisors(plan, whole)))
 
     # Each part's loss is divided by what the masks leave of all parts, so those are found first.
-    with probe.without_effect(plan.model):
+    with dry_run.without_effect(plan.model):
         _, preview = in_parts(functools.partial(_preview, plan))
     divisors = losses.divisors(plan, whole, lambda _: preview)
     pending, output = in_parts(functools.partial(_step, plan, divisors=divisors))

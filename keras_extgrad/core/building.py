@@ -8,7 +8,7 @@ import keras
 
 from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import probe
+from keras_extgrad.core import dry_run
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.core.survey import Survey
 from keras_extgrad.protocol import learning
@@ -73,5 +73,5 @@ def build_layers(plan: Plan, hook: GradientHook) -> None:
     if overrides(hook, "on_activation") and learning.has_unbuilt_layers(hook):
         # If this fails, the real call raises the error, or says to build the layers.
         with backend.training.scope_of(plan.model), contextlib.suppress(Exception):
-            probe.output_spec(call, tensors.for_any_batch((spec.inputs, spec.labels, spec.sites)))
+            dry_run.output_spec(call, tensors.for_any_batch((spec.inputs, spec.labels, spec.sites)))
     backend.training.start_alike(hook.variables)

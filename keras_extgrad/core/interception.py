@@ -1,7 +1,7 @@
 """Shows observers the activation at every site that a forward pass reaches.
 
 Keras has no hook around a layer's call, so `Layer.__call__` is patched. The wrapper lets a call
-straight through unless its thread has an observer at work, or the layer has been marked for one.
+straight through unless its thread has an observer at work, or the layer has a `Subscriber`.
 Some code goes to a layer's `call` directly, as `TimeDistributed` does, so a layer that is a site
 also gets a wrapper around its own `call`, for as long as it is `followed`.
 """
@@ -26,7 +26,7 @@ from keras_extgrad.values import state as states
 from keras_extgrad.values import tensors
 from keras_extgrad.values.types import Nested, Tensor
 
-_MARK, _FOLLOWED = "_extgrad_mark", "_extgrad_followed"
+_SUBSCRIBERS, _FOLLOWED = "_extgrad_subscribers", "_extgrad_followed"
 
 
 class Observer(abc.ABC):
@@ -36,7 +36,7 @@ class Observer(abc.ABC):
         recording: Whether a backward pass may follow.
         saw_layers: Whether any layer's call has come through the wrapper.
         ignored: The `id` of each layer whose call it has no use for.
-        owner: The `Visitor` that it works for, unless it is that of a step.
+        owner: The `Subscriber` that it works for, unless it is that of a step.
         whole: A layer whose output is the model's, wherever it is called from.
         symbolic: Keras's symbolic scope at the start of the pass.
         trace: The `trace_identity` at that time.
@@ -73,8 +73,8 @@ class Observer(abc.ABC):
         return compiler.trace_identity() != self.trace and compiler.graphs() != self.graphs
 
 
-class Guest(Protocol):
-    """Something that observes a model under code which knows nothing of it."""
+class Subscriber(Protocol):
+    """Observes some layers whoever calls them, as attached hooks do."""
 
     def enter(self, layer: keras.Layer, args: Any, kwargs: Any) -> AbstractContextManager[Any]:
         """The context of the outermost call of one of its layers."""
@@ -85,15 +85,15 @@ class State(NamedTuple):
 
     Attributes:
         step: The observer of the step or survey in progress.
-        guests: The observers of guests, the newest first.
+        subscribed: The observers of subscribers, the newest first.
         paused: Whether `kx.paused` is in force.
-        muted: Whether no site is visited, and no guest enters.
+        muted: Whether no site is visited, and no subscriber enters.
         repeating: Whether these calls repeat earlier ones, which have logged already.
         derivatives: The calls of `kx.grad` and `kx.vjp` in progress.
     """
 
     step: Observer | None = None
-    guests: tuple[Observer, ...] = ()
+    subscribed: tuple[Observer, ...] = ()
     paused: bool = False
     muted: bool = False
     repeating: bool = False
@@ -128,7 +128,7 @@ def observed_by(observer: Observer) -> AbstractContextManager[None]:
     _begin(observer)
     if observer.owner is None:
         return changed(step=observer)
-    return changed(guests=(observer, *_thread.state.guests))
+    return changed(subscribed=(observer, *_thread.state.subscribed))
 
 
 def _begin(observer: Observer) -> None:
@@ -162,19 +162,19 @@ def current() -> Observer | None:
 def observers() -> Sequence[Observer]:
     """All that are at work. The last one's nodes come first in a backward pass."""
     now = _thread.state
-    if now.muted or (now.step is None and not now.guests):
+    if now.muted or (now.step is None and not now.subscribed):
         return ()
     symbolic = private.symbolic()
-    return [o for o in (*now.guests, now.step) if o is not None and o.symbolic is symbolic]
+    return [o for o in (*now.subscribed, now.step) if o is not None and o.symbolic is symbolic]
 
 
 def standing_in(others: Sequence[Observer]) -> AbstractContextManager[None]:
     """A context in which `others` observe in place of all that do now."""
     for observer in others:
         _begin(observer)
-    guests = tuple(observer for observer in others if observer.owner is not None)
+    subscribers = tuple(observer for observer in others if observer.owner is not None)
     step = next((observer for observer in others if observer.owner is None), None)
-    return changed(step=step, guests=guests, muted=False)
+    return changed(step=step, subscribed=subscribers, muted=False)
 
 
 def visit(key: Key, activation: Nested, watching: Sequence[Observer]) -> Nested:
@@ -203,29 +203,29 @@ def raise_for_lost_wrapper(model: keras.Model) -> NoReturn:
     )
 
 
-class _Mark:
-    """The guests of a layer. Keras neither tracks nor saves them."""
+class _Subscribers:
+    """The subscribers of a layer. Keras neither tracks nor saves them."""
 
-    def __init__(self, guests: tuple[Guest, ...]) -> None:
-        self.guests = guests
-
-
-def guests_of(layer: keras.Layer) -> tuple[Any, ...]:
-    return vars(layer)[_MARK].guests if _MARK in vars(layer) else ()
+    def __init__(self, subscribers: tuple[Subscriber, ...]) -> None:
+        self.subscribers = subscribers
 
 
-def mark(layer: keras.Layer, guest: Guest) -> None:
-    if guest not in guests_of(layer):
+def subscribers_of(layer: keras.Layer) -> tuple[Any, ...]:
+    return vars(layer)[_SUBSCRIBERS].subscribers if _SUBSCRIBERS in vars(layer) else ()
+
+
+def subscribe(layer: keras.Layer, subscriber: Subscriber) -> None:
+    if subscriber not in subscribers_of(layer):
         _follow(layer, 1)
-        vars(layer)[_MARK] = _Mark((*guests_of(layer), guest))
+        vars(layer)[_SUBSCRIBERS] = _Subscribers((*subscribers_of(layer), subscriber))
 
 
-def unmark(layer: keras.Layer, guest: Guest) -> None:
-    others = tuple(other for other in guests_of(layer) if other is not guest)
-    _follow(layer, len(others) - len(guests_of(layer)))
-    vars(layer)[_MARK] = _Mark(others)
+def unsubscribe(layer: keras.Layer, subscriber: Subscriber) -> None:
+    others = tuple(other for other in subscribers_of(layer) if other is not subscriber)
+    _follow(layer, len(others) - len(subscribers_of(layer)))
+    vars(layer)[_SUBSCRIBERS] = _Subscribers(others)
     if not others:
-        del vars(layer)[_MARK]
+        del vars(layer)[_SUBSCRIBERS]
 
 
 @contextlib.contextmanager
@@ -279,19 +279,19 @@ def _call(call: Callable[..., Nested], layer: keras.Layer, args: Any, kwargs: An
     # Also for a layer that is not followed: an observer may start to follow it inside this call.
     outer, _thread.calling = _thread.calling, _thread.calling | {id(layer)}
     try:
-        return (_entering if _MARK in vars(layer) else _visiting)(call, layer, args, kwargs)
+        return (_entering if _SUBSCRIBERS in vars(layer) else _visiting)(call, layer, args, kwargs)
     finally:
         _thread.calling = outer
 
 
 def _entering(call: Callable[..., Nested], layer: keras.Layer, args: Any, kwargs: Any) -> Nested:
     if not _thread.state.muted and not private.symbolic():
-        inside = [observer.owner for observer in _thread.state.guests]
-        due = [guest for guest in guests_of(layer) if guest not in inside]
+        inside = [observer.owner for observer in _thread.state.subscribed]
+        due = [subscriber for subscriber in subscribers_of(layer) if subscriber not in inside]
         if due and not tensors.is_symbolic((args, kwargs)):
             with contextlib.ExitStack() as stack:
-                for guest in due:
-                    stack.enter_context(guest.enter(layer, args, kwargs))
+                for subscriber in due:
+                    stack.enter_context(subscriber.enter(layer, args, kwargs))
                 return _visiting(call, layer, args, kwargs)
     return _visiting(call, layer, args, kwargs)
 
@@ -323,7 +323,9 @@ def _observed(call: Callable[..., Nested]) -> Callable[..., Nested]:
         now = _thread.state
         if (step := now.step) is not None:
             step.saw_layers = True
-        if (step is None or id(layer) in step.ignored) and not (now.guests or _MARK in vars(layer)):
+        if (step is None or id(layer) in step.ignored) and not (
+            now.subscribed or _SUBSCRIBERS in vars(layer)
+        ):
             return call(layer, *args, **kwargs)
         return _call(call, layer, args, kwargs)
 
@@ -345,7 +347,7 @@ def _observed_stateless(call: Callable[..., Any]) -> Callable[..., Any]:
         **kwargs: Any,
     ) -> Any:
         values, rest = (trainable_variables, non_trainable_variables), list[Any]()
-        if not observers() and _MARK not in vars(layer):
+        if not observers() and _SUBSCRIBERS not in vars(layer):
             return call(layer, *values, *args, return_losses=return_losses, **kwargs)
 
         def output_only(layer: keras.Layer, *args: Any, **kwargs: Any) -> Nested:
@@ -367,7 +369,7 @@ def _noting_logits(activation: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(activation)
     def wrapper(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         output = activation(x, *args, **kwargs)
-        if _thread.state.step is not None or _thread.state.guests:
+        if _thread.state.step is not None or _thread.state.subscribed:
             logits.note(output, x, lambda z: activation(z, *args, **kwargs))
         return output
 

@@ -184,7 +184,7 @@ def run(recording: Recording, sweep: Sweep, *, regularize: bool) -> Singles:
     plan, found = recording.forward.plan, recording.objective
     # Hooks and hand-written derivatives may add to a gradient, but only to one that arrives.
     has_hooks = any(overrides(hook, "on_gradient") for hook in plan.hooks)
-    has_hooks = has_hooks or any(map(interception.guests_of, (plan.model, *plan.layers)))
+    has_hooks = has_hooks or any(map(interception.subscribers_of, (plan.model, *plan.layers)))
     with_zeros = has_hooks or not plan.runs_only_keras
     factors: dict[Any, Tensor] = {}
     closed = gates.closing(*[gates.REGULARIZERS] * (not regularize))

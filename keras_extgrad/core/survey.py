@@ -14,7 +14,7 @@ import keras
 
 from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import interception, probe
+from keras_extgrad.core import dry_run, interception
 from keras_extgrad.protocol.catalog import Catalog
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.values import structure, tensors
@@ -268,7 +268,7 @@ def run(
     def activations(x: Nested) -> dict[Key, Nested]:
         surveyor = Surveyor(model)
         complete.append(False)
-        with interception.changed(guests=(), muted=False), interception.observed_by(surveyor):
+        with interception.changed(subscribed=(), muted=False), interception.observed_by(surveyor):
             complete[-1] = call(x) is not False
         surveyor.finish()
         outlines.append(surveyor.outline)
@@ -276,7 +276,7 @@ def run(
 
     parts = [part for _, _, part in Catalog(layer).entries]
     with undo.undoing(layer) as changes, interception.followed(parts):
-        found = probe.output_spec(activations, inputs, values)
+        found = dry_run.output_spec(activations, inputs, values)
     # Code that needs values, or draws or counts in Python, may take another course the next time.
     # Where a step is a pure function, a trace can have failed only for want of sizes.
     is_complete = complete[-1] if backend.compiler.freezes_variables else all(complete)

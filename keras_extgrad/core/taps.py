@@ -13,8 +13,8 @@ from keras_extgrad.core import interception
 from keras_extgrad.values import tensors
 from keras_extgrad.values.types import Nested
 
-# The guests that a tap may belong to even where none of their layers is being called.
-guests = weakref.WeakSet[Any]()
+# The subscribers that a tap may belong to even where none of their layers is being called.
+subscribers = weakref.WeakSet[Any]()
 
 
 @backend.compiler.plain
@@ -29,10 +29,12 @@ def tap(tensor: Nested, name: str) -> Nested:
     if tensors.is_symbolic(tensor):
         return Tap(name)(tensor)
     with contextlib.ExitStack() as stack:
-        if guests and private.call_in_progress()[0] is None and not private.symbolic():
+        if subscribers and private.call_in_progress()[0] is None and not private.symbolic():
             inside, owner = [observer.owner for observer in interception.observers()], _caller()
-            for guest in sorted(set(guests).difference(inside), key=lambda guest: guest.serial):
-                stack.enter_context(guest.enter_tap(name, owner))
+            for subscriber in sorted(
+                set(subscribers).difference(inside), key=lambda subscriber: subscriber.serial
+            ):
+                stack.enter_context(subscriber.enter_tap(name, owner))
         return interception.visit(("tap", name), tensor, interception.observers())
 
 

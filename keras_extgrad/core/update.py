@@ -204,7 +204,8 @@ def confirm(
     if not asked:
         return None
     sound = [ops.equal(fault, 0) for fault in ledger.of("fault").values()]
-    ready = ops.all(ops.stack([*sound, ops.convert_to_tensor(True) if finite is None else finite]))
+    ready = ops.convert_to_tensor(True) if finite is None else finite
+    ready = ops.all(ops.stack([*sound, ready])) if sound else ready
     agreed = None
     for part in asked:
         totals = totals_of(part, ledger)

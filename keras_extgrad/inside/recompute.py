@@ -13,7 +13,7 @@ from keras import ops
 from keras_extgrad import autodiff, backend
 from keras_extgrad.backend.interface import FirstPass
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import probe
+from keras_extgrad.core import dry_run
 from keras_extgrad.protocol.ledger import Refusal
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import Nested, Tensor, Tensors
@@ -192,7 +192,7 @@ class _Holding(state.Scope):
             with self._here():
                 if (value := super().get_current_value(variable)) is None:
                     # It was made in this pass, as the global seed generator is at its first use.
-                    probe.initialize_variables()
+                    dry_run.initialize_variables()
                     value = private.stored_value(variable)
                 self.held[id(variable)] = variable, backend.values.hold(value, copy=False)
         return self.held[id(variable)][1]

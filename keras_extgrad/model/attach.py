@@ -114,7 +114,7 @@ def _as_optimizers(value: Any) -> list[Any]:
 
 
 def _unused(hooks: tuple[GradientHook, ...], model: keras.Model) -> tuple[GradientHook, ...]:
-    holders = [*interception.guests_of(model), *[model] * isinstance(model, ExtGradModel)]
+    holders = [*interception.subscribers_of(model), *[model] * isinstance(model, ExtGradModel)]
     present = [hook for holder in holders for hook in holder.hooks]
     for hook in hooks:
         if any(hook is other for other in present):

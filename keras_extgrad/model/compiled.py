@@ -21,7 +21,7 @@ class _Uncompiled(NamedTuple):
 
 def cannot_compile(plan: Plan) -> bool:
     """Attached hooks come and go, and are no part of a trace's key."""
-    return runs_in_place(plan.model) or any(map(interception.guests_of, plan.layers))
+    return runs_in_place(plan.model) or any(map(interception.subscribers_of, plan.layers))
 
 
 def in_place(plan: Plan) -> bool:

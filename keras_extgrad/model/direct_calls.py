@@ -25,7 +25,7 @@ def observed(model: Stepping, call: Callable[..., Nested]) -> Callable[..., Nest
         if observer is not None and observer.model is model:
             with interception.calling(model):
                 return interception.at_output(call(*args, **kwargs))
-        is_attached = model._runtime.attachment in interception.guests_of(model)
+        is_attached = model._runtime.attachment in interception.subscribers_of(model)
         is_due = hookset.plan is not None or not private.symbolic()
         if not hookset.hooks or not is_due or is_attached:
             bypass.forget(model)

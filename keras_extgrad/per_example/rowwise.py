@@ -74,7 +74,7 @@ def is_known(plan: Plan) -> bool:
     """Whether both passes keep rows apart."""
     if plan.hookset.has_own_call or plan.supplied:
         return False
-    if any(map(interception.guests_of, plan.layers)):
+    if any(map(interception.subscribers_of, plan.layers)):
         return False
     hooks = [
         hook

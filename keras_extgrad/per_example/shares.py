@@ -12,7 +12,7 @@ from keras import ops
 from keras_extgrad import backend
 from keras_extgrad.batch import micro, passes
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import probe, row_losses
+from keras_extgrad.core import dry_run, row_losses
 from keras_extgrad.core.forward import Recording
 from keras_extgrad.core.pending import Pending
 from keras_extgrad.core.plan import Plan
@@ -116,5 +116,5 @@ def _forward(plan: Plan, part: Part) -> Recording:
 
 @contextlib.contextmanager
 def _without_effect(plan: Plan) -> Iterator[None]:
-    with probe.without_effect(plan.model), memory.attributes(plan):
+    with dry_run.without_effect(plan.model), memory.attributes(plan):
         yield

@@ -11,7 +11,7 @@ from keras import ops
 from keras_extgrad import backend
 from keras_extgrad.batch import passes
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import interception, probe
+from keras_extgrad.core import dry_run, interception
 from keras_extgrad.core.forward import Forward
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.per_example import capture
@@ -32,7 +32,7 @@ def made_up(specs: Nested, rows: list[int]) -> Part:
     """
 
     def example(spec: keras.KerasTensor, place: int, number: int) -> np.ndarray:
-        shape = tuple(size or probe.OPEN_SIZE for size in spec.shape[1:])
+        shape = tuple(size or dry_run.OPEN_SIZE for size in spec.shape[1:])
         length = shape[0] if shape else 1
         ones = np.arange(length) < ((length + 2) // 4 if number % 2 else length // 2 + 1)
         rest = np.random.default_rng([place, number]).uniform(0.05, 0.95, shape)
@@ -73,7 +73,7 @@ class Call:
 def run(plan: Plan, part: Part) -> list[Call]:
     """The calls of a forward pass, in the order in which they end."""
     noting = _Noting(plan)
-    with backend.autodiff.unrecorded(), probe.without_effect(plan.model):
+    with backend.autodiff.unrecorded(), dry_run.without_effect(plan.model):
         passes.run(capture.of_rows(plan).but(recording=False), part, around=noting.around)
     return noting.calls
 

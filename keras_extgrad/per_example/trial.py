@@ -17,7 +17,7 @@ from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.batch import passes
-from keras_extgrad.core import backward, probe
+from keras_extgrad.core import backward, dry_run
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.per_example import capture, memory, rowwise, tracing
 from keras_extgrad.per_example.tracing import Call
@@ -71,7 +71,7 @@ def run(plan: Plan, part: Part, before: Snapshot) -> None:
         before: The model's Python state.
     """
     specs = tracing.specs_of(part)
-    found = probe.in_new_thread(_Trial(plan, specs, before).run)
+    found = dry_run.in_new_thread(_Trial(plan, specs, before).run)
     if found is not None:
         raise ValueError(
             f"The examples of model '{plan.model.name}' have no gradients of their own: "
@@ -93,7 +93,7 @@ class _Trial:
 
     def run(self) -> tuple[str, str] | None:
         model = self.plan.model
-        values = probe.stand_ins([*model.variables, *model.metrics_variables])
+        values = dry_run.stand_ins([*model.variables, *model.metrics_variables])
         # The real rows may be valid where made-up ones are not. If they are not, they will raise.
         with (
             contextlib.suppress(Exception),
@@ -212,7 +212,7 @@ class _Trial:
 
 def _both_passes(plan: Plan, part: Part, watched: list[Key]) -> backward.Result:
     plan = capture.of_rows(plan).but(watched={key: (str(at),) for at, key in enumerate(watched)})
-    with probe.without_effect(plan.model):
+    with dry_run.without_effect(plan.model):
         return backward.run(*passes.differentiate(plan, part), weights=False)
 
 

@@ -28,6 +28,7 @@ from keras_extgrad.privacy import (
     vetting,
 )
 from keras_extgrad.privacy.account import Account
+from keras_extgrad.privacy.backends import framework
 from keras_extgrad.privacy.examples import Examples
 from keras_extgrad.privacy.flow import step as own_steps
 from keras_extgrad.protocol.context import Context
@@ -265,9 +266,7 @@ class DPSGD(GradientHook):
         xp, use, bound = numerics.of(_use(ctx.totals or {}), limit / rows)
         bound = tensors.cast(xp.where(use[0] == 1, use[3], bound), "float32")
         dense, account = list(map(backend.values.dense, grads)), self._account
-        return backend.values.with_noise(
-            dense, multiplier * bound, account.key, account.steps.value
-        )
+        return framework.with_noise(dense, multiplier * bound, account.key, account.steps.value)
 
     def confirm_update(self, totals: dict[str, Nested], ready: Tensor, ctx: Context) -> None:
         # A step that is skipped has drawn its noise too, and a later hook may have gone by that.

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_extgrad import backend
 from keras_extgrad.backend.interface import Dealing
+from keras_extgrad.batch import replicas
 from keras_extgrad.privacy import tickets
 from keras_extgrad.privacy.account import Account
 from keras_extgrad.privacy.examples import Examples
@@ -79,8 +79,8 @@ class PoissonBatches(keras.utils.PyDataset):
             self._meet()
         random = self._account.draw()
         drawn = random.choice(total, random.binomial(total, self._batch_size / total), False)
-        shares = [drawn[drawn % dealing.replicas == replica] for replica in dealing.order]
-        room, is_fixed = self._room_for(max(map(len, shares)), dealing.replicas)
+        shares = [drawn[drawn % dealing.total == replica] for replica in dealing.order]
+        room, is_fixed = self._room_for(max(map(len, shares)), dealing.total)
         spare = random.integers(total, size=1)
         rows = [np.resize(share if len(share) else spare, room) for share in shares]
         order = np.arange(room)
@@ -88,16 +88,16 @@ class PoissonBatches(keras.utils.PyDataset):
             random.shuffle(order[: -tickets.ROWS])
         x, y, weights = self._examples.take(np.concatenate([own[order] for own in rows]))
         for place, replica in enumerate(dealing.order):
-            stamp = tickets.stamp(self._account.run, room, replica, dealing.replicas) + is_fixed
+            stamp = tickets.stamp(self._account.run, room, replica, dealing.total) + is_fixed
             for array in structure.present(weights):
                 own = array[place * room : (place + 1) * room]
                 filling = order >= len(shares[place])
                 tickets.write(own, filling, stamp, self._is_direct, self._batch_size)
         return x, () if y is None else y, weights  # TensorFlow's datasets cannot carry `None`.
 
-    def _room_for(self, count: int, replicas: int) -> tuple[int, bool]:
+    def _room_for(self, count: int, shares: int) -> tuple[int, bool]:
         """The rows for `count` examples of one replica and a ticket, and whether they are fixed."""
-        most, rate = -(-self._examples.count // replicas), self._batch_size / self._examples.count
+        most, rate = -(-self._examples.count // shares), self._batch_size / self._examples.count
         mean, variance = most * rate, most * rate * (1 - rate)
         if self._hook._settings.steppers:
             # Bernstein's inequality.
@@ -112,12 +112,12 @@ class PoissonBatches(keras.utils.PyDataset):
         return next(iter(self._hook._settings.models), None)
 
     def _dealing(self) -> Dealing:
-        return backend.replicas.dealing(self._model())
+        return replicas.dealing(self._model())
 
     def _meet(self) -> None:
         """Gives all processes the first one's secret, and checks that they have the same data."""
         data = [self._examples.count, self._batch_size, self._examples.checksum()]
-        found = backend.replicas.from_processes(self._model(), [*data, *self._account.identity()])
+        found = replicas.from_processes(self._model(), [*data, *self._account.identity()])
         if any(numbers[:3] != data for numbers in found):
             raise ValueError(
                 "The processes have given `batches` different data: their numbers of examples, "

@@ -1,7 +1,7 @@
 """Refuses a step in which data could reach the weights by another way than the clipped sum."""
 
-from keras_extgrad import backend
 from keras_extgrad.attached.attachment import all_live
+from keras_extgrad.batch import replicas
 from keras_extgrad.hooks.clip import Clip
 from keras_extgrad.hooks.monitor.hook import Monitor
 from keras_extgrad.hooks.supply import Supply
@@ -20,7 +20,7 @@ def check(own: GradientHook, *, is_shared: bool) -> None:
             f"{start} each step overwrites '{weight.path}' with a statistic of them, without any "
             "noise. Train without float8."
         )
-    if (count := backend.replicas.processes()) > 1 and not is_shared:
+    if (count := replicas.processes()) > 1 and not is_shared:
         raise ValueError(
             f"{start} each of the {count} processes would draw noise of its own. On PyTorch and "
             "TensorFlow, train on the hook's `batches` in all of them. On JAX, use one process."

@@ -9,7 +9,7 @@ import keras
 
 from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import probe
+from keras_extgrad.core import dry_run
 from keras_extgrad.inside import segments
 from keras_extgrad.stages.backends import framework
 from keras_extgrad.values import foreign, structure, tensors
@@ -124,7 +124,7 @@ class Stage(keras.Layer):
                 with contextlib.suppress(Exception):  # Not every layer runs on symbolic tensors.
                     self.layer(*specs, **options)
                 if not _is_built(self.layer):
-                    probe.output_spec(lambda a: self.layer(*a[0], **a[1]), (specs, options))
+                    dry_run.output_spec(lambda a: self.layer(*a[0], **a[1]), (specs, options))
         self.__dict__["_has_run"] = True
         # Keras refuses a `**kwargs` that mixes tensors with other values.
         plain = [k for k, v in kwargs.items() if not structure.flatten(v)[0] and k not in _OWN]

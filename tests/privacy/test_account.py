@@ -6,8 +6,8 @@ import pytest
 from keras import layers, ops
 
 import keras_extgrad as kx
-from keras_extgrad import backend
 from keras_extgrad.compat.keras import sync_state
+from keras_extgrad.privacy.backends import framework
 from tests.oracles import array, assert_close, mlp, normal, state_of
 from tests.privacy.test_dpsgd import X, Y, flat, one_step, private, spent, uncompiled
 from tests.support import BACKEND
@@ -135,7 +135,7 @@ def test_a_step_that_a_later_hook_skips_is_counted_and_its_noise_is_not_used_aga
 def test_each_word_of_the_secret_decides_the_noise():
     def noise(key):
         values, count = [ops.zeros((1000,))], ops.convert_to_tensor(0)
-        return array(backend.values.with_noise(values, ops.ones(()), key, count)[0])
+        return array(framework.with_noise(values, ops.ones(()), key, count)[0])
 
     assert_unrelated([noise(7 + key) for key in np.eye(5, 4, dtype="uint32") * 2**31])
 

@@ -33,13 +33,13 @@ class Dealing(NamedTuple):
     """How `fit` deals out the batches of a `keras.utils.PyDataset`.
 
     Attributes:
-        replicas: The number of replicas in all processes.
+        total: The number of replicas in all processes.
         processes: The number of processes.
         order: The replica that gets each of the equal slices of a batch of this process.
         stride: This process takes only one in so many of the dataset's batches.
     """
 
-    replicas: int = 1
+    total: int = 1
     processes: int = 1
     order: tuple[int, ...] = (0,)
     stride: int = 1

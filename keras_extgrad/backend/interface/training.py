@@ -70,12 +70,6 @@ class Training:
         """Whether the backend's own hooks would run around a call of `layer`."""
         return False
 
-    def count(self, variable: keras.Variable) -> None:  # TEMP
-        variable.assign_add(1)
-
-    def add_to_mean(self, mean: keras.metrics.Mean, value: Tensor, weight: Any) -> None:
-        mean.update_state(value, sample_weight=weight)
-
 
 class Trainer(private.Model):
     """Leads the backend's `train_step` and `test_step` to two steps that suit every backend."""

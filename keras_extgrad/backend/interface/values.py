@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from keras_extgrad.values import tensors
@@ -38,15 +37,6 @@ class Values(abc.ABC):
     def fetch(self, scalars: Tensors) -> Tensors:
         """Scalars that Python is going to read, after one wait for the device instead of many."""
         return scalars
-
-    @abc.abstractmethod
-    def with_noise(
-        self, values: Tensors, stddev: Tensor, key: np.ndarray, count: Tensor
-    ) -> Tensors:
-        """Adds normal noise, which four 32-bit words and an integer decide, to dense tensors.
-
-        A seed of `keras.random` has 32 bits, which anyone could try out one by one.
-        """
 
     # Ragged and sparse tensors
 

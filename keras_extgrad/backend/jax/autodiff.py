@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.extend
 import keras
-import numpy as np
 from jax import custom_derivatives
 from jax.experimental import sparse
 from jax.interpreters import ad, partial_eval
@@ -45,20 +44,6 @@ class Values(interface.Values):
     def is_on_host(self, tensor: Tensor) -> bool:
         return jax.default_backend() == "cpu"
 
-    def with_noise(
-        self, values: Tensors, stddev: Tensor, key: np.ndarray, count: Tensor
-    ) -> Tensors:
-        # A key of JAX's has two words. The other two say where the generator's counter starts.
-        halves = [jax.random.wrap_key_data(half, impl="threefry2x32") for half in np.split(key, 2)]
-        words = [
-            jax.random.key_data(jax.random.split(jax.random.fold_in(half, count), len(values)))
-            for half in halves
-        ]
-        return [
-            x + stddev.astype(x.dtype) * _normal(own, start, x)
-            for x, own, start in zip(values, *words, strict=True)
-        ]
-
     def is_sparse(self, tensor: Tensor) -> bool:
         return isinstance(tensor, sparse.BCOO)
 
@@ -78,21 +63,6 @@ class Values(interface.Values):
         if isinstance(parts[0], sparse.BCOO):
             return sparse.bcoo_concatenate(parts, dimension=0)
         return super().join_rows(parts)
-
-
-def _normal(key: Tensor, start: Tensor, like: Tensor) -> Tensor:
-    """Standard normal numbers in the shape and dtype of `like`, from two pairs of 32-bit words."""
-    # The barrier and the scalar key are for speed: a key for each number takes five times as long.
-    key, start = jax.lax.optimization_barrier((key, start))
-    places = jax.lax.iota("uint32", like.size).reshape(like.shape)
-    counter = jax.numpy.full_like(places, start[0]), start[1] + places
-    first, second = jax.extend.random.threefry2x32_p.bind(key[0], key[1], *counter)
-    # The middles of equal intervals, so that neither -1 nor 1 is among them.
-    if like.dtype == "float64":
-        uniform = (first.astype("float64") * 2**20 + (second >> 12) + 0.5) * 2.0**-51 - 1
-    else:
-        uniform = (((first ^ second) >> 9).astype("float32") + 0.5) * 2.0**-22 - 1
-    return (2**0.5 * jax.lax.erf_inv(uniform)).astype(like.dtype)
 
 
 def _attach(

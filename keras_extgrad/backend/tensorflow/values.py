@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from keras_extgrad.values.types import Tensor, Tensors
@@ -42,25 +41,6 @@ class Values(interface.Values):
 
     def is_on_host(self, tensor: Tensor) -> bool:
         return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
-
-    def with_noise(
-        self, values: Tensors, stddev: Tensor, key: np.ndarray, count: Tensor
-    ) -> Tensors:
-        words = key.view("uint64")
-        # Philox counts up from the first word of its counter, so the second tells draws apart.
-        # Each step has a range of its own in that, however many weights train.
-        first = tf.bitcast(words[1], tf.int64) + tf.cast(count, tf.int64) * 2**24
-
-        def noise(index: int, like: Tensor) -> Tensor:
-            return tf.raw_ops.StatelessRandomNormalV2(
-                shape=tf.shape(like),
-                key=words[:1],
-                counter=tf.bitcast(tf.stack([tf.zeros_like(first), first + index]), tf.uint64),
-                alg=tf.random.Algorithm.PHILOX.value,
-                dtype=like.dtype,
-            )
-
-        return [x + tf.cast(stddev, x.dtype) * noise(index, x) for index, x in enumerate(values)]
 
     def is_sparse(self, tensor: Tensor) -> bool:
         return isinstance(tensor, tf.SparseTensor)

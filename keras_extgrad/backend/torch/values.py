@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
@@ -14,16 +13,6 @@ from .. import interface
 from .nodes import version
 
 _device = functools.cache(torch.device)
-
-
-def _generator(random: np.random.Generator, device: torch.device) -> torch.Generator:
-    generator = torch.Generator(device).manual_seed(int(random.integers(2**63)))
-    if device.type == "cpu":
-        # It has kept only 32 bits of that seed. Its state is 3 words of header, and then 624.
-        state = generator.get_state()
-        state.view(torch.int64)[3:627] = torch.from_numpy(random.integers(2**32, size=624))
-        generator.set_state(state)
-    return generator
 
 
 class Values(interface.Values):
@@ -37,19 +26,6 @@ class Values(interface.Values):
 
     def is_on_host(self, tensor: Tensor) -> bool:
         return tensor.is_cpu
-
-    def with_noise(
-        self, values: Tensors, stddev: Tensor, key: np.ndarray, count: Tensor
-    ) -> Tensors:
-        random = np.random.default_rng([*key, int(count)])
-        generator = functools.cache(functools.partial(_generator, random))
-
-        def add(x: Tensor) -> Tensor:
-            device = x.device if x.is_cuda else _device("cpu")
-            noise = torch.randn(x.shape, generator=generator(device), dtype=x.dtype, device=device)
-            return noise.to(x.device).mul_(self.here(stddev, x)).add_(x)
-
-        return list(map(add, values))
 
     def fetch(self, scalars: Tensors) -> Tensors:
         away = [x for x in scalars if torch.is_tensor(x) and not x.is_cpu and not x.ndim]

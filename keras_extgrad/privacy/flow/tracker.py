@@ -1,7 +1,6 @@
 """Keeps the label of each tensor in a step, as a backend's reader reports the operations."""
 
 import contextlib
-import importlib
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import AbstractContextManager
@@ -9,6 +8,7 @@ from typing import Any, Protocol
 
 import keras
 
+from keras_extgrad.privacy.backends import framework
 from keras_extgrad.privacy.flow import labels
 from keras_extgrad.privacy.flow.labels import Kind, Label, Shape
 from keras_extgrad.values.types import Tensor
@@ -64,8 +64,7 @@ class Tracker:
     """
 
     def __init__(self, owner: Any) -> None:
-        module = importlib.import_module(f"keras_extgrad.compat.flow_{keras.config.backend()}")
-        self.reader: Reader = module.Reader(self)
+        self.reader: Reader = framework.reader(self)
         self.escape: tuple[str, Label] | None = None
         self._table: _Table = {}
         if not self.reader.needs_trace:
