@@ -66,6 +66,7 @@ class Attachment:
             _check_suits(hook)
         patches.make("model")
         patches.make("hook")
+        patches.make("attach")
         self.hooks, self.is_own, self.given = hooks, is_own, list[Any]()
         self.logs = RunningLogs()
         self.hookset = HookSet(model, hooks, self.logs, self._step)
@@ -299,8 +300,7 @@ class Attachment:
 
 
 def changed() -> None:
-    """Patches the optimizers and calls `on_change`, since the hooks to run or guard may differ."""
-    patches.make("update")
+    """Calls `on_change`, since the hooks to run or guard may differ."""
     for function in on_change:
         function()
 

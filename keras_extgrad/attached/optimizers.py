@@ -40,7 +40,6 @@ def _is_watched() -> bool:
 
 @patches.wrapper_for("apply")
 def _applying(apply: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(apply)
     def wrapper(optimizer: keras.Optimizer, grads: Any, trainable_variables: Any = None) -> Any:
         given = None if trainable_variables is None else list(trainable_variables)
         if watches.are_any():
@@ -50,7 +49,7 @@ def _applying(apply: Callable[..., None]) -> Callable[..., None]:
         weights = private.optimized_variables(optimizer) if given is None else given
         return _apply(optimizer, list(grads), weights, lambda g: apply(optimizer, g, given))
 
-    return wrapper
+    return update.if_listened_to(apply, wrapper)
 
 
 @patches.wrapper_for("stateless_apply")
@@ -314,13 +313,13 @@ class _Listener:
             accumulator.take()  # No update has taken this, so an overflow has skipped the step.
 
 
-on_change.append(
-    lambda: framework.listen(
-        _Listener()
-        if _accumulators() or bypass.guards or bypass.bypassed_models or watches.are_any()
-        else None
-    )
-)
+def _listen_if_needed() -> None:
+    is_needed = _accumulators() or bypass.guards or bypass.bypassed_models or watches.are_any()
+    update.listeners[:] = [_Listener()] if is_needed else []
+    framework.listen(update.listeners[0] if is_needed else None)
+
+
+on_change.append(_listen_if_needed)
 
 
 @patches.wrapper_for("loss")

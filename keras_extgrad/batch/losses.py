@@ -37,7 +37,7 @@ def are_rowwise(plan: Plan) -> bool:
     """Whether the losses are known to be sums over the rows, given outputs with several axes."""
     if plan.loss is None and plan.hookset.has_own_loss:
         return False
-    given = getattr(plan.model, "loss", None) if plan.loss is None else plan.loss
+    given = private.given_loss(plan.model) if plan.loss is None else plan.loss
     return all(map(is_rowwise, structure.present(given)))
 
 

@@ -312,6 +312,11 @@ compiled_loss: Callable[[keras.Model], Any] = operator.attrgetter("_compile_loss
 loss_tracker: Callable[[keras.Model], keras.Metric] = operator.attrgetter("_loss_tracker")
 
 
+def given_loss(model: keras.Model) -> Any:
+    """The `loss` that `compile` was given. Assigning `model.loss` later does not change it."""
+    return getattr(getattr(model, "_compile_loss", None), "_user_loss", None)
+
+
 def compiled_metrics(model: keras.Model) -> Any:
     return getattr(model, "_compile_metrics", None)
 

@@ -20,12 +20,10 @@ from keras_extgrad.compat import keras as private
 #     a custom layer or a recomputed stage may in a stock model too. "model" includes it.
 # model: The first `ExtGradModel` or `attach`.
 # hook: The first hook on any model.
-# update: The first time that the update of someone else's step has to be seen: for attached hooks,
-#     to guard a step that could go past its hooks, or for a hook that watches its weights.
 # attach: The first hooks that are attached.
 # listener: As long as attached hooks need to see the steps of the backend's own optimizers.
 # device: The first stage that is given a device.
-Trigger = Literal["derivative", "model", "hook", "update", "attach", "listener", "device"]
+Trigger = Literal["derivative", "model", "hook", "attach", "listener", "device"]
 # An object and the name of one of its attributes, or a dict and one of its keys.
 Place = tuple[Any, Any]
 Undo = Callable[[], None]
@@ -93,22 +91,22 @@ TABLE = {
         "The backend would repeat a hooked function where no hook runs.",
     ),
     "apply": Patch(
-        "update",
+        "hook",
         lambda: [(kind, "apply") for kind in _OPTIMIZERS],
         "Attached hooks act in the update, and a gradient that has missed its hooks is refused.",
     ),
     "stateless_apply": Patch(
-        "update",
+        "hook",
         lambda: [(kind, "stateless_apply") for kind in _SCALING_OPTIMIZERS],
         "The same, in a step that takes its variables as arguments.",
     ),
     "scale_loss": Patch(
-        "update",
+        "hook",
         lambda: [(kind, "scale_loss") for kind in _SCALING_OPTIMIZERS],
         "Attached hooks get gradients without the loss scale.",
     ),
     "loss": Patch(
-        "update",
+        "attach",
         lambda: [(keras.Loss, "__call__")],
         "An attached hook behind a softmax has to know whether the loss reads the logits.",
     ),

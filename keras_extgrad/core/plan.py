@@ -180,9 +180,7 @@ class Plan:
         self.ignored = frozenset(map(id, self.layers)) - needed
         self.whole_batch = getattr(model, "whole_batch", True) and not self.by_row
         self.scales_loss = loss_scale.scales(self.optimizer)
-        losses = keras.tree.flatten(
-            getattr(model, "loss", None) if self.loss is None else self.loss
-        )
+        losses = keras.tree.flatten(private.given_loss(model) if self.loss is None else self.loss)
         code = [getattr(loss, "fn", loss) for loss in losses if callable(loss)]
         has_own_loss = self.loss is None and hookset.has_own_loss
         self.has_loss_code = has_own_loss or not all(map(private.is_stock, code))

@@ -52,6 +52,23 @@ class Update:
     afterwards: Callable[[Callable[[], None]], None] = operator.call
 
 
+# Not empty while someone has to see the updates of all optimizers, as attached hooks do.
+listeners: list[Any] = []
+
+
+def if_listened_to(apply: Callable[..., Any], shown: Callable[..., Any]) -> Callable[..., Any]:
+    """Stands in for an optimizer's `apply`, and goes to `shown` only while there are `listeners`.
+
+    It has to be in place before any come: `apply` is looked up before its arguments are computed.
+    """
+
+    @functools.wraps(apply)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return (shown if listeners else apply)(*args, **kwargs)
+
+    return wrapper
+
+
 def of_model(plan: Plan, pending: Pending) -> Update:
     """The update of an `ExtGradModel`, by its own optimizer."""
     model, logs = plan.hookset.model, plan.hookset.logs

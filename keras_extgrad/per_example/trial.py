@@ -17,6 +17,7 @@ from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.batch import passes
+from keras_extgrad.compat import keras as private
 from keras_extgrad.core import backward, dry_run
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.per_example import capture, memory, rowwise, tracing
@@ -190,7 +191,7 @@ class _Trial:
             # A loss that only divides by a count, such as of its labels, is still each row's own.
             if self._mixed_site(watched, results, up_to_factor=True) != MODEL_OUTPUT:
                 return None
-            losses = structure.present(plan.loss or getattr(plan.model, "loss", None))
+            losses = structure.present(plan.loss or private.given_loss(plan.model))
             loss = _either(getattr(f, "name", getattr(f, "__name__", f)) for f in losses)
             return f"the loss {loss or 'in `compute_loss`'}", "Give each row its own loss."
         if penalised := [call.layer.name for call in calls if call.adds_loss]:

@@ -1,6 +1,9 @@
 """Models that have a `train_step` of their own, with the backend's autodiff in it."""
 
 import contextlib
+import os
+import subprocess
+import sys
 import warnings
 
 import keras
@@ -11,6 +14,7 @@ from keras import layers, ops
 import keras_extgrad as kx
 from tests import native
 from tests.oracles import ScaleGradient, array, assert_close, mlp, normal, seeded, state_of
+from tests.support import BACKEND
 
 X = normal(8, 3)
 
@@ -220,3 +224,23 @@ def test_the_warning_of_a_direct_call_points_to_attach():
     model = kx.ExtGradModel(mlp(4, 3), hooks=kx.Stop(at="d1"))
     with pytest.warns(UserWarning, match=r"kx.attach\(model\)"):
         model(X, training=True)
+
+
+FIRST_STEP = """
+import keras, numpy as np, pytest
+import keras_extgrad as kx
+import torch
+
+net = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, name="a")])
+model, optimizer = kx.ExtGradModel(net, hooks=kx.Stop(at="a")), keras.optimizers.SGD(0.1)
+apply, weights = optimizer.apply, model.trainable_weights
+with pytest.raises(ValueError, match="went past its hooks"):
+    apply(torch.autograd.grad(model(torch.ones(4, 3)).sum(), [w.value for w in weights]), weights)
+assert not np.any(weights[1].numpy())
+"""
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="It is the same code, and starts fastest there.")
+def test_the_first_step_of_a_process_that_goes_past_its_hooks_is_refused():
+    environment = {**os.environ, "KERAS_TORCH_DEVICE": "cpu"}
+    subprocess.run([sys.executable, "-c", FIRST_STEP], check=True, env=environment)

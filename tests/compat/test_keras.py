@@ -402,6 +402,8 @@ def test_the_compiled_loss_is_read_replaced_lent_and_left_out():
     y, model = ops.convert_to_tensor(Y), compiled(loss_weights=3.0)
     plain = np.mean(Y**2)
     assert_close(loss_of(model), 3 * plain)
+    model.loss = "mae"
+    assert private.given_loss(model) == "mse"
     [(_, function, weight)] = private.loss_terms(private.compiled_loss(model))
     assert_close([array(function(y, 2 * y)), weight], [plain, 3.0])
     seven = [lambda *_: ops.convert_to_tensor(7.0)]

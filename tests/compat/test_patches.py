@@ -38,7 +38,7 @@ def test_a_process_patches_late_changes_no_stock_result_and_undoes_everything(re
     elsewhere = set().union(*ONLY_ON.values()) - ONLY_ON[BACKEND]
     for name in sorted(patches.TABLE.keys() - elsewhere):
         trigger = patches.TABLE[name].trigger
-        expected["attach" if trigger in ("update", "listener") else trigger].append(name)
+        expected["attach" if trigger == "listener" else trigger].append(name)
     assert report["made"] == expected
 
     assert report["other results"] == []
@@ -101,7 +101,6 @@ def test_the_manual_names_every_place_under_its_trigger():
         "derivative": "The first derivative",
         "model": "The first `ExtGradModel`",
         "hook": "The first hook",
-        "update": "The first update",
         "attach": "The first `attach`",
         "listener": "While",
         "device": "The first stage",
