@@ -12,14 +12,14 @@ import keras
 from keras_extgrad import backend
 from keras_extgrad.backend import interface
 from keras_extgrad.values import structure, tensors
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import MaybeTensor, Nested, Same, Tensor, Tensors
 
 # By the class and the dtype of a tensor. An eager step asks this of every weight.
 _has_gradient: dict[tuple[type, Any], bool] = {}
 
 
 class Pullback(Protocol):
-    def __call__(self, seeds: Nested, keep: bool = False) -> Nested:
+    def __call__(self, seeds: Nested, keep: bool = False) -> Any:
         """Takes seeds in the structure of the targets, and gives gradients in that of the primals.
 
         `None` is no seed, or no gradient. It can be called again only after `keep=True`.
@@ -54,7 +54,7 @@ class Floats:
         """One gradient for each leaf, given those of the floats."""
         return self.put(gradients, [None] * self.count)
 
-    def nest(self, gradients: Tensors) -> Nested:
+    def nest(self, gradients: Tensors) -> Any:
         return structure.unflatten(self.skeleton, self.spread(gradients))
 
     def unnest(self, gradient: Nested) -> Tensors:
@@ -76,7 +76,7 @@ def pull(
     *,
     keep: bool,
     wanted: Nested = None,
-) -> Nested:
+) -> Any:
     """The gradients of the primals, or of those where `wanted` is not `None`."""
     primals, targets = layout
     indices = range(len(primals.places))
@@ -88,8 +88,8 @@ def pull(
 
 
 def linearize(
-    function: Callable[[Nested], tuple[Nested, Nested]], primals: Nested, *, nestable: bool = False
-) -> tuple[Nested, Nested, interface.Pullback, Layout]:
+    function: Callable[[Same], tuple[Nested, Nested]], primals: Same, *, nestable: bool = False
+) -> tuple[Any, Any, interface.Pullback, Layout]:
     """`vjp` with its pullback in two parts, of which the first can leave a compiled function."""
     leaves, skeleton = structure.flatten(primals)
     sources = Floats(leaves, skeleton)
@@ -109,8 +109,8 @@ def linearize(
 
 
 def vjp(
-    function: Callable[[Nested], tuple[Nested, Nested]], primals: Nested, *, nestable: bool = False
-) -> tuple[Nested, Nested, Pullback]:
+    function: Callable[[Same], tuple[Nested, Nested]], primals: Same, *, nestable: bool = False
+) -> tuple[Any, Any, Pullback]:
     """Runs `function(primals)`, which returns targets and other results. Adds their pullback.
 
     With `nestable`, all three can be differentiated again on every backend.
@@ -120,8 +120,8 @@ def vjp(
 
 
 def attach(
-    inputs: Nested, outputs: Nested, saved: Nested, backward: Callable[[Nested, Nested], Nested]
-) -> Nested:
+    inputs: Nested, outputs: Same, saved: Nested, backward: Callable[[Any, Any], Nested]
+) -> Same:
     """Returns `outputs` with `backward(saved, output_gradients)` as their only derivative.
 
     `backward` gets `None` for an output that no gradient reaches, and returns gradients in the
@@ -142,39 +142,39 @@ def attach(
     return structure.unflatten(after, results.put(floats, leaves))
 
 
-def map_entries(function: Callable[[Tensor], Tensor], gradient: Nested) -> Nested:
+def map_entries(function: Callable[[Tensor], Tensor], gradient: Same) -> Same:
     """Applies an elementwise linear function of dense tensors to each tensor of `gradient`."""
     if not backend.values.are_all_dense:
         function = functools.partial(backend.values.map_entries, function)
     return structure.map_present(function, gradient)
 
 
-def add(a: Tensor, b: Tensor) -> Tensor:
+def add(a: Tensor | None, b: Tensor | None) -> MaybeTensor:
     """Adds two gradients, of which either may be `None`."""
     if a is None or b is None:
         return b if a is None else a
     return backend.values.add(a, b)
 
 
-def detach(value: Nested) -> Nested:
+def detach(value: Same) -> Same:
     """Nested tensors without their history."""
     return structure.map_tensors(backend.autodiff.detach, value)
 
 
-def constant(function: Callable[..., Nested], *args: Nested) -> Nested:
+def constant(function: Callable[..., Same], *args: Nested) -> Same:
     """Runs `function(*args)`, through which no gradient goes. It may take derivatives itself."""
     with backend.autodiff.unrecorded():
         return detach(function(*detach(args)))
 
 
-def ascent(gradient: Tensor) -> Tensor:
+def ascent(gradient: Tensor | None) -> MaybeTensor:
     """Turns the backend's gradient of a complex tensor into the direction of ascent, or back."""
     if not backend.autodiff.conjugates or gradient is None or not tensors.is_complex(gradient):
         return gradient
     return backend.values.map_entries(keras.ops.conjugate, gradient)
 
 
-def laid_out(gradient: Nested, like: Nested) -> Nested:
+def laid_out(gradient: Nested, like: Same) -> Same:
     """`gradient` with a ragged or sparse tensor wherever `like` has one, as users get it."""
     values = backend.values
     return structure.map_like(
@@ -182,7 +182,7 @@ def laid_out(gradient: Nested, like: Nested) -> Nested:
     )
 
 
-def after(values: Nested, earlier: Nested) -> Nested:
+def after(values: Same, earlier: Nested) -> Same:
     """Nested `values`, from which nothing is computed until the tensors of `earlier` are ready."""
     leaves, skeleton = structure.flatten(values)
     leaves = backend.compiler.after(leaves, structure.flatten(earlier)[0])

@@ -27,7 +27,7 @@ class _Derivative:
 
 
 @backend.compiler.plain
-def grad(f: Callable[..., Tensor], argnums: int | Sequence[int] = 0) -> Callable[..., Nested]:
+def grad(f: Callable[..., Tensor], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
     """The gradient of `f`, as `keras.ops.grad` gives it, but differentiable on every backend.
 
     ```python
@@ -115,9 +115,7 @@ def _places(argnums: int | Sequence[int], count: int) -> list[int]:
     return places
 
 
-def _as_tensors(
-    inputs: Sequence[Nested], function: Any, weights: Sequence[Any] = ()
-) -> list[Nested]:
+def _as_tensors(inputs: Sequence[Nested], function: Any, weights: Sequence[Any] = ()) -> list[Any]:
     # A float64 tensor was asked for, whereas NumPy makes float64 arrays by default.
     inputs = tensors.read(list(inputs))
     precise = [*weights, *filter(ops.is_tensor, structure.flatten(inputs)[0])]
@@ -152,9 +150,9 @@ class Linearized:
             structure, and those of the weights, as a list. `None` is no gradient.
     """
 
-    output: Nested
+    output: Any
     updates: list[tuple[keras.Variable, Tensor]]
-    backward: Callable[[Nested], tuple[Nested, Tensors]]
+    backward: Callable[[Nested], tuple[Any, Tensors]]
 
 
 @backend.compiler.plain
@@ -177,7 +175,7 @@ def vjp(
         weights: The variables whose gradients are wanted.
     """
 
-    def run(primals: Nested) -> tuple[Nested, Nested]:
+    def run(primals: Any) -> tuple[Nested, Nested]:
         values = zip(weights, primals[1], strict=True)
         with backend.autodiff.scope(values) as scope, derivative.running():
             return function(*primals[0]), list(scope.updates.values())

@@ -20,7 +20,7 @@ def call(
     what: str = "",
     borrow: bool = False,
     native: bool = False,
-) -> Nested:
+) -> Any:
     """Runs `function(*args)` on NumPy arrays, each time that the surrounding code runs.
 
     No gradient flows through the call. While Keras only infers shapes, `function` is not run,

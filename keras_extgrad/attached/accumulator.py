@@ -155,7 +155,10 @@ class Accumulator:
     def _confirmed(self, phase: Phase, hooks: Any) -> Ledger:
         """The ledger that `confirm_update` fills, given the totals of `phase` alone."""
         ledger = phase.ledger
-        scaling = {"loss_scale": phase.loss_scale, "skips_overflow": phase.skips_overflow}
+        scaling: dict[str, Any] = {
+            "loss_scale": phase.loss_scale,
+            "skips_overflow": phase.skips_overflow,
+        }
         owners = {owner for owner, *_ in ledger.of("total") | ledger.of("list")}
         last = Phase(Part(size=phase.part.size), phase.step, **scaling)
         update.confirm([hook for hook in hooks if id(hook) in owners], last, ledger, None)

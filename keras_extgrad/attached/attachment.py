@@ -25,7 +25,7 @@ from keras_extgrad.core.plan import Plan
 from keras_extgrad.protocol.hook import GradientHook, optimizers_in, overrides
 from keras_extgrad.protocol.sites import MODEL_OUTPUT
 from keras_extgrad.values import structure, tensors
-from keras_extgrad.values.types import Nested, Tensor
+from keras_extgrad.values.types import Tensor
 
 # The attachments whose hooks take part in updates. A model's layers keep them alive.
 live: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
@@ -140,7 +140,7 @@ class Attachment:
         return None if found.is_partial or has_own_loss else found
 
     def _survey_of(self, layer: keras.Layer, args: Any, kwargs: Any) -> survey.Survey:
-        def call(given: Nested) -> None:
+        def call(given: Any) -> None:
             output = layer(*given[0], **given[1])
             if self.is_whole(layer):
                 interception.at_output(output)

@@ -20,7 +20,7 @@ class RunningLogs(logs.Logs):
         self._withdrawn: set[object] = set()
 
     def add(
-        self, entries: dict[Any, Any], is_void: Tensor = None, *, provisional: object = None
+        self, entries: dict[Any, Any], is_void: Tensor | None = None, *, provisional: object = None
     ) -> None:
         """Entries that are added with a `provisional` mark can be withdrawn later."""
         phase = getattr(steps.current(), "phase", "train")

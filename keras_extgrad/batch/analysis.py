@@ -16,7 +16,6 @@ from keras_extgrad.core import dry_run, interception
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import state, tensors
-from keras_extgrad.values.types import Nested
 
 # The rows of a trial, and a number that has no factor in common with them.
 _ROWS, _OTHER_ROWS = sum(pieces.ROWS), 11
@@ -83,7 +82,7 @@ def _shapes(plan: Plan, part: Part, rows: int) -> tuple[list[Shape], list[Shape]
     """Those of the output's tensors and of the `add_loss` values, and who has added each."""
     found: list[Any] = []
 
-    def traced(data: Nested) -> None:
+    def traced(data: Any) -> None:
         outputs, added, _ = pieces.run(plan, Part(*data))
         owners = [owner.name for owner in private.owners_of(added, plan.model)]
         found[:] = *([tensors.spec_of(v).shape for v in kind] for kind in (outputs, added)), owners

@@ -110,7 +110,7 @@ def _divisors_of(compiled: Any, part: Part, output: Nested) -> Tensors:
     return found
 
 
-def divisor(loss: keras.Loss, y: Nested, output: Nested, sample_weight: Tensor) -> Tensor:
+def divisor(loss: keras.Loss, y: Nested, output: Nested, sample_weight: Nested) -> Tensor:
     """What `loss` divides by for these labels. Only a masked `output` needs as many rows."""
     dtype = "float64" if loss.dtype == "float64" else "float32"
     if loss.reduction in row_losses.SUMS:

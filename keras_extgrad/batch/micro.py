@@ -211,7 +211,7 @@ class Cuts:
 
     # Running
 
-    def _can_loop(self, rows: Nested) -> bool:
+    def _can_loop(self, rows: Any) -> bool:
         plan, (output, _, _) = self.plan, rows
         leaves = structure.flatten((self.whole, output))[0]
         return (
@@ -336,7 +336,7 @@ def _apart(found: Yield) -> tuple[Yield, Nested]:
     return Yield(dataclasses.replace(pending, **fixed), None, found.sums), grows
 
 
-def _together(total: Yield, grown: Nested) -> Yield:
+def _together(total: Yield, grown: Any) -> Yield:
     """The reverse of `_apart`."""
     rows, collected, (weights, by_loss) = grown
     ledger = Ledger({("list", key): value for key, value in collected.items()})

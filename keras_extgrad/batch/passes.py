@@ -37,7 +37,7 @@ def differentiate(
     return forwards.differentiate(Forward(plan, part, around=around), body, inputs)
 
 
-def _unless_sparse(x: Tensor) -> Tensor:
+def _unless_sparse(x: Tensor) -> Tensor | None:
     """Few of the operations on a sparse input have a derivative for it."""
     return None if backend.values.is_sparse(x) else x
 

@@ -175,7 +175,7 @@ def ends(part: Part, count: int, limit: int | None) -> tuple[Part, Part]:
     return Part(**taken(part, 0, size)), Part(**taken(part, rows - size, rows))
 
 
-def taken(part: Part, start: Any, stop: Any) -> dict[str, Nested]:
+def taken(part: Part, start: Any, stop: Any) -> dict[str, Any]:
     def take(leaf: Tensor) -> Tensor:
         return backend.values.take_rows(leaf, start, stop) if len(leaf.shape) else leaf
 

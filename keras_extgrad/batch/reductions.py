@@ -83,7 +83,7 @@ class Reduction:
             value = ops.concatenate(ops.unstack(value, self.blocks, axis=1))
         return ops.moveaxis(value, 0, self.axis) if self.axis else value
 
-    def gap(self, xp: Any, whole: Any, a: Any, b: Any, share: float) -> tuple[Any, Any]:
+    def gap(self, xp: Any, whole: Any, a: Any, b: Any, share: float | Tensor) -> tuple[Any, Any]:
         """How far `whole` is from what two pieces give, and a scale. `share` is that of `a`."""
         if self.is_joined:
             whole, a, b = (self.by_rows(value, xp) for value in (whole, a, b))

@@ -1,6 +1,7 @@
 """The results of a part in a form that adds up: its output, its `add_loss` values, its logits."""
 
 from collections.abc import Callable
+from typing import Any
 
 import keras
 from keras import ops
@@ -50,7 +51,7 @@ class Results:
         pairs = zip(flat, self._reductions, strict=True)
         return [v if one.is_sum or one.is_joined else _times(v, part.share) for v, one in pairs]
 
-    def nest(self, flat: Tensors) -> Nested:
+    def nest(self, flat: Tensors) -> Any:
         """The reverse of `flatten`. It puts the `add_loss` values into the scope in progress."""
         flat = [one.as_given(value) for value, one in zip(flat, self._reductions, strict=True)]
         values = [tensors.cast(*pair) for pair in zip(flat, self._dtypes, strict=False)]

@@ -25,7 +25,7 @@ def _step(plan: Plan, part: Part, divisors: Divisors | None = None) -> tuple[Pen
     return dataclasses.replace(pending, updates=recording.updates), recording.output
 
 
-def test(plan: Plan, part: Part) -> tuple[Tensor, Nested]:
+def test(plan: Plan, part: Part) -> tuple[Tensor | None, Nested]:
     """A step of `evaluate`, which makes its assignments at once. Gives the loss and the output."""
     recording = passes.run(plan, part)
     state.commit(recording.updates)

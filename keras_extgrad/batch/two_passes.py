@@ -197,7 +197,7 @@ class _Parts:
         again, has_rows = recording.objective.results, self.results.has_rows
         sizes = [tensors.rows(v) if rows else 0 for v, rows in zip(again, has_rows, strict=True)]
 
-        def own(place: int, whole: Tensor) -> Tensor:
+        def own(place: int, whole: Tensor | None) -> Tensor | None:
             if whole is None or not has_rows[place]:
                 return whole
             whole = backend.values.with_entries(self.flat[place], backend.values.entries(whole))

@@ -11,7 +11,7 @@ from keras_extgrad.core.node import Node
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import Participant
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
-from keras_extgrad.values.types import Nested, Tensors
+from keras_extgrad.values.types import Nested, Same, Tensors
 
 
 def current() -> Forward | None:
@@ -55,8 +55,8 @@ def coming_backward() -> Callable[[], Backward | None]:
 
 
 def attach(
-    inputs: Nested, outputs: Nested, saved: Nested, backward: Callable[[Nested, Nested], Nested]
-) -> Nested:
+    inputs: Nested, outputs: Same, saved: Nested, backward: Callable[[Nested, Nested], Nested]
+) -> Same:
     """`autodiff.attach`. In an `ExtGradModel` step, `backward` runs whatever is around it.
 
     Its gradients are the backend's: they carry `ctx.loss_scale`, and all may be `None`.

@@ -9,7 +9,7 @@ from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
 from keras_extgrad.core import dry_run
 from keras_extgrad.values import state, tensors
-from keras_extgrad.values.types import Tensor
+from keras_extgrad.values.types import MaybeTensor, Tensor
 
 
 class Assignment(NamedTuple):
@@ -45,7 +45,7 @@ def of(updates: state.Updates) -> Assignments:
     """Those of one pass that has just ended."""
     if any(private.stored_value(variable) is None for variable, _ in updates.values()):
         dry_run.initialize_variables()  # The global seed generator is made at its first use.
-    one = tensors.scalar(1) if updates else None
+    one: MaybeTensor = tensors.scalar(1) if updates else None
     return {key: Assignment(v, ops.copy(_now(v)), new, one) for key, (v, new) in updates.items()}
 
 

@@ -27,7 +27,7 @@ from keras_extgrad.protocol.ledger import WATCHED, Ledger, only_if
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.protocol.sites import MODEL_OUTPUT
 from keras_extgrad.values import structure, tensors
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import MaybeTensor, Nested, Tensor, Tensors
 
 
 class Backward(Phase):
@@ -55,7 +55,7 @@ class Backward(Phase):
         scaling = forward.scaling(part) if scaling is None else scaling
         super().__init__(part, self.plan.hookset.step, training=self.plan.training, **scaling)
 
-    def seed(self, loss: Tensor) -> Tensor:
+    def seed(self, loss: Tensor) -> MaybeTensor:
         """The backend's gradient of `loss` with respect to itself."""
         return self._for_backend(ops.ones_like(loss), loss)
 
@@ -93,7 +93,7 @@ class Backward(Phase):
                 gradients[place] = self._for_backend(after, leaves[place])
         return gradients
 
-    def _for_hooks(self, gradient: Tensor, leaf: Tensor) -> Tensor:
+    def _for_hooks(self, gradient: Tensor | None, leaf: Tensor) -> MaybeTensor:
         """Zeros if no gradient has arrived, and `None` for integers."""
         values = backend.values
         if gradient is None:
@@ -104,7 +104,7 @@ class Backward(Phase):
             gradient = loss_scale.unscale(gradient, self.loss_scale)
         return gradient if values.are_all_dense else values.with_entries(leaf, gradient)
 
-    def _for_backend(self, gradient: Tensor, leaf: Tensor) -> Tensor:
+    def _for_backend(self, gradient: Tensor | None, leaf: Tensor) -> MaybeTensor:
         if self.loss_scale is None and tensors.dtype_of(leaf) in tensors.WIDE_REAL:
             return gradient
         return loss_scale.rescale(gradient, self.loss_scale, leaf)
@@ -248,6 +248,7 @@ def run(
     backward = through or Backward(recording.forward, part)
     plan = backward.plan
     backward.from_loss, backward.losses = from_loss, found.terms if from_loss else None
+    loss: MaybeTensor
     if term is not None:
         loss, backward.single = found.terms[term], True
     elif from_loss and recording.no_loss is not None:
@@ -330,7 +331,7 @@ def _as_seed(backward: Backward, output: Nested, gradient: Nested) -> Nested:
     )
 
 
-def _of_input(backward: Backward, x: Tensor, gradient: Tensor) -> Tensor:
+def _of_input(backward: Backward, x: Tensor, gradient: Tensor | None) -> Tensor | None:
     values = backend.values
     if not values.is_differentiable(x) or values.is_sparse(x):
         return None

@@ -64,7 +64,7 @@ def build_layers(plan: Plan, hook: GradientHook) -> None:
     """Builds the layers of a built hook that wait for its first `on_activation`."""
     spec: Any = hook.spec
 
-    def call(given: Nested) -> None:
+    def call(given: Any) -> None:
         x, y, activations = given
         phase = Phase(Part(x, y, size=tensors.batch_size(x)), plan.hookset.step)
         for name, activation in activations.items():

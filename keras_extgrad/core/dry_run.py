@@ -52,9 +52,7 @@ def stand_ins(variables: list[keras.Variable], *, for_zeros: bool = False) -> st
     return [(variable, value(variable)) for variable in variables if is_blank(variable)]
 
 
-def output_spec(
-    function: Callable[[Nested], Nested], inputs: Nested, values: Nested = None
-) -> Nested:
+def output_spec(function: Callable[[Any], Nested], inputs: Nested, values: Nested = None) -> Any:
     """The specification of `function(x)`, for any `x` that fits `inputs`. No variable changes.
 
     The function is traced where it can be. One that needs sizes or values is run, on the

@@ -13,7 +13,7 @@ from keras_extgrad.core.pending import Pending
 from keras_extgrad.protocol.ledger import Ledger, only_if
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import state, tensors
-from keras_extgrad.values.types import Nested, Tensor
+from keras_extgrad.values.types import Same, Tensor
 
 
 def pending_of(part: Part, pending: Pending) -> Pending:
@@ -23,7 +23,7 @@ def pending_of(part: Part, pending: Pending) -> Pending:
     return dataclasses.replace(pending, ledger=ledger, **values_of(part, sums))
 
 
-def values_of(part: Part, value: Nested) -> Nested:
+def values_of(part: Part, value: Same) -> Same:
     """`value`, with zeros for its tensors if `part` has no rows."""
     return value if (has_rows := _has_rows(part)) is None else only_if(has_rows, "total", value)
 
@@ -52,7 +52,7 @@ def updates_of(part: Part, updates: state.Updates) -> state.Updates:
     return {key: (variable, choose(variable, value)) for key, (variable, value) in updates.items()}
 
 
-def _has_rows(part: Part) -> Tensor:
+def _has_rows(part: Part) -> Tensor | None:
     """A boolean tensor, or `None` where there are sure to be rows."""
     if not part.may_be_empty:
         return None

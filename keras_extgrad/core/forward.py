@@ -32,7 +32,7 @@ from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
 from keras_extgrad.values import state, structure, tensors
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import Nested, Same, Tensor, Tensors
 
 # For each site, its number of nodes so far, and of calls. A compiled loop has one node for many.
 Calls = dict[Key, tuple[int, Any]]
@@ -81,7 +81,7 @@ class Forward(Phase, interception.Observer):
         self,
         plan: Plan,
         part: Part,
-        anchor: Tensor = None,
+        anchor: Tensor | None = None,
         *,
         around: Around | None = None,
         root: "Forward | None" = None,
@@ -201,7 +201,7 @@ class Forward(Phase, interception.Observer):
     def add_loss(self, penalty: Tensor) -> None:
         keras.Layer.add_loss(self.model, penalty)  # A functional model refuses its own.
 
-    def kept(self, activation: Nested) -> Nested:
+    def kept(self, activation: Same) -> Same:
         """A watched site's activation, as the caller is to get it."""
         return copies.own(activation if self.plan.create_graph else autodiff.detach(activation))
 
@@ -213,7 +213,7 @@ class Forward(Phase, interception.Observer):
             waiting, self.tokens = self.tokens, []
         root, derivatives = self.root, interception.state().derivatives
 
-        def pulled(saved: Nested, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
+        def pulled(saved: Any, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
             with root._pulling(node.key, derivatives, saved[1]) as backward:
                 if backward is None:
                     return root.onward(node.key, gradients), []
@@ -231,7 +231,7 @@ class Forward(Phase, interception.Observer):
 
     # Forks
 
-    def forks(self) -> Callable[[Part, Tensor], "Forward"]:
+    def forks(self) -> Callable[[Part, Tensor | None], "Forward"]:
         """Makes passes that go on from here, given their rows and anchor. It holds no tensor."""
         root, calls = self.root, dict(self.calls)
         return lambda part, anchor: Forward(
@@ -376,7 +376,7 @@ def _run(
     forward: Forward,
     body: Body,
     weights: tuple[keras.Variable, ...],
-    primals: tuple[Tensors, Nested, Tensor],
+    primals: tuple[Tensors, Nested, Tensor | None],
 ) -> tuple[tuple[Nested, Objective, Tensors], tuple[Ledger, state.Updates, Any]]:
     (values, inputs, forward.anchor), plan, part = primals, forward.plan, forward.part
     for hook in plan.hooks if plan.recording and part.y is None else ():

@@ -12,12 +12,12 @@ from collections.abc import Hashable
 from keras_extgrad.core.forward import AtGate, Forward
 from keras_extgrad.core.node import Node
 from keras_extgrad.protocol.part import Part
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import Nested, Same, Tensor, Tensors
 
 OUTPUT, ADDED, REGULARIZERS = "output", "added", "regularizers"
 
 
-def gate(forward: Forward, key: Hashable, value: Nested, anchor: Tensor = None) -> Nested:
+def gate(forward: Forward, key: Hashable, value: Same, anchor: Tensor | None = None) -> Same:
     """`value`, whose gradients are what the backward pass's `AtGate` makes of them."""
     root = forward.root
 

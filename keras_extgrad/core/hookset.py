@@ -180,7 +180,7 @@ class HookSet:
         # No hook runs in a survey, so the loss would not get the output that it expects.
         with_loss &= not any(overrides(h, "on_activation") and not h.at for h in self.hooks)
 
-        def call(given: Nested) -> bool:
+        def call(given: Any) -> bool:
             output = self.call(given[0], True)
             with contextlib.suppress(Exception), private.without_compiled_loss(model):
                 if with_loss:

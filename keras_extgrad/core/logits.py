@@ -59,7 +59,7 @@ def note(probabilities: Tensor, logits: Tensor, function: Callable[[Tensor], Ten
         private.set_attribute(probabilities, NOTE, (logits, Origin(function)))
 
 
-def note_loss(loss: Any, output: Tensor) -> None:
+def note_loss(loss: Any, output: Any) -> None:
     """Marks `output` if `loss` is a cross-entropy of probabilities."""
     if getattr(loss, "fn", None) in CROSS_ENTROPIES and (found := _behind(output)):
         found[1].feeds_cross_entropy = not getattr(loss, "from_logits", False)
@@ -102,7 +102,7 @@ def pulling_back(
 ) -> Callable[[Tensors], Tensors]:
     """What turns gradients of an activation into those at the `places` that `redirect` gave."""
 
-    def pull_back(place: int, gradient: Tensor) -> Tensor:
+    def pull_back(place: int, gradient: Tensor | None) -> Tensor | None:
         if gradient is None or places[place] == place:
             return gradient
         return origins[place].pull_back(gradient, leaves[places[place]], leaves[place])

@@ -41,7 +41,7 @@ def warn_of_skips(totals: Iterable[tuple[str, Any]]) -> None:
             return
 
 
-def stacked(entries: dict[Any, Any], is_void: Tensor) -> Tensor:
+def stacked(entries: dict[Any, Any], is_void: Tensor | None) -> Tensor:
     """The sums and the weights of "log" entries. If the step `is_void`, only finite ones count."""
     parts = []
     for is_single, group in itertools.groupby(entries.items(), lambda e: isinstance(e[0][1], str)):
@@ -93,7 +93,7 @@ class Logs(abc.ABC):
         self.phase, self.quiet, self._owners = "train", set[str](), dict[str, int]()
 
     @abc.abstractmethod
-    def add(self, entries: dict[Any, Any], is_void: Tensor = None) -> None:
+    def add(self, entries: dict[Any, Any], is_void: Tensor | None = None) -> None:
         """Takes the "log" entries of a ledger. If the step `is_void`, only finite ones count."""
 
     def enrol(self, keys: Iterable[Any]) -> None:
@@ -122,7 +122,7 @@ class MetricLogs(Logs):
         self.groups: dict[tuple[str, tuple[Any, ...]], keras.Variable] = {}
         self.metric = _Metric(self)
 
-    def add(self, entries: dict[Any, Any], is_void: Tensor = None) -> None:
+    def add(self, entries: dict[Any, Any], is_void: Tensor | None = None) -> None:
         for replaces in (False, True):
             if own := {k: v for k, v in entries.items() if isinstance(k[1], Latest) == replaces}:
                 key = (self.phase, tuple(own))

@@ -111,7 +111,7 @@ def _shared(part: Part, value: Tensor) -> Tensor:
     return ops.sum(value) * ops.cast(part.share(tensors.floatx_for([value])), value.dtype)
 
 
-def _total(model: keras.Model, penalties: Tensors) -> Tensor:
+def _total(model: keras.Model, penalties: Tensors) -> Tensor | None:
     values = [private.reduce_penalty(model, value) for value in penalties]
     return ops.sum(values) if len(values) > 1 else next(iter(values), None)
 

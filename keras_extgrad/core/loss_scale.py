@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend
 from keras_extgrad.values import tensors
-from keras_extgrad.values.types import Tensor, Tensors
+from keras_extgrad.values.types import MaybeTensor, Tensor, Tensors
 
 
 def scales(optimizer: keras.Optimizer | None) -> bool:
@@ -28,19 +28,23 @@ def _like(scale: Tensor, values: Tensor) -> Tensor:
     return backend.values.here(ops.cast(scale, values.dtype), values)
 
 
-def of_weights(gradients: Tensors, weights: Sequence[keras.Variable], scale: Tensor) -> Tensors:
+def of_weights(
+    gradients: Tensors, weights: Sequence[keras.Variable], scale: Tensor | None
+) -> Tensors:
     """`unscale` for each. What overwrites a weight is its next value, which no loss scale is in."""
     pairs = zip(gradients, weights, strict=True)
     return [unscale(g, None if weight.overwrite_with_gradient else scale) for g, weight in pairs]
 
 
-def for_optimizer(gradients: Tensors, weights: Sequence[keras.Variable], scale: Tensor) -> Tensors:
+def for_optimizer(
+    gradients: Tensors, weights: Sequence[keras.Variable], scale: Tensor | None
+) -> Tensors:
     """The reverse of `of_weights`."""
     pairs = zip(gradients, weights, strict=True)
     return [rescale(g, None if w.overwrite_with_gradient else scale, w) for g, w in pairs]
 
 
-def unscale(gradient: Tensor, scale: Tensor) -> Tensor:
+def unscale(gradient: Tensor | None, scale: Tensor | None) -> MaybeTensor:
     """A backend's gradient as users see it: at least float32, and free of the loss scale."""
     if gradient is None or (scale is None and tensors.dtype_of(gradient) in tensors.WIDE):
         return autodiff.ascent(gradient)
@@ -52,7 +56,7 @@ def unscale(gradient: Tensor, scale: Tensor) -> Tensor:
     return backend.values.map_entries(convert, autodiff.ascent(gradient))
 
 
-def rescale(gradient: Tensor, scale: Tensor, like: Tensor) -> Tensor:
+def rescale(gradient: Tensor | None, scale: Tensor | None, like: Tensor) -> MaybeTensor:
     """The reverse of `unscale`, for the gradient of `like`."""
     dtype = tensors.dtype_of(like)
     if gradient is None or (scale is None and tensors.dtype_of(gradient) == dtype):

@@ -2,16 +2,17 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 from keras_extgrad import autodiff, backend
 from keras_extgrad.compat import keras as private
 from keras_extgrad.core import logits
 from keras_extgrad.protocol.sites import Key
 from keras_extgrad.values import structure
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import Nested, Same, Tensor, Tensors
 
 # Takes what a node has saved, its leaves and their gradients. Gives new ones, and those of extras.
-Pulled = Callable[[Nested, Tensors, Tensors], tuple[Tensors, Tensors]]
+Pulled = Callable[[Any, Tensors, Tensors], tuple[Tensors, Tensors]]
 
 
 class Node:
@@ -54,13 +55,13 @@ class Node:
 
     def attach(
         self,
-        activation: Nested,
-        anchor: Tensor,
+        activation: Same,
+        anchor: Tensor | None,
         extras: Tensors,
         saved: Nested,
         pulled: Pulled,
         on_tangent: Callable[[], None],
-    ) -> tuple[Nested, Tensor]:
+    ) -> tuple[Same, Tensor | None]:
         """Returns the activation that goes on, and a token if there is an `anchor`.
 
         Args:
@@ -93,10 +94,10 @@ class Node:
             logits.join(leaves, leaves[self.count :], self.origins)
         return self.nest_leaves(leaves), given[count] if ends else None
 
-    def nest_leaves(self, leaves: Tensors) -> Nested:
+    def nest_leaves(self, leaves: Tensors) -> Any:
         return structure.unflatten(self._skeleton, leaves)
 
-    def nest(self, gradients: Tensors) -> Nested:
+    def nest(self, gradients: Tensors) -> Any:
         """In new containers, so that a hook can assign to the one that it gets."""
         return (
             gradients[0]

@@ -7,7 +7,7 @@ from typing import Any
 from keras import ops
 
 from keras_extgrad.values import structure
-from keras_extgrad.values.types import Tensor, Tensors
+from keras_extgrad.values.types import MaybeTensor, Tensor, Tensors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,19 +24,19 @@ class Objective:
         results: For a part whose loss is computed elsewhere, what that loss takes from it.
     """
 
-    loss: Tensor = None
-    penalty: Tensor = None
+    loss: MaybeTensor = None
+    penalty: MaybeTensor = None
     terms: dict[str, Tensor] = dataclasses.field(default_factory=dict)
-    added: Tensor = None
+    added: Tensor | None = None
     gated: dict[Any, Tensor] = dataclasses.field(default_factory=dict)
-    results: Tensors | None = None
+    results: Tensors | Any = None
 
     @property
-    def total(self) -> Tensor:
+    def total(self) -> MaybeTensor:
         return self.penalty if self.loss is None else self.loss
 
     @property
-    def unregularized(self) -> Tensor:
+    def unregularized(self) -> MaybeTensor:
         """`total` without the weights' regularisers."""
         if self.loss is None or self.penalty is None:
             return self.added if self.loss is None else self.loss

@@ -10,7 +10,7 @@ from keras_extgrad import autodiff, backend
 from keras_extgrad.core import assignments as held
 from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.values import state, structure, tensors
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import MaybeTensor, Same, Tensor, Tensors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Pending:
 
     weights: Any
     variables: tuple[keras.Variable, ...] = ()
-    loss: Tensor = None
-    rows: Tensor = None
+    loss: MaybeTensor = None
+    rows: Any = None
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
     updates: state.Updates = dataclasses.field(default_factory=dict)
     by_loss: dict[str | None, Tensors] = dataclasses.field(default_factory=dict)
@@ -78,7 +78,12 @@ class Pending:
             for index, gradient in enumerate(self.weights)
         ]
         loss, by_loss, losses = scaled((self.loss, self.by_loss, self.losses), factor)
-        changes = {"weights": weights, "loss": loss, "by_loss": by_loss, "losses": losses}
+        changes: dict[str, Any] = {
+            "weights": weights,
+            "loss": loss,
+            "by_loss": by_loss,
+            "losses": losses,
+        }
         return dataclasses.replace(self, ledger=self.ledger.scaled(factor), **changes)
 
 
@@ -90,14 +95,14 @@ def is_overwritten(variables: tuple[keras.Variable, ...], index: int) -> bool:
     return index < len(variables) and variables[index].overwrite_with_gradient
 
 
-def scaled(gradients: Nested, factor: Any) -> Nested:
+def scaled(gradients: Same, factor: Any) -> Same:
     def scale(values: Tensor) -> Tensor:
         return values * backend.values.here(tensors.cast(factor, tensors.dtype_of(values)), values)
 
     return structure.map_tensors(lambda g: backend.values.map_entries(scale, g), gradients)
 
 
-def with_reported(loss: Tensor, ledger: Ledger) -> Tensor:
+def with_reported(loss: Tensor | None, ledger: Ledger) -> Tensor | None:
     """`loss` plus what hooks gave to `ctx.report_loss`."""
     reported = ledger.of("loss").get(None)
     if reported is None:

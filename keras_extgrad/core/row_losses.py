@@ -16,7 +16,7 @@ from keras import ops
 
 from keras_extgrad.compat import keras as private
 from keras_extgrad.values import structure, tensors
-from keras_extgrad.values.types import Nested, Tensor
+from keras_extgrad.values.types import MaybeTensor, Nested, Tensor
 
 SUMS = (None, "none", "sum")
 
@@ -42,7 +42,7 @@ def as_parts(size: Any, divisor: Divisor) -> Iterator[None]:
 def of_rows(loss: Any) -> Callable[..., Tensor]:
     """Turns `loss` into the mean of the rows' losses."""
 
-    def mean(y: Nested, output: Nested, sample_weight: Tensor) -> Tensor:
+    def mean(y: Nested, output: Nested, sample_weight: Tensor | None) -> Tensor:
         rows, function = tensors.rows(output), getattr(loss, "fn", loss)
         if private.is_stock(function) and getattr(function, "__name__", "") not in _OF_CLASSES:
             y = _with_axes_of(y, output)
@@ -56,9 +56,7 @@ def of_rows(loss: Any) -> Callable[..., Tensor]:
     return mean if isinstance(loss, keras.Loss) else loss
 
 
-def reduced(
-    values: Tensor, output: Nested, sample_weight: Tensor, dtype: str, by_row: bool
-) -> Tensor:
+def reduced(values: Tensor, output: Nested, sample_weight: Any, dtype: str, by_row: bool) -> Tensor:
     """The mean of a function's values, with weights and a mask as Keras takes a loss function's."""
     if not ops.is_tensor(values):
         raise TypeError(
@@ -71,12 +69,12 @@ def reduced(
     return private.reduce_loss(values, sample_weight, mask, dtype=dtype)
 
 
-def mask_of(values: Tensor, output: Nested) -> Tensor:
+def mask_of(values: Tensor, output: Nested) -> Tensor | None:
     mask = private.get_mask(output) if structure.is_tensor(output) else None
     return mask if mask is not None and len(values.shape) >= len(mask.shape) else None
 
 
-def unreduced(loss: keras.Loss, y: Nested, output: Nested) -> tuple[Tensor, Tensor]:
+def unreduced(loss: keras.Loss, y: Nested, output: Nested) -> tuple[Tensor, Tensor | None]:
     """The values that `loss` reduces, and their mask or `None`."""
     convert = functools.partial(ops.convert_to_tensor, dtype=loss.dtype)
     values = loss.call(*keras.tree.map_structure(convert, (y, output)))
@@ -85,7 +83,12 @@ def unreduced(loss: keras.Loss, y: Nested, output: Nested) -> tuple[Tensor, Tens
 
 
 def _mean(
-    values: Tensor, mask: Tensor, sample_weight: Tensor, reduction: Any, rows: Any, dtype: str
+    values: Any,
+    mask: Tensor | None,
+    sample_weight: Tensor | None,
+    reduction: Any,
+    rows: Any,
+    dtype: str,
 ) -> Tensor:
     whole, is_alone = _whole.get(), isinstance(rows, int) and rows == 1
     given = values, mask, sample_weight
@@ -115,7 +118,7 @@ def _mean(
     return ops.mean(ops.divide_no_nan(sums(weighted), sums(counted)))
 
 
-def _times(a: Tensor, b: Tensor, *, is_alone: bool) -> Tensor:
+def _times(a: Tensor | None, b: Tensor | None, *, is_alone: bool) -> MaybeTensor:
     """The product, row by row. `None` is 1."""
     if a is None or b is None:
         return b if a is None else a

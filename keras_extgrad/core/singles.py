@@ -118,7 +118,7 @@ class _WithoutOffsets(_Pass):
         return new if offset is None else structure.map_present(_minus, new, offset)
 
 
-def _defined_at_zero(result: Tensor, given: Tensor) -> Tensor:
+def _defined_at_zero(result: Tensor | None, given: Tensor | None) -> Tensor | None:
     """A hook that divides by the gradient's norm makes NaN of zeros, and so has nothing to add."""
     if result is None or given is None:
         return result
@@ -242,7 +242,7 @@ def _less_added(
     others, as direct feedback does, goes to the rest.
     """
 
-    def less(a: Tensor, b: Tensor) -> Tensor:
+    def less(a: Tensor | None, b: Tensor | None) -> Tensor | None:
         return autodiff.add(a, None if b is None else backend.values.map_entries(ops.negative, b))
 
     at = {

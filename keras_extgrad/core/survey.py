@@ -250,7 +250,7 @@ def _callers() -> Iterator[CodeType]:
 def run(
     model: keras.Model,
     layer: keras.Layer,
-    call: Callable[[Nested], bool | None],
+    call: Callable[[Any], bool | None],
     inputs: Nested,
     values: Nested = None,
 ) -> Survey:

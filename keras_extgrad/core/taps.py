@@ -18,7 +18,7 @@ subscribers = weakref.WeakSet[Any]()
 
 
 @backend.compiler.plain
-def tap(tensor: Nested, name: str) -> Nested:
+def tap(tensor: Nested, name: str) -> Any:
     """Makes `tensor` a site called `name`, and returns it. Use the result in its place.
 
     It works in a `call` method, in `compute_loss` and while building a functional model, and does

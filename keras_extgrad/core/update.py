@@ -47,7 +47,7 @@ class Update:
     optimizer: keras.Optimizer
     scales_loss: bool
     logs: Logs
-    optimize: Callable[[Tensors, list[keras.Variable], Tensor], None]
+    optimize: Callable[[Tensors, list[keras.Variable], Tensor | None], None]
     counter: keras.Variable | None = None
     afterwards: Callable[[Callable[[], None]], None] = operator.call
 
@@ -92,7 +92,7 @@ def due(pending: Pending) -> state.Updates:
     return pending.updates | assignments.due(waiting) if waiting else pending.updates
 
 
-def track(plan: Plan, loss: Tensor, rows: Any) -> None:
+def track(plan: Plan, loss: Tensor | None, rows: Any) -> None:
     """Adds the loss of some rows to the model's metrics."""
     if loss is not None:
         private.loss_tracker(plan.hookset.model).update_state(loss, sample_weight=rows)
@@ -194,7 +194,7 @@ def _accumulation(update: Update, gradients: Tensors) -> tuple[Tensor, int] | No
     return ops.cast(done, "int32") % count, count
 
 
-def _when(condition: Tensor, function: Callable[[], None]) -> None:
+def _when(condition: Tensor | None, function: Callable[[], None]) -> None:
     """`None` is a condition that always holds."""
     function() if condition is None else backend.compiler.when(condition, function)
 
@@ -214,8 +214,8 @@ def _judged(gradients: Tensors, ledger: Ledger) -> tuple[Tensors, Tensor]:
 
 
 def confirm(
-    participants: list[Participant], phase: Phase, ledger: Ledger, finite: Tensor
-) -> Tensor:
+    participants: list[Participant], phase: Phase, ledger: Ledger, finite: Tensor | None
+) -> Tensor | None:
     """Whether all participants agree to the step, or `None` if none of them may refuse."""
     asked = [part for part in participants if overrides(part, "confirm_update")]
     if not asked:
@@ -242,7 +242,7 @@ def _optimize(
     gaps: bool,
     gradients: Tensors,
     weights: list[keras.Variable],
-    finite: Tensor,
+    finite: Tensor | None,
 ) -> None:
     """`gaps` is whether a weight without a gradient is no surprise."""
     if (weights and not gaps) or any(gradient is not None for gradient in gradients):

@@ -14,13 +14,13 @@ from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.arguments import check_counts
-from keras_extgrad.values.types import Nested, Tensor
+from keras_extgrad.values.types import Nested, Same, Tensor
 
 # Of the change in the score. Sundararajan et al. advise more steps beyond this.
 _COMPLETENESS = 0.05
 
 
-def saliency(model: keras.Model, x: Any, target: Any = None, *, batch_size: int = 32) -> Nested:
+def saliency(model: keras.Model, x: Any, target: Any = None, *, batch_size: int = 32) -> Any:
     """The gradient of the score, with its sign, in the structure and shapes of `x`."""
     return _checked(Question(scorer.of(model), x, target, batch_size).answer().gradient)
 
@@ -34,7 +34,7 @@ def smoothgrad(
     seed: int | None = None,
     *,
     batch_size: int = 32,
-) -> Nested:
+) -> Any:
     """The mean of `saliency` over noisy copies of `x`, for the class of `x` itself.
 
     Args:
@@ -78,7 +78,7 @@ def integrated_gradients(
     at: Any = None,
     *,
     batch_size: int = 32,
-) -> Nested:
+) -> Any:
     """`x - baseline`, times the mean gradient on the straight line between the two.
 
     A row's attributions add up to the change in its score, and a warning says if they do not.
@@ -115,9 +115,7 @@ def integrated_gradients(
     return result
 
 
-def guided_backprop(
-    model: keras.Model, x: Any, target: Any = None, *, batch_size: int = 32
-) -> Nested:
+def guided_backprop(model: keras.Model, x: Any, target: Any = None, *, batch_size: int = 32) -> Any:
     """`saliency`, with only positive gradients going back through each ReLU.
 
     It finds the ReLUs that are layers, and those that are the `activation` of a dense or
@@ -176,10 +174,10 @@ def _difference(end: np.ndarray, start: np.ndarray) -> np.ndarray | None:
     return end - start if tensors.is_float(end) else None
 
 
-def _baseline(given: Any, x: Nested, *, moves_integers: bool) -> Nested:
+def _baseline(given: Any, x: Nested, *, moves_integers: bool) -> Any:
     """`given` in the structure, shapes and dtypes of `x`."""
 
-    def conform(leaf: np.ndarray, value: Any) -> np.ndarray:
+    def conform(leaf: Any, value: Any) -> np.ndarray:
         if not moves_integers and not tensors.is_float(leaf):
             return leaf
         value = np.zeros((), leaf.dtype) if value is None else tensors.to_numpy(value)
@@ -221,7 +219,7 @@ def _check_completeness(result: Nested, start: np.ndarray, end: np.ndarray, step
         )
 
 
-def _checked(gradient: Nested) -> Nested:
+def _checked(gradient: Same) -> Same:
     if not any(leaf.any() for leaf in structure.present(gradient)):
         warnings.warn(
             "The gradient is zero everywhere, so it explains nothing. For tokens, call "

@@ -14,7 +14,7 @@ from keras_extgrad.compat import keras as private
 from keras_extgrad.explain.scorer import PREDICTED, Scorer
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.arguments import check_counts
-from keras_extgrad.values.types import Nested
+from keras_extgrad.values.types import Nested, Same
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Answer:
     """
 
     score: np.ndarray
-    gradient: Nested
-    value: Nested
+    gradient: Any
+    value: Any
 
 
 class Question:
@@ -169,18 +169,18 @@ def _single_site(at: dict[str, Nested], rows: int) -> str:
     return name
 
 
-def take(value: Nested, rows: np.ndarray) -> Nested:
+def take(value: Same, rows: np.ndarray) -> Same:
     return structure.map_present(lambda leaf: leaf[rows], value)
 
 
-def _arrays(value: Nested) -> Nested:
+def _arrays(value: Nested) -> Any:
     return structure.map_present(
         lambda leaf: ops.convert_to_numpy(tensors.widen(leaf) if tensors.is_float(leaf) else leaf),
         value,
     )
 
 
-def _joined(parts: list[Nested]) -> Nested:
+def _joined(parts: list[Same]) -> Same:
     return structure.map_tensors(lambda *arrays: np.concatenate(arrays), *parts)
 
 

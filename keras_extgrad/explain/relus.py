@@ -31,7 +31,7 @@ class Guide(GradientHook):
         return autodiff.attach(activation, activation, (), _positive_part)
 
 
-def _positive_part(_: Any, gradient: Tensor) -> Tensor:
+def _positive_part(_: Any, gradient: Tensor | None) -> Tensor | None:
     return None if gradient is None else ops.relu(gradient)
 
 

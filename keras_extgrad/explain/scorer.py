@@ -75,7 +75,7 @@ class Scorer(ExtGradModel):
         self,
         x: Nested = None,
         y: Nested = None,
-        y_pred: Nested = None,
+        y_pred: Any = None,
         sample_weight: Nested = None,
         training: bool = True,
     ) -> Tensor:

@@ -13,7 +13,7 @@ the loop takes as one more input, and whose gradient at each step is that step's
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -30,7 +30,7 @@ from keras_extgrad.protocol.ledger import WATCHED, Ledger
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.protocol.sites import Key
 from keras_extgrad.values import state, structure, tensors
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import MaybeTensor, Nested, Tensor, Tensors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +64,7 @@ class _Entries:
         leaves, self._skeleton = structure.flatten(ledger.entries)
         self._keys, self._dtypes = set(ledger.entries), list(map(tensors.dtype_of, leaves))
 
-    def as_gradients(self, ledger: Ledger, sinks: Tensors) -> Tensors:
+    def as_gradients(self, ledger: Ledger, sinks: list[str]) -> Tensors:
         if new := set(ledger.entries) - self._keys:
             raise ValueError(
                 f"A hook in a compiled loop has left {sorted(kind for kind, _ in new)} entries "
@@ -101,9 +101,9 @@ class _Saved:
     """
 
     part: Part
-    loss_scale: Tensor = None
+    loss_scale: Tensor | None = None
     skips_overflow: bool = False
-    step: Tensor = None
+    step: MaybeTensor = None
     values: state.Values = dataclasses.field(default_factory=list)
 
     def shown_to(self, backward: Backward) -> state.Scope:
@@ -191,7 +191,7 @@ class _Body(_Turn):
         ties = [] if self.anchor is None else [self.anchor]
         untied = [None] * len(ties)
 
-        def pulled(saved: Nested, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
+        def pulled(saved: Any, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
             index, read = saved
             scaling = {"loss_scale": read.loss_scale, "skips_overflow": read.skips_overflow}
             with pulling(read.part, scaling) as backward:
@@ -231,7 +231,7 @@ class _Lane:
         kept, of_part = structure.flatten(self.outer.saved_part)
         ties = ties + ([] if self.outer.anchor is None else [self.outer.anchor])
         entries, pulling, count = self.entries, self.outer.pulling(None), len(zeros)
-        nothing = [None] * (count + len(ties))
+        nothing: Tensors = [None] * (count + len(ties))
 
         def collect(saved: Tensors, gradients: Tensors) -> Tensors:
             pairs = zip(gradients, saved, strict=False)
@@ -272,7 +272,7 @@ class _Lane:
         return outputs
 
 
-def _check_scale(backward: Backward, expected: Tensor, subject: str) -> None:
+def _check_scale(backward: Backward, expected: Tensor | None, subject: str) -> None:
     if expected is None and backward.loss_scale is None:
         return
     scales = [1.0 if scale is None else scale for scale in (expected, backward.loss_scale)]
@@ -293,7 +293,7 @@ def run(
     layer: keras.layers.RNN,
     outer: list[Forward],
     sequences: Tensor,
-    initial_state: Nested,
+    initial_state: Sequence[Nested],
     step: Callable[[Nested, Nested], Nested],
     keras_loop: Callable[..., Nested],
 ) -> Nested:

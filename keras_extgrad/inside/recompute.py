@@ -16,7 +16,7 @@ from keras_extgrad.compat import keras as private
 from keras_extgrad.core import dry_run
 from keras_extgrad.protocol.ledger import Refusal
 from keras_extgrad.values import state, structure, tensors
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import Nested, Same, Tensor, Tensors
 
 # Fixed directions, along which the results of the two passes are compared.
 _DIRECTIONS = np.random.default_rng(0).normal(size=(1021, 4)).astype("float32")
@@ -51,11 +51,11 @@ class Recomputation:
 
     def first(
         self,
-        function: Callable[[Nested], tuple[Nested, state.Updates]],
+        function: Callable[[Any], tuple[Same, state.Updates]],
         inputs: Nested,
         *,
         copy: bool = False,
-    ) -> tuple[Nested, state.Updates, state.Values]:
+    ) -> tuple[Same, state.Updates, state.Values]:
         """Runs `function(inputs)`, which returns results and held-back assignments.
 
         Args:

@@ -7,7 +7,7 @@ the trial calls with which Keras finds shapes.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -74,7 +74,7 @@ def _loop(
     layer: keras.layers.RNN,
     inner_loop: Callable[..., Nested],
     sequences: Tensor,
-    initial_state: Nested,
+    initial_state: Sequence[Nested],
     mask: Tensor,
     training: bool = False,
 ) -> Nested:

@@ -16,13 +16,13 @@ from keras_extgrad.core.forward import Forward
 from keras_extgrad.inside import recompute
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import state, structure, tensors
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import Nested, Same, Tensor, Tensors
 
 
 @backend.compiler.plain
 def run(
     owner: keras.Layer,
-    function: Callable[[Nested], Nested],
+    function: Callable[[Any], Nested],
     inputs: Nested,
     *,
     device: str | None,
@@ -50,7 +50,7 @@ def run(
     return outputs if device is None else moved(outputs)
 
 
-def moved(value: Nested) -> Nested:
+def moved(value: Same) -> Same:
     """Nested tensors on the device in force, with their masks and their logits."""
     leaves, skeleton = structure.flatten(value)
     there = list(map(backend.values.here, leaves))
@@ -118,7 +118,7 @@ def _backward_may_follow(training: bool) -> bool:
     return not private.symbolic() and backend.autodiff.may_differentiate(training)
 
 
-def _checked(gradients: Nested, message: str, fault: Tensor, step: Backward | None) -> Nested:
+def _checked(gradients: Same, message: str, fault: Tensor, step: Backward | None) -> Same:
     """`gradients`, after `fault` has been reported to the step or raised, or else made NaN."""
     if step is not None:
         step.ledger.add("fault", message, fault)
@@ -133,7 +133,7 @@ class _Started(NamedTuple):
     """A segment after its forward pass. `pull(saved, gradients)` gives those of the `sources`."""
 
     sources: Nested
-    results: Nested
+    results: Any
     updates: state.Updates
     saved: Nested
     pull: Callable[[Nested, Nested], Nested]
@@ -160,7 +160,7 @@ class _Segment:
         sources = inputs, list(map(backend.autodiff.source, weights))
         anchor = None if all(one.anchor is None for one in outer) else tensors.scalar(0.0)
 
-        def forward(primals: Nested) -> tuple[Nested, Nested]:
+        def forward(primals: Any) -> tuple[Nested, Nested]:
             inputs, values, anchor = primals
             inner = [one.forks()(one.part, anchor) for one in outer]
             targets, updates = self._forward(inputs, zip(weights, values, strict=True), inner)
@@ -191,7 +191,7 @@ class _Segment:
         now = interception.state()
         mode = {"paused": now.paused, "derivatives": now.derivatives, "repeating": True}
 
-        def forked(rows: list[Part], anchor: Tensor = None) -> list[Forward]:
+        def forked(rows: list[Part], anchor: Tensor | None = None) -> list[Forward]:
             return [fork(part, anchor) for fork, part in zip(forks, rows, strict=True)]
 
         inner = forked(rows)
@@ -206,13 +206,13 @@ class _Segment:
         trained = set(map(id, weights))
         steps = [one.root for one in outer if one.owner is None and not one.in_control_flow]
 
-        def pull(saved: Nested, gradients: Nested) -> Nested:
+        def pull(saved: Any, gradients: Nested) -> Nested:
             inputs, held, rows, first = saved
             fixed = [pair for pair in held if id(pair[0]) not in trained]
             # Or a compiler would merge the two forward passes, or run this one early.
             inputs, fixed = autodiff.after((inputs, fixed), gradients)
 
-            def forward(primals: Nested) -> tuple[Nested, state.Updates]:
+            def forward(primals: Any) -> tuple[Nested, state.Updates]:
                 values = zip(weights, primals[1], strict=True)
                 return self._forward(primals[0], values, forked(rows, primals[2]))
 

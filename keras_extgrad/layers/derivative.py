@@ -68,7 +68,7 @@ def first_order_only(sources: Any, saved: Any, layer: keras.Layer) -> Any:
         if not backend.compiler.can_raise():
             raise ValueError(message)
         # TensorFlow also traces this just in case, and then feeds it zeros.
-        fault = sum(
+        fault: Any = sum(
             ops.sum(ops.abs(tensors.cast(leaf, "float32")))
             for leaf in structure.flatten(gradients)[0]
         )

@@ -106,7 +106,8 @@ class HostLayer(Participant, keras.Layer):
 
     def _backward(self, kept: Any, grad: Any) -> Any:
         saved, like = kept
-        if not all(np.isfinite(leaf).all() for leaf in structure.flatten(grad)[0]):
+        arrays: list[Any] = structure.flatten(grad)[0]
+        if not all(np.isfinite(leaf).all() for leaf in arrays):
             # An overflow is routine under loss scaling, but solvers tend to raise on one.
             return structure.map_present(lambda spec: np.full(spec.shape, np.nan), like)
         weights = {weight.name: weight for weight in self.weights}

@@ -49,9 +49,9 @@ class Gradients:
         output: The model's output.
     """
 
-    inputs: Nested = None
-    loss: Tensor = None
-    output: Nested = None
+    inputs: Any = None
+    loss: Tensor | None = None
+    output: Any = None
 
     # Makes `numpy_scalar * gradients` come here, instead of building an array.
     __array_ufunc__ = None
@@ -61,7 +61,7 @@ class Gradients:
         weights: Tensors | None,
         inputs: Nested = None,
         at: dict[str, Nested] | None = None,
-        loss: Tensor = None,
+        loss: Tensor | None = None,
         output: Nested = None,
     ) -> None:
         self.weights, self.inputs, self.loss, self.output = weights, inputs, loss, output
@@ -75,7 +75,7 @@ class Gradients:
         self._computed: list[tuple[Tensor, int]] = []
 
     @property
-    def at(self) -> dict[str, Nested]:
+    def at(self) -> dict[str, Any]:
         """The gradient that leaves each requested site.
 
         A site that is called several times has a tuple, and so has a cell: one for each time step.
@@ -83,14 +83,14 @@ class Gradients:
         return BySite({name: _unstacked(value) for name, value in self._at.items()})
 
     @property
-    def activations(self) -> dict[str, Nested]:
+    def activations(self) -> dict[str, Any]:
         """What each gradient in `at` is taken with respect to.
 
         Where a loss reads the logits behind a softmax or a sigmoid, those are the logits.
         """
         return BySite({name: _unstacked(value) for name, value in self._activations.items()})
 
-    def of(self, weight: keras.Variable) -> Tensor:
+    def of(self, weight: keras.Variable) -> Tensor | None:
         """The gradient of a trainable weight, such as `layer.kernel`. `None` if none arrives."""
         if not isinstance(weight, keras.Variable):
             raise TypeError(
@@ -247,7 +247,9 @@ def _rearranged(pending: Pending, weights: Sequence[keras.Variable]) -> Pending:
     )
 
 
-def without_step(inputs: Nested, at: Nested, activations: Nested, output: Nested) -> Gradients:
+def without_step(
+    inputs: Nested, at: dict[str, Nested], activations: dict[str, Nested], output: Nested
+) -> Gradients:
     """Gradients of no weight, and of no step."""
     return wrap(Result(Pending(None), inputs, at, activations), output, None)
 

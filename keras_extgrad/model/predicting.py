@@ -85,7 +85,7 @@ class _Passes:
             self._can_map = False
         return [self._together(*self._prepare(_row(batch, i)), 1) for i in range(rows)]
 
-    def _together(self, plan: Plan, data: Data, rows: int) -> Found:
+    def _together(self, plan: Plan, data: Data, rows: int | Tensor) -> Found:
         found = structure.map_present(_array, _found(_of_mean(plan, data, self._traces), rows))
         for name in ("inputs", "at"):
             found[name] = structure.map_present(lambda gradient: gradient * rows, found[name])
@@ -124,7 +124,7 @@ def _of_each_row(plan: Plan, data: Data) -> tuple[Found, dict[str, Tensor]]:
     return structure.unflatten(nesting[0], leaves)
 
 
-def _found(grads: Gradients, rows: int) -> Found:
+def _found(grads: Gradients, rows: int | Tensor) -> Found:
     at, activations = dict(grads.at), dict(grads.activations)
     found = {"inputs": grads.inputs, "at": at, "activations": activations, "output": grads.output}
     for path, leaf in keras.tree.flatten_with_path(found):
@@ -144,14 +144,14 @@ def _name(path: tuple[Any, ...]) -> str:
     return f"`{path[0]}{''.join(f'[{step!r}]' for step in path[1:])}`"
 
 
-def _row(batch: Nested, index: int) -> Nested:
+def _row(batch: Data, index: int) -> Data:
     return structure.map_present(lambda leaf: leaf[index : index + 1], batch)
 
 
 class _Rows:
     """Nested arrays that grow in place, where joining the batches would hold each row twice."""
 
-    values: Nested = None
+    values: Any = None
 
     def append(self, batch: Nested) -> None:
         if self.values is None:

@@ -22,7 +22,7 @@ from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.traces import Traces, runs_in_place
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.arguments import check_flags
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import Nested, Same, Tensor, Tensors
 from keras_extgrad.watch.snapshots import Snapshot
 from keras_extgrad.watch.walk import parts_of
 
@@ -242,11 +242,11 @@ def is_differentiated() -> bool:
     return bool(interception.state().derivatives or getattr(active.current(), "recording", False))
 
 
-def _released(value: Nested) -> Nested:
+def _released(value: Same) -> Same:
     return structure.map_tensors(backend.autodiff.release, value)
 
 
-def sealed(value: Nested, plan: Plan, data: Data) -> Nested:
+def sealed(value: Same, plan: Plan, data: Data) -> Same:
     """The result of a compiled call, for which a tape would otherwise find no gradient."""
     if not backend.autodiff.is_taped():
         return value

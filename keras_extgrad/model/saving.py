@@ -141,7 +141,7 @@ def store_specs(specs: Nested) -> Any:
     return keras.saving.serialize_keras_object(structure.map_present(store, specs))
 
 
-def restore_specs(value: Any) -> Nested:
+def restore_specs(value: Any) -> Any:
     """The reverse of `store_specs`."""
     if isinstance(value, dict) and value.get("class_name") == "__keras_tensor__":
         config = restore_specs(value["config"])

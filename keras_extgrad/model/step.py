@@ -206,6 +206,6 @@ class Stepping(Lists):
             versions.note(self)
 
 
-def _logs(logs: Logs, loss: Tensor) -> Logs:
+def _logs(logs: Logs, loss: Tensor | None) -> Logs:
     """A step that knows of no loss reports none, instead of zero."""
     return logs if loss is not None else {key: v for key, v in logs.items() if key != "loss"}

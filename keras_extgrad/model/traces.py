@@ -13,7 +13,7 @@ import keras
 from keras_extgrad import backend
 from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
-from keras_extgrad.values.types import Nested
+from keras_extgrad.values.types import Nested, Same
 from keras_extgrad.watch.cache import CAPACITY, Cache, Entry
 
 # About as many uncompiled calls as one trace costs.
@@ -48,7 +48,7 @@ class Traces(Cache):
             self.clear()
             self._version, self._credit = version, CAPACITY
 
-    def call(self, objects: list[Any], function: Callable[..., Nested], *args: Nested) -> Nested:
+    def call(self, objects: list[Any], function: Callable[..., Same], *args: Nested) -> Same:
         """`function(*args)`, compiled for the present state of `objects` if that can be done."""
         entry = self.find(objects)
         return (self.compiled if self.compiles(entry) else self.eager)(entry, function, *args)
@@ -57,14 +57,14 @@ class Traces(Cache):
         is_due = bool(entry.results) or self._credit > 0 or entry.uses > _PATIENCE
         return is_due and entry.snapshot.is_complete
 
-    def eager(self, entry: Entry, function: Callable[..., Nested], *args: Nested) -> Nested:
+    def eager(self, entry: Entry, function: Callable[..., Same], *args: Nested) -> Same:
         result = function(*args)
         if entry.snapshot.is_complete:
             self._settle(entry)
         return result
 
-    def compiled(self, entry: Entry, function: Callable[..., Nested], *args: Nested) -> Nested:
-        def traced(*args: Nested) -> Nested:
+    def compiled(self, entry: Entry, function: Callable[..., Same], *args: Nested) -> Same:
+        def traced(*args: Nested) -> Same:
             self._tracings += 1
             return function(*args)
 

@@ -20,7 +20,7 @@ from keras_extgrad.per_example.backends import framework
 from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import state, structure, tensors
-from keras_extgrad.values.types import Nested, Tensor
+from keras_extgrad.values.types import Nested, Same, Tensor
 from keras_extgrad.watch.cache import Entry
 from keras_extgrad.watch.snapshots import Snapshot
 
@@ -54,7 +54,7 @@ class Rows:
         self.kept: list[str] = []
         self.are_in_turn = False
 
-    def map(self, function: Callable[[Part], Nested]) -> list[tuple[Any, Nested]]:
+    def map(self, function: Callable[[Part], Same]) -> list[tuple[Any, Same]]:
         """Groups of rows, each with their number and their results along a new first axis.
 
         There is one group, unless Python has to run for each row, whose results may then differ in
@@ -64,7 +64,7 @@ class Rows:
         if compiler.tracing():
             return [self._side_by_side(function)]
         if not tensors.rows(self._part.x):  # An idle replica still has to give every result.
-            found = self.on_made_up_row(function)
+            found: Any = self.on_made_up_row(function)
             return [(0, structure.map_tensors(lambda leaf: leaf[None][:0], found))]
         reason = known.get(_IN_TURN)
         if framework.vectorizes and reason is None:
@@ -84,7 +84,7 @@ class Rows:
             )
         return found
 
-    def on_made_up_row(self, function: Callable[[Part], Nested]) -> Nested:
+    def on_made_up_row(self, function: Callable[[Part], Same]) -> Same:
         row = tracing.made_up(tracing.specs_of(self._part), [0])
         with memory.forgetting(self._plan, self._entry.snapshot):
             return self._of_row(function, (row.x, row.y, row.sample_weight), 0)
@@ -96,7 +96,7 @@ class Rows:
             for key, seed in self._seeds.items()
         }
 
-    def _side_by_side(self, function: Callable[[Part], Nested]) -> tuple[Any, Nested]:
+    def _side_by_side(self, function: Callable[[Part], Same]) -> tuple[Any, Same]:
         part, nesting = self._part, list[structure.Skeleton]()
         batch, skeleton = structure.flatten((part.x, part.y, part.sample_weight))
         owners = self._plan.model, *self._plan.hooks
@@ -114,7 +114,7 @@ class Rows:
         self.kept += kept
         return tensors.rows(part.x), structure.unflatten(nesting[-1], results)
 
-    def _in_turn(self, function: Callable[[Part], Nested]) -> list[tuple[Any, Nested]]:
+    def _in_turn(self, function: Callable[[Part], Same]) -> list[tuple[Any, Same]]:
         data, found = (self._part.x, self._part.y, self._part.sample_weight), []
         with memory.forgetting(self._plan, self._entry.snapshot) as kept:
             for index in range(tensors.rows(data[0])):
@@ -124,7 +124,9 @@ class Rows:
         self.kept += kept
         return found
 
-    def _of_row(self, function: Callable[[Part], Nested], data: Nested, index: Any) -> Nested:
+    def _of_row(
+        self, function: Callable[[Part], Same], data: tuple[Nested, Nested, Nested], index: Any
+    ) -> Same:
         whole, offset = self._part, (index + 1) * _ROW_STRIDE
         x, y, weights = data
         row = dataclasses.replace(
@@ -172,7 +174,7 @@ def _without_numpy_draws(found: Snapshot) -> Iterator[None]:
         raise RuntimeError("It draws random numbers from NumPy.")
 
 
-def joined(groups: list[Nested]) -> Nested:
+def joined(groups: list[Same]) -> Same:
     """The rows' tensors, each of a batch of one, as those of one batch. Scalars give their mean."""
 
     def join(*stacks: Tensor) -> Tensor:
@@ -190,7 +192,7 @@ def merged(stack: Tensor) -> Tensor:
     return ops.reshape(stack, (rows * count, *rest))
 
 
-def summed(value: Nested) -> Nested:
+def summed(value: Same) -> Same:
     return structure.map_tensors(lambda stack: ops.sum(stack, 0), value)
 
 

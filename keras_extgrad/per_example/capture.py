@@ -23,7 +23,7 @@ from keras_extgrad.core.plan import Plan
 from keras_extgrad.per_example import rules
 from keras_extgrad.per_example.terms import Term
 from keras_extgrad.values import state, structure, tensors
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import MaybeTensor, Nested, Tensor, Tensors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Capture:
     def _can_serve(self, forward: Forward, layer: keras.Layer) -> bool:
         return True  # `suits_rules` has said so.
 
-    def _linear_part(self, layer: Any, call: Callable[[], Tensor], given: Nested) -> Tensor:
+    def _linear_part(self, layer: Any, call: Callable[[], Tensor], given: Any) -> Tensor | None:
         """The result of `call`, or `None` if the rule does not hold for these arguments."""
         return call()
 
@@ -76,10 +76,11 @@ class Capture:
         pulling = forward.pulling(None)
         on_tangent = functools.partial(forward.root.passed_over, None)
 
-        def pulled(saved: Nested, _: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
+        def pulled(saved: Any, _: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
             with pulling(None) as backward:
                 if backward is not None and gradients[0] is not None:
-                    args, kwargs, gradient = autodiff.detach((*saved, gradients[0]))
+                    given: tuple[Any, ...] = (*saved, gradients[0])
+                    args, kwargs, gradient = autodiff.detach(given)
                     self.calls.append(Call(layer, args, kwargs, backend.values.dense(gradient)))
             return gradients, []
 
@@ -112,13 +113,13 @@ class RowCapture(Capture):
     def __init__(self, plan: Plan, *, with_rules: bool) -> None:
         super().__init__()
         self._with_rules, self._enclosed = with_rules, enclosed(plan)
-        self.factors: Tensor = None
+        self.factors: Tensor | None = None
 
     def _can_serve(self, forward: Forward, layer: keras.Layer) -> bool:
         is_open = forward.is_reachable and not interception.state().derivatives
         return self._with_rules and is_open and _has_rule(layer, self._enclosed)
 
-    def _linear_part(self, layer: Any, call: Callable[[], Tensor], given: Nested) -> Tensor:
+    def _linear_part(self, layer: Any, call: Callable[[], Tensor], given: Any) -> Tensor | None:
         leaves = structure.flatten(given)[0]
         if not leaves or any(backend.values.entries(leaf) is not leaf for leaf in leaves):
             return None
@@ -182,7 +183,7 @@ def _widen(leaf: Tensor) -> Tensor:
     return tensors.widen(leaf) if tensors.is_float(leaf) else leaf
 
 
-def dense_like(gradient: Tensor, weight: keras.Variable) -> Tensor:
+def dense_like(gradient: Tensor | None, weight: keras.Variable) -> MaybeTensor:
     if gradient is None:
         return None
     return tensors.widen(backend.values.shaped_like(backend.values.dense(gradient), weight))

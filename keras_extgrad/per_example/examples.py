@@ -58,8 +58,8 @@ class Examples:
     output: Nested
     updates: state.Updates
     statistics: list[str]
-    losses: Tensor = None
-    factors: Tensor = None
+    losses: Tensor | None = None
+    factors: Tensor | None = None
     counted: state.Updates = dataclasses.field(default_factory=dict)
 
 
@@ -82,7 +82,7 @@ class Row:
     output: Nested
     updates: state.Updates
     calls: list[capture.Call]
-    factors: Tensor
+    factors: Tensor | None
 
 
 def of_row(plan: Plan, row: Part, *, with_regularizers: bool) -> Row:
@@ -129,7 +129,7 @@ def one_by_one(plan: Plan, part: Part, rows: apart.Rows, run: Callable[[Part], R
     inputs, at, activations, output = apart.joined(shown)
     statistics = [path for row in found for path in memory.statistics(plan, row.updates)]
 
-    def of_all(stacks: Tensors) -> Tensor:
+    def of_all(stacks: Tensors) -> Tensor | None:
         given = structure.present(stacks)
         return ops.concatenate(given) if given else None
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from keras import ops
@@ -23,7 +23,7 @@ from keras_extgrad.protocol.hook import lend
 from keras_extgrad.protocol.ledger import Refusal
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import structure, tensors
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import MaybeTensor, Nested, Tensor, Tensors
 from keras_extgrad.watch.cache import Cache
 from keras_extgrad.watch.walk import parts_of
 
@@ -175,7 +175,7 @@ class Passes:
 
     # The batch's gradient
 
-    def _combined(self, part: Part, found: Examples, regularized: Tensor) -> Examples:
+    def _combined(self, part: Part, found: Examples, regularized: float | MaybeTensor) -> Examples:
         """The mean of the gradients times what the hooks make of their norms, and regularisers.
 
         `regularized` is the factor of those, or `None` for none.
@@ -200,7 +200,8 @@ class Passes:
         for index, group in enumerate(found.groups):
             own = factors if len(found.groups) == 1 else factors[index : index + 1]
             weighing = Factors(own, are_finite=are_finite)
-            totals = list(map(autodiff.add, totals, (s and s.total(weighing) for s in group.sums)))
+            weighed: Iterable[Any] = (s and s.total(weighing) for s in group.sums)
+            totals = list(map(autodiff.add, totals, weighed))
         ledger = pending.ledger + empty.ledger_of(part, phase.ledger)
         pending = dataclasses.replace(pending, ledger=ledger)
         found = _with_weights(found, empty.values_of(part, totals), pending)
@@ -237,7 +238,7 @@ class Passes:
         found.result.pending.ledger.add("fault", message, ops.cast(differs, "float32"))
         return fixed
 
-    def _weight_penalties(self, pending: Pending, factors: Tensor) -> Pending:
+    def _weight_penalties(self, pending: Pending, factors: float | Tensor) -> Pending:
         """The regularisers times `factors`, a number or one for each. They belong to no example."""
         weights, penalised, idle = pending.variables, self._penalised, self._plan.idle
         if factors is None or not penalised:
@@ -277,7 +278,7 @@ def _applied(divided: Shares | None) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if divided is None else divided.applied()
 
 
-def _first(part: Part) -> Tensor:
+def _first(part: Part) -> float | MaybeTensor:
     """1 for the first part of a batch, which brings in the regularisers, and else 0 or `None`."""
     if not part.is_first or isinstance(part.replica, int):
         return float(part.replica == 0) if part.is_first else None

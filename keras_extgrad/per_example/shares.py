@@ -76,7 +76,7 @@ def check(
     is_random = plan.training and bool(private.seed_states(plan.model))
     plan = plan.but(training=False) if is_random else plan
 
-    def run(given: Part) -> tuple[Tensor, Nested]:
+    def run(given: Part) -> tuple[Tensor | None, Nested]:
         with shares.applied():
             passed = _forward(plan, given)
         return passed.objective.total, passed.output

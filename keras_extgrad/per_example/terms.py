@@ -37,6 +37,7 @@ class Factors:
     """
 
     def __init__(self, values: Tensor, *, are_finite: bool = False) -> None:
+        self.left_out: Any  # A boolean tensor, or `None`. To mypy, `==` gives a `bool`.
         self.values, self.left_out = values, None if are_finite else values == 0
 
 
@@ -232,7 +233,7 @@ class Sum:
         if len(terms) == 1 and own[0].shape[2] == 1:
             return ops.sum(own[0], axis=(1, 2))
         pairs = ((a, b) for index, a in enumerate(terms) for b in terms[index:])
-        squares = sum(a.inner(b) * (1 if a is b else 2) for a, b in pairs)
+        squares: Any = sum(a.inner(b) * (1 if a is b else 2) for a, b in pairs)
         apart = sum(ops.sum(part, axis=(1, 2)) for part in own)
         most = ops.sum(ops.square(sum(ops.sum(ops.sqrt(part), axis=2) for part in own)), axis=1)
         cancels = squares < ops.maximum(_CANCELLED[0] * apart, _CANCELLED[1] * most)

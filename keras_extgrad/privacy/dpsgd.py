@@ -268,7 +268,7 @@ class DPSGD(GradientHook):
         dense, account = list(map(backend.values.dense, grads)), self._account
         return framework.with_noise(dense, multiplier * bound, account.key, account.steps.value)
 
-    def confirm_update(self, totals: dict[str, Nested], ready: Tensor, ctx: Context) -> None:
+    def confirm_update(self, totals: dict[str, Any], ready: Tensor, ctx: Context) -> None:
         # A step that is skipped has drawn its noise too, and a later hook may have gone by that.
         self._account.note(_use(totals), totals["multiplier"])
 
@@ -359,7 +359,7 @@ class _LogEpsilon(keras.callbacks.Callback):
             logs[f"{self.hook.name}/epsilon"] = self.hook.epsilon()
 
 
-def _use(totals: dict[str, Nested]) -> Tensor:
+def _use(totals: dict[str, Any]) -> Tensor:
     return totals["uses"] if "uses" in totals else ops.zeros((len(_DEGREES),), "float32")
 
 

@@ -15,7 +15,7 @@ from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
 from keras_extgrad.privacy import numerics
 from keras_extgrad.values import state, structure, tensors
-from keras_extgrad.values.types import Nested, Tensor
+from keras_extgrad.values.types import MaybeTensor, Nested, Tensor
 
 _compute = contextvars.ContextVar[Callable[..., Any]]("compute_metrics")
 
@@ -73,7 +73,7 @@ def _filling_last(flags: Tensor, leaf: Tensor) -> Tensor:
 
 
 def _correct_losses(
-    model: keras.Model, before: Tensor, rows: Any, filling: Tensor, size: Any
+    model: keras.Model, before: MaybeTensor, rows: Any, filling: Tensor, size: Any
 ) -> None:
     """Makes each logged loss the mean over the examples that were drawn."""
     loss, compiled = private.loss_tracker(model), private.compiled_loss(model)
@@ -96,7 +96,7 @@ def _update(
     filling: Tensor,
     y: Nested,
     output: Nested,
-    sample_weight: Tensor = None,
+    sample_weight: Tensor | None = None,
 ) -> None:
     own, mask = tensors.rows(output), private.get_mask(output)
     if sample_weight is not None and mask is not None:
@@ -136,7 +136,9 @@ def _spread(weights: Tensor, mask: Tensor) -> Tensor:
     )
 
 
-def _update_rows(metric: keras.Metric, data: Nested, take: Callable[[Tensor], Tensor]) -> None:
+def _update_rows(
+    metric: keras.Metric, data: tuple[Nested, Nested, Nested], take: Callable[[Tensor], Tensor]
+) -> None:
     def part(leaf: Tensor) -> Tensor:
         taken = take(leaf)
         if (mask := private.get_mask(leaf)) is not None:

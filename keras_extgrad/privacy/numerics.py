@@ -13,7 +13,7 @@ from keras_extgrad.values import tensors
 from keras_extgrad.values.types import Tensor
 
 
-def of(*values: Tensor) -> tuple[Any, ...]:
+def of(*values: float | Tensor) -> tuple[Any, ...]:
     """`keras.ops` and the `values` in a trace, and otherwise `numpy` and their arrays."""
     if backend.compiler.tracing():
         return ops, *values

@@ -46,7 +46,7 @@ class Ticket(NamedTuple):
     filling: Tensor
 
 
-def stamp(run: int, rows: Tensor, replica: Tensor, count: int) -> Tensor:
+def stamp(run: int, rows: int | Tensor, replica: int | Tensor, count: int) -> Any:
     """An even number that ties some rows to a hook and to a replica. A float32 holds it exactly."""
     return 2 * (run % 2**22 + rows + 1021 * replica + 509 * count)
 

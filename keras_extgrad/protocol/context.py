@@ -14,7 +14,7 @@ from keras_extgrad.protocol.ledger import Kind, Latest, Ledger, NotFinite, only_
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.protocol.seeds import Seeds
 from keras_extgrad.values import structure, tensors
-from keras_extgrad.values.types import Nested, Tensor
+from keras_extgrad.values.types import MaybeTensor, Nested, Same, Tensor
 
 
 class Phase:
@@ -52,7 +52,7 @@ class Phase:
         *,
         training: bool = True,
         recording: bool = True,
-        loss_scale: Tensor = None,
+        loss_scale: Tensor | None = None,
         skips_overflow: bool = False,
         ledger: Ledger | None = None,
     ) -> None:
@@ -66,7 +66,7 @@ class Phase:
         owner: Any,
         name: str | None = None,
         activation: Nested = None,
-        call_index: int | Tensor = None,
+        call_index: int | MaybeTensor = None,
         *,
         output: Nested = None,
         pull_back: Callable[[Nested], Nested] | None = None,
@@ -130,7 +130,7 @@ class Context:
     """
 
     name: str | None
-    call_index: int | Tensor
+    call_index: int | MaybeTensor
     arrived: bool
 
     _owner: Any
@@ -140,7 +140,7 @@ class Context:
     _pull_back: Callable[[Nested], Nested] | None
 
     @_Cached
-    def activation(self) -> Nested:
+    def activation(self) -> Any:
         """The tensor, list or dict at the site.
 
         Where cross-entropy stands behind a softmax or sigmoid output, `on_gradient` finds the
@@ -149,27 +149,27 @@ class Context:
         return copies.own(self._activation)
 
     @_Cached
-    def output(self) -> Nested:
+    def output(self) -> Any:
         """What the site hands on: `activation`, or the probabilities of those logits."""
         return copies.own(self._output)
 
     @_Cached
-    def mask(self) -> Nested:
+    def mask(self) -> Any:
         """The Keras mask of the activation, in its structure, or `None`."""
         return copies.own(structure.map_present(private.get_mask, self._output))
 
     @property
-    def x(self) -> Nested:
+    def x(self) -> Any:
         """The inputs of this batch, micro-batch or replica."""
         return copies.own(self._phase.part.x)
 
     @property
-    def y(self) -> Nested:
+    def y(self) -> Any:
         """Their labels, or `None`."""
         return self._given("y", self._phase.part.y)
 
     @property
-    def sample_weight(self) -> Nested:
+    def sample_weight(self) -> Any:
         """Their sample weights, class weights included, or `None`."""
         self._phase.read.add("sample_weight")
         return copies.own(self._phase.part.sample_weight)
@@ -193,16 +193,16 @@ class Context:
         """
         return _WholeContext(self) if self._is_shared else self
 
-    def gather(self, value: Nested) -> Nested:
+    def gather(self, value: Same) -> Same:
         """Joins nested tensors with those of the other replicas, along their first axis."""
         return gathering.gathered(value) if self._is_shared else value
 
-    def own_rows(self, value: Nested) -> Nested:
+    def own_rows(self, value: Same) -> Same:
         """This replica's rows of nested tensors that have the shape of `whole.output`."""
         if not self._is_shared:
             return value
 
-        def own(leaf: Tensor, like: Tensor) -> Tensor:
+        def own(leaf: Tensor | None, like: Tensor) -> Tensor | None:
             if leaf is None or not len(leaf.shape):
                 return leaf
             return backend.values.take_rows(leaf, *gathering.span(tensors.rows(like)))
@@ -237,7 +237,7 @@ class Context:
         return backend.values.here(backend.values.hold(self._phase.step(), copy=True))
 
     @property
-    def output_gradient(self) -> Nested:
+    def output_gradient(self) -> Any:
         """The gradient at the model's output, after the hooks there. Backward passes only."""
         return self._given("output_gradient", self._phase.output_gradient)
 
@@ -258,7 +258,7 @@ class Context:
         return losses and {name: backend.autodiff.detach(value) for name, value in losses.items()}
 
     @property
-    def loss_scale(self) -> Tensor:
+    def loss_scale(self) -> MaybeTensor:
         """The optimizer's loss scale in a backward pass, or `None`. No hook's gradient has it."""
         return copies.own(self._phase.loss_scale)
 
@@ -277,7 +277,7 @@ class Context:
         return self._phase.accumulation or (ops.zeros((), "int32"), 1)
 
     @property
-    def totals(self) -> dict[str, Nested] | None:
+    def totals(self) -> dict[str, Any] | None:
         """What the hook has accumulated and collected in the passes. In the update only."""
         ledger = self._phase.totals
         return None if ledger is None else copies.own(totals_of(self._owner, ledger))
@@ -304,11 +304,11 @@ class Context:
             return Seeds(seed, step, (site, self.call_index, 0), part.index)
         return Seeds(seed, step, (site, None, 0), part.index, self.call_index)
 
-    def pull_back(self, gradient: Nested) -> Nested:
+    def pull_back(self, gradient: Nested) -> Any:
         """Turns a gradient with respect to `output` into one with respect to `activation`."""
         return gradient if self._pull_back is None else self._pull_back(gradient)
 
-    def conform(self, value: Any, like: Nested, what: str, *, optional: bool = True) -> Nested:
+    def conform(self, value: Any, like: Nested, what: str, *, optional: bool = True) -> Any:
         """Converts `value` to the structure and dtypes of `like`. Raises if a shape differs.
 
         Unless `optional` is false, `value` may have `None` in the place of a tensor.
@@ -400,7 +400,7 @@ class Context:
         """Checks a gradient from outside. Under loss scaling, a failure counts as an overflow."""
         self._phase.check_finite(value, f"{what} {self._where}")
 
-    def _given(self, name: str, value: Nested) -> Nested:
+    def _given(self, name: str, value: Same) -> Same:
         self._phase.read.add(name)
         if value is None:
             self._phase.missed = name
@@ -431,18 +431,18 @@ class _WholeContext(Context):
         own = self._own.losses
         return own and dict(zip(own, gathering.summed(list(own.values())), strict=True))
 
-    def pull_back(self, gradient: Nested) -> Nested:
+    def pull_back(self, gradient: Nested) -> Any:
         return self._own.gather(self._own.pull_back(self._own.own_rows(gradient)))
 
 
-def totals_of(owner: Any, ledger: Ledger) -> dict[str, Nested]:
+def totals_of(owner: Any, ledger: Ledger) -> dict[str, Any]:
     """What a hook or a layer has accumulated and collected in `ledger`."""
     gathered = {**ledger.of("total"), **ledger.of("list")}
     own = {key: value for (found, key, _), value in gathered.items() if found == id(owner)}
     return structure.map_tensors(backend.values.here, own)
 
 
-def conform(value: Any, like: Nested, what: str, ledger: Ledger, optional: bool = True) -> Nested:
+def conform(value: Any, like: Nested, what: str, ledger: Ledger, optional: bool = True) -> Any:
     """`value` as tensors with the structure, shapes and dtypes of `like`, or an error.
 
     A size that only the running graph knows is checked there, and `ledger` gets the fault.
@@ -450,7 +450,7 @@ def conform(value: Any, like: Nested, what: str, ledger: Ledger, optional: bool 
     if tensors.alike(value, like):
         return value
 
-    def convert(leaf: Any, part: Tensor) -> Tensor:
+    def convert(leaf: Any, part: Tensor) -> Tensor | None:
         if leaf is None or leaf is part:
             return leaf
         values, needed = backend.values, backend.values.entries(part)

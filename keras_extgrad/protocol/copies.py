@@ -5,10 +5,10 @@ from typing import Any
 
 from keras_extgrad import backend
 from keras_extgrad.values import structure
-from keras_extgrad.values.types import Nested
+from keras_extgrad.values.types import Nested, Same
 
 
-def own(value: Nested) -> Nested:
+def own(value: Same) -> Same:
     """Nested tensors that whoever gets them may write to."""
     return (
         structure.map_tensors(backend.values.copy, value)

@@ -7,7 +7,7 @@ from keras import ops
 from keras_extgrad import autodiff, backend
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import structure, tensors
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import Nested, Same, Tensor, Tensors
 
 
 class Missing:
@@ -44,7 +44,7 @@ def whole_of(part: Part, x: Nested, y: Nested, sample_weight: Nested) -> Part:
     return Part(x, y, sample_weight, part.size, counts=counts)
 
 
-def draw_number(part: Part, step: Tensor) -> Tensor:
+def draw_number(part: Part, step: int | Tensor) -> Tensor:
     """A number that no other replica and no other step has."""
     return step * part.replicas + part.replica
 
@@ -65,7 +65,7 @@ def joined(values: Tensors, has_rows: list[bool]) -> Tensors:
     entries = backend.values.entries
     spans = [span(tensors.rows(entries(value))) if rows else None for value, rows in pairs]
 
-    def backward(spans: Nested, gradients: Tensors) -> Tensors:
+    def backward(spans: Any, gradients: Tensors) -> Tensors:
         pairs = zip(_summed(gradients), spans, strict=True)
         return [g if g is None or ends is None else g[ends[0] : ends[1]] for g, ends in pairs]
 
@@ -79,7 +79,7 @@ def _summed(gradients: Tensors) -> Tensors:
     return structure.unflatten(skeleton, autodiff.attach(leaves, sums, (), lambda _, g: _summed(g)))
 
 
-def gathered(value: Nested) -> Nested:
+def gathered(value: Same) -> Same:
     """The rows of all replicas for nested tensors, without a gradient. A scalar stays as it is."""
 
     def gather(leaf: Tensor) -> Any:

@@ -18,7 +18,7 @@ from keras_extgrad.protocol import copies, learning, sites
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.settings import Settings
 from keras_extgrad.values import tensors
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import MaybeTensor, Nested, Tensor, Tensors
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -37,7 +37,7 @@ class Participant:
     name: str
     uses_host = False
 
-    def confirm_update(self, totals: dict[str, Nested], ready: Tensor, ctx: Context) -> Tensor:
+    def confirm_update(self, totals: dict[str, Any], ready: Tensor, ctx: Context) -> Tensor | None:
         """Runs once, last before the optimizer, for a step that someone else has to take too.
 
         Args:
@@ -49,7 +49,7 @@ class Participant:
             `None`, or a boolean tensor that is false to skip the step (see `skipped_steps`).
         """
 
-    def on_update(self, totals: dict[str, Nested], ctx: Context) -> None:
+    def on_update(self, totals: dict[str, Any], ctx: Context) -> None:
         """Runs once after the optimizer, and only if the step is applied. Change state here.
 
         Args:
@@ -99,9 +99,7 @@ class ModelSpec:
             `on_weight_gradients` sees those of them that a gradient reaches.
     """
 
-    def __init__(
-        self, inputs: Nested, labels: Nested, outputs: Nested, sites: dict[str, Nested]
-    ) -> None:
+    def __init__(self, inputs: Any, labels: Any, outputs: Any, sites: dict[str, Any]) -> None:
         self.inputs, self.labels, self.outputs, self.sites = inputs, labels, outputs, sites
         self.output_sites: set[str] = set()
         self.late_sites: set[str] = set()
@@ -225,10 +223,10 @@ class GradientHook(Participant, keras.Layer):
         """
         return step
 
-    def on_activation(self, activation: Nested, ctx: Context) -> Nested:
+    def on_activation(self, activation: Any, ctx: Context) -> Nested:
         """Reads or replaces the activation, in each forward call, `predict` included."""
 
-    def on_loss_gradients(self, grads: dict[str, Nested], ctx: Context) -> Nested:
+    def on_loss_gradients(self, grads: dict[str, Any], ctx: Context) -> Nested:
         """Combines the gradients of the outputs' losses, at one more backward pass each.
 
         Args:
@@ -241,10 +239,10 @@ class GradientHook(Participant, keras.Layer):
             What replaces their sum. The gradients of penalties are added to it.
         """
 
-    def on_gradient(self, grad: Nested, ctx: Context) -> Nested:
+    def on_gradient(self, grad: Any, ctx: Context) -> Nested:
         """Reads or replaces the gradient, in each backward call. It must change no state."""
 
-    def on_example_norms(self, norms: Tensor, ctx: Context) -> Tensor:
+    def on_example_norms(self, norms: Tensor, ctx: Context) -> MaybeTensor:
         """Weighs the examples of a batch, micro-batch or replica, after its backward pass.
 
         Args:

@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.values import structure, tensors
-from keras_extgrad.values.types import Nested, Tensor
+from keras_extgrad.values.types import Nested, Same, Tensor
 
 # log: the weighted sum and the weight of a logged value.    total: an accumulated value.
 # list: collected values.    loss: a reported loss.    fault: not zero if a check has failed.
@@ -26,7 +26,7 @@ class Refusal(str):
     """
 
 
-def only_if(condition: Tensor, kind: Kind, value: Nested) -> Nested:
+def only_if(condition: Tensor, kind: Kind, value: Same) -> Same:
     """The `value` of an entry, or unless `condition` holds, one that adds nothing."""
 
     def zero(tensor: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ class Ledger:
             value = structure.map_present(join, self.entries[kind, key], value)
         self.entries[kind, key] = value
 
-    def of(self, kind: Kind) -> dict[Any, Nested]:
+    def of(self, kind: Kind) -> dict[Any, Any]:
         return {key: value for (found, key), value in self.entries.items() if found == kind}
 
     def without(self, *kinds: Kind) -> "Ledger":

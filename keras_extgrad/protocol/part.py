@@ -37,7 +37,7 @@ class Part:
     replicas: int = 1
     may_be_empty: bool = False
     whole_batch: bool = True
-    counts: Tensor = None
+    counts: Tensor | None = None
     all_y: Nested = None
 
     @property

@@ -15,7 +15,7 @@ class Seeds(keras.random.SeedGenerator):
     """Computes each seed, where its base class would keep a counter in a variable."""
 
     def __init__(
-        self, seed: Any, step: Any, place: tuple[Any, ...], part: Any, time: Tensor = 0
+        self, seed: Any, step: Any, place: tuple[Any, ...], part: Any, time: int | Tensor = 0
     ) -> None:
         self.parts = [ops.cast(ops.convert_to_tensor(n), "int32") for n in (seed, step, part, time)]
         self.place, self.draws = place, 0

@@ -12,13 +12,13 @@ import dataclasses
 import functools
 import types
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 import keras
 import numpy as np
 
 from keras_extgrad.compat import keras as private
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import Nested, Same, Tensor, Tensors
 
 # Each part has a tag, a class, and its number of items, its keys or its value.
 Skeleton = tuple[tuple[int, Any, Any], ...]
@@ -53,11 +53,11 @@ def _tag(value: Any) -> int:
     return tag
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: Any) -> TypeGuard[Tensor]:
     return (_tags.get(type(value)) or _tag(value)) == _TENSOR
 
 
-def flatten(value: Nested) -> tuple[Tensors, Skeleton]:
+def flatten(value: Any) -> tuple[Tensors, Skeleton]:
     leaves: Tensors = []
     parts: list[tuple[int, Any, Any]] = []
     waiting = [value]
@@ -95,7 +95,7 @@ def tensors_only(skeleton: Skeleton) -> Skeleton:
     return tuple([_NONE if part[0] == _STATIC else part for part in skeleton])
 
 
-def unflatten(skeleton: Skeleton, leaves: Iterable[Tensor]) -> Nested:
+def unflatten(skeleton: Skeleton, leaves: Iterable[Tensor | None]) -> Any:
     """The reverse of `flatten`. Of an iterator it takes only the `leaves` that it needs."""
     remaining = iter(leaves)
     if skeleton == _ONE_TENSOR:
@@ -119,13 +119,13 @@ def unflatten(skeleton: Skeleton, leaves: Iterable[Tensor]) -> Nested:
     return made[0]
 
 
-def plain(value: Nested) -> Nested:
+def plain(value: Same) -> Same:
     """`value` in the containers that its gradient has. Keras sorts a dict, but no `OrderedDict`."""
     leaves, skeleton = flatten(value)
     return unflatten(skeleton, leaves)
 
 
-def flatten_like(skeleton: Skeleton, value: Nested) -> Tensors:
+def flatten_like(skeleton: Skeleton, value: Any) -> Tensors:
     """What `value` has in the place of each tensor of `skeleton`. `None` covers a whole branch."""
     leaves: Tensors = []
     waiting = [value]
@@ -146,19 +146,19 @@ def flatten_like(skeleton: Skeleton, value: Nested) -> Tensors:
     return leaves[::-1]
 
 
-def map_tensors(function: Callable[..., Tensor], *values: Nested) -> Nested:
+def map_tensors(function: Callable[..., Any], *values: Nested) -> Any:
     """Applies `function` to the tensors, masks included, of values that share a structure."""
     leaves, skeletons = zip(*map(flatten, values), strict=True)
     return unflatten(skeletons[0], map(function, *leaves))
 
 
-def map_like(function: Callable[[Tensor, Tensor], Tensor], value: Nested, like: Nested) -> Nested:
+def map_like(function: Callable[[Tensor | None, Tensor], Any], value: Nested, like: Same) -> Same:
     """For each tensor of `like`, `function(what value has in its place or None, that tensor)`."""
     leaves, skeleton = flatten(like)
     return unflatten(skeleton, map(function, flatten_like(skeleton, value), leaves))
 
 
-def map_present(function: Callable[..., Any], value: Nested, *others: Nested) -> Nested:
+def map_present(function: Callable[..., Any], value: Same, *others: Nested) -> Same:
     """`keras.tree.map_structure` that leaves `None` in `value` as it is."""
     if is_tensor(value):
         return function(value, *others)
@@ -167,12 +167,12 @@ def map_present(function: Callable[..., Any], value: Nested, *others: Nested) ->
     )
 
 
-def present(value: Nested) -> Tensors:
+def present(value: Nested) -> list[Any]:
     """`keras.tree.flatten`, less each `None`."""
     return [leaf for leaf in keras.tree.flatten(value) if leaf is not None]
 
 
-def with_masks_of(result: Nested, activation: Nested) -> Nested:
+def with_masks_of(result: Same, activation: Nested) -> Same:
     """Keeps each mask on the tensor that replaces its own, if the shapes agree."""
     old, new = keras.tree.flatten(activation), keras.tree.flatten(result)
     for before, after in zip(old, new, strict=False) if len(old) == len(new) else ():

@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_extgrad.compat import loaded
 from keras_extgrad.values import structure
-from keras_extgrad.values.types import Nested, Tensor
+from keras_extgrad.values.types import Nested, Same, Tensor
 
 WIDE_REAL = "float32", "float64"
 WIDE = *WIDE_REAL, "complex64", "complex128"
@@ -43,7 +43,7 @@ def is_complex(tensor: Tensor) -> bool:
     return dtype_of(tensor).startswith("complex")
 
 
-def read(value: Nested) -> Nested:
+def read(value: Same) -> Same:
     """`value` with its present value in the place of each Keras variable."""
     if isinstance(value, keras.Variable):
         return ops.copy(value.value)
@@ -56,7 +56,7 @@ def _is_variable(leaf: Any) -> bool:
     return isinstance(leaf, keras.Variable)
 
 
-def floats_of(value: Nested) -> Nested:
+def floats_of(value: Same) -> Same:
     """`value` with `None` in the place of all that can have no gradient."""
     return structure.map_present(lambda leaf: leaf if is_float(leaf) else None, value)
 
@@ -110,7 +110,7 @@ def is_symbolic(value: Nested) -> bool:
     return any(isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten(value))
 
 
-def spec_of(value: Nested) -> Nested:
+def spec_of(value: Nested) -> Any:
     """Nested tensors, or a backend's specifications of them, as `keras.KerasTensor`s."""
 
     def spec(leaf: Any) -> keras.KerasTensor:
@@ -146,7 +146,7 @@ def is_nested_scalars(value: Any) -> bool:
     return isinstance(value, numbers.Number | np.generic | str | bytes)
 
 
-def as_batch(value: Any, spec: Nested = None, *, floatx: str | None = None) -> Nested:
+def as_batch(value: Any, spec: Any = None, *, floatx: str | None = None) -> Any:
     """Converts inputs, labels or sample weights to tensors, as `fit` does.
 
     Args:
@@ -198,7 +198,7 @@ def describe(value: Any) -> str:
     return f"one tensor of shape {tuple(getattr(value, 'shape', None) or np.shape(value))}"
 
 
-def match(value: Any, like: Nested, what: str, *, optional: bool = False) -> Nested:
+def match(value: Any, like: Any, what: str, *, optional: bool = False) -> Any:
     """Returns `value` in the structure of `like`, after checking that it and its shapes fit.
 
     Args:
@@ -234,7 +234,7 @@ def match(value: Any, like: Nested, what: str, *, optional: bool = False) -> Nes
     )
 
 
-def alike(value: Any, tensor: Tensor) -> bool:
+def alike(value: Any, tensor: Any) -> bool:
     """Whether `value` is plainly one tensor of the kind, dtype, shape and device of `tensor`."""
     return (
         type(value) is type(tensor)
@@ -263,7 +263,7 @@ def as_gradient(value: Any, like: Tensor) -> Tensor:
     return ops.convert_to_tensor(value, dtype_of(like) if dtype_of(like) in WIDE else "float32")
 
 
-def for_any_batch(specs: Nested) -> Nested:
+def for_any_batch(specs: Same) -> Same:
     return structure.map_present(
         lambda s: reshaped(s, (None, *s.shape[1:]) if s.shape else ()), specs
     )

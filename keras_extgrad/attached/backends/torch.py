@@ -8,7 +8,7 @@ from torch import distributed
 
 from keras_extgrad.backend.torch import transforms
 from keras_extgrad.backend.torch.replicas import is_sharded
-from keras_extgrad.values.types import Tensor
+from keras_extgrad.values.types import Native, Tensor
 
 from . import base, torch_optimizers
 
@@ -19,7 +19,7 @@ class Attaching(base.Attaching):
     def join_instances(self, value: Tensor, *, rows: bool) -> Tensor:
         if not transforms.is_wrapped(value):
             return value
-        instances = transforms.unwrapped(value)
+        instances: Native = transforms.unwrapped(value)
         with transforms.outside():
             return instances.flatten(0, 1) if rows else instances.sum(0, dtype=instances.dtype)
 

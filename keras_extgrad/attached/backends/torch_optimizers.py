@@ -10,7 +10,7 @@ from torch.optim import optimizer as hooks
 
 from keras_extgrad.compat import patches
 from keras_extgrad.compat.torch import tensor_version
-from keras_extgrad.values.types import Tensor, Tensors
+from keras_extgrad.values.types import Native, Tensor, Tensors
 
 from .base import Listener
 
@@ -113,7 +113,7 @@ class _StepWatcher:
             return
         scale = getattr(optimizer, "grad_scale", None)
 
-        def write(new: Tensors) -> None:
+        def write(new: list[Native]) -> None:
             for parameter, old, value in zip(parameters, shown, new, strict=True):
                 if value is None:
                     parameter.grad = None

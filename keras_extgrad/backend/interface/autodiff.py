@@ -12,7 +12,7 @@ from keras import ops
 
 from keras_extgrad.compat import keras as private
 from keras_extgrad.values import state, tensors
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import Same, Tensor, Tensors
 
 Backward = Callable[[Tensors, Tensors], Tensors]
 
@@ -200,14 +200,14 @@ class Autodiff(abc.ABC):
         """
         return state.Rewound(held)
 
-    def find_sources(self, function: Callable[[], Nested]) -> tuple[Nested, Tensors]:
+    def find_sources(self, function: Callable[[], Same]) -> tuple[Same, Tensors]:
         """The result of `function`, and what it takes from a closure that may need a gradient.
 
         Those are the backend's own variables, and tensors that are being differentiated.
         """
         return function(), []
 
-    def logits_read_by_loss(self, tensor: Tensor) -> Tensor:
+    def logits_read_by_loss(self, tensor: Tensor) -> Tensor | None:
         """The tensor that Keras's cross-entropy would read in place of `tensor`, if any."""
         return None
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import keras
 from keras import ops
 
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import Same, Tensor, Tensors
 
 from .. import errors
 
@@ -30,7 +30,7 @@ class Compiler:
     # Whether a step compiled with `jit_compile=True` can call back into Python.
     jit_calls_host = True
 
-    def compile(self, function: Callable[..., Nested]) -> Callable[..., Nested]:
+    def compile(self, function: Callable[..., Same]) -> Callable[..., Same]:
         """Compiles a function of nested tensors, which may read and assign Keras variables.
 
         A pullback may be the first of its results, and be passed once or more as the first
@@ -96,7 +96,7 @@ class Compiler:
         if condition:
             function()
 
-    def or_zeros(self, condition: Tensor, function: Callable[[], Nested]) -> Nested:
+    def or_zeros(self, condition: Tensor, function: Callable[[], Same]) -> Same:
         """The result of `function`, or zeros like it. Only shapes that a trace leaves open ask."""
         raise NotImplementedError
 
@@ -135,7 +135,9 @@ class Compiler:
                 raise ValueError(message if number is None else errors.at_step(message, number))
         return contextlib.nullcontext()
 
-    def match_shape(self, value: Tensor, like: Tensor, message: str) -> tuple[Tensor, Tensor]:
+    def match_shape(
+        self, value: Tensor, like: Tensor, message: str
+    ) -> tuple[Tensor, Tensor | None]:
         """Checks the sizes that a trace leaves open. Returns `value`, and a fault or `None`."""
         return value, None
 

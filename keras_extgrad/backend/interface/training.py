@@ -26,7 +26,7 @@ class Training:
         optimizer: keras.Optimizer,
         gradients: Tensors,
         weights: list[keras.Variable],
-        finite: Tensor,
+        finite: Tensor | None,
         **options: bool,
     ) -> None:
         """`optimize`, in `updating`. Under a dynamic scale, `finite` says if the gradients are."""

@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from keras_extgrad.values import tensors
-from keras_extgrad.values.types import Tensor, Tensors
+from keras_extgrad.values.types import Same, Tensor, Tensors
 
 
 class Values(abc.ABC):
@@ -26,7 +26,7 @@ class Values(abc.ABC):
         finite = [ops.all(ops.isfinite(self.entries(gradient))) for gradient in gradients]
         return ops.all(ops.stack(finite)) if finite else ops.convert_to_tensor(True)
 
-    def here(self, value: Any, like: Tensor = None) -> Any:
+    def here(self, value: Same, like: Tensor | None = None) -> Same:
         """`value` on the device of `like`, or on that in force, if it would not go by itself."""
         return value
 

@@ -14,7 +14,7 @@ from jax.experimental import io_callback
 
 from keras_extgrad.compat import jax as private_jax
 from keras_extgrad.values import state, structure
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import Nested, Same, Tensor, Tensors
 
 from .. import errors, interface
 from .autodiff import Pullback, explaining_leaks, tracing
@@ -48,7 +48,7 @@ def _pack(value: Nested) -> tuple[tuple[Tensors, Tensors], _Layout]:
     return (residuals, leaves), (pullback, skeleton)
 
 
-def _unpack(arrays: tuple[Tensors, Tensors], layout: _Layout) -> Nested:
+def _unpack(arrays: tuple[Tensors, Tensors], layout: _Layout) -> Any:
     value = structure.unflatten(layout[1], arrays[1])
     return value if layout[0] is None else (layout[0].unflatten(arrays[0]), *value)
 
@@ -57,7 +57,7 @@ class Compiler(interface.Compiler):
     compiles = freezes_variables = True
     tries_cells = False
 
-    def compile(self, function: Callable[..., Nested]) -> Callable[..., Nested]:
+    def compile(self, function: Callable[..., Same]) -> Callable[..., Same]:
         # JAX gets only a number for each layout. Its caches would keep one's objects alive.
         numbers: dict[Hashable, int] = {}
         inputs: list[tuple[_Layout, list[keras.Variable]]] = []
@@ -73,7 +73,7 @@ class Compiler(interface.Compiler):
             outputs.append((result[1], updates[1]))
             return {len(outputs) - 1: (result[0], updates[0])}
 
-        def compiled(*args: Any) -> Nested:
+        def compiled(*args: Any) -> Same:
             arrays, layout = _pack(args)
             key = layout, structure.signature(arrays[1])
             if key not in numbers:

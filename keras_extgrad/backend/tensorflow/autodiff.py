@@ -14,7 +14,7 @@ from keras_extgrad.compat import keras as private
 from keras_extgrad.compat import patches
 from keras_extgrad.compat import tensorflow as private_tf
 from keras_extgrad.values import state
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import Native, Same, Tensor, Tensors
 
 from .. import interface
 from . import cudnn, graph, operations, scopes
@@ -172,17 +172,17 @@ class Autodiff(interface.Autodiff):
     def postponing(self, model: keras.Model) -> AbstractContextManager[state.Updates]:
         return scopes.postponing(model)
 
-    def find_sources(self, function: Callable[[], Nested]) -> tuple[Nested, Tensors]:
+    def find_sources(self, function: Callable[[], Same]) -> tuple[Same, Tensors]:
         return operations.find_sources(function)
 
-    def logits_read_by_loss(self, tensor: Tensor) -> Tensor:
+    def logits_read_by_loss(self, tensor: Native) -> Tensor | None:
         logits = private.get_logits(tensor)
         if logits is None and tf.is_symbolic_tensor(tensor):
             return tensor.op.inputs[0] if tensor.op.type in ("Softmax", "Sigmoid") else None
         return logits
 
 
-def _in_this_graph(value: Tensor) -> Tensor:
+def _in_this_graph(value: Native) -> Tensor:
     """A branch or a loop may get a tensor from outside, which `tf.custom_gradient` refuses."""
     value = tf.convert_to_tensor(value)
     is_outer = tf.is_symbolic_tensor(value) and value.graph is not graph.current()

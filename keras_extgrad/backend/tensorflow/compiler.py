@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_extgrad.compat import tensorflow as private_tf
 from keras_extgrad.values import structure
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import Native, Same, Tensor, Tensors
 
 from .. import errors, interface
 from . import folding, graph, replicas, two_graphs, versions
@@ -25,7 +25,7 @@ class Compiler(interface.Compiler):
     compiles = True
     jit_calls_host = False
 
-    def compile(self, function: Callable[..., Nested]) -> Callable[..., Nested]:
+    def compile(self, function: Callable[..., Same]) -> Callable[..., Same]:
         return two_graphs.compile(function)
 
     def plain(self, function: _Function) -> _Function:
@@ -82,7 +82,7 @@ class Compiler(interface.Compiler):
             return super().when(condition, function)
         tf.cond(condition, function, lambda: None)
 
-    def or_zeros(self, condition: Tensor, function: Callable[[], Nested]) -> Nested:
+    def or_zeros(self, condition: Tensor, function: Callable[[], Same]) -> Same:
         traced: list[Any] = []
 
         # tf.cond traces its first branch first.
@@ -122,7 +122,9 @@ class Compiler(interface.Compiler):
                 checks.append(graph.check(tf.equal(fault, 0), message, *values))
         return tf.control_dependencies(checks[-1:])
 
-    def match_shape(self, value: Tensor, like: Tensor, message: str) -> tuple[Tensor, Tensor]:
+    def match_shape(
+        self, value: Tensor, like: Tensor, message: str
+    ) -> tuple[Tensor, Tensor | None]:
         if _has_shape_of(value, like):
             return value, None
         shape, expected = tf.shape(value), tf.shape(like)
@@ -172,7 +174,7 @@ def _zeros_like(value: Tensor) -> Tensors:
     return [tf.zeros(shape, part.dtype) for shape, part in zip(shapes, parts, strict=True)]
 
 
-def _has_shape_of(value: Tensor, like: Tensor) -> bool:
+def _has_shape_of(value: Native, like: Tensor) -> bool:
     """Whether that is plain without running anything, as it is for `like` times a number."""
     if value.shape.is_fully_defined() and like.shape.is_fully_defined():
         return True

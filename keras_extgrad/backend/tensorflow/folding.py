@@ -25,7 +25,9 @@ def fold(
         found = tf.TensorArray(first.dtype, stop - start + spare, infer_shape=False)
         return found.write(0, first[:0]) if spare else found
 
-    def body(index: Tensor, old: Tensors, arrays: Tensors) -> tuple[Tensor, Tensors, Tensors]:
+    def body(
+        index: Tensor, old: Tensors, arrays: list[tf.TensorArray]
+    ) -> tuple[Tensor, Tensors, list[tf.TensorArray]]:
         new, rows = function(index, old)
         new = [tf.ensure_shape(value, x.shape) for value, x in zip(new, carried, strict=True)]
         pairs = zip(arrays, _dense_parts(rows), strict=True)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_extgrad.compat import keras as private
 from keras_extgrad.compat import tensorflow as private_tf
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import Native, Same, Tensor, Tensors
 
 from .. import interface
 from . import graph
@@ -53,7 +53,9 @@ class FirstPass(interface.FirstPass):
         own: set[str] = set()
         called: set[str] = set()
 
-        def note(kind: str, calls: Iterable[str], inputs: Tensors, outputs: Tensors) -> None:
+        def note(
+            kind: str, calls: Iterable[str], inputs: list[Native], outputs: list[Native]
+        ) -> None:
             own.add(kind)
             called.update(calls)
             if kind != "StopGradient" and any(id(value) in self._derived for value in inputs):
@@ -91,15 +93,15 @@ class FirstPass(interface.FirstPass):
         return True
 
 
-def _graph_of(tensor: Tensor) -> tf.Graph | None:
+def _graph_of(tensor: Native) -> tf.Graph | None:
     return tensor.graph if tf.is_symbolic_tensor(tensor) else None
 
 
-def find_sources(function: Callable[[], Nested]) -> tuple[Nested, Tensors]:
+def find_sources(function: Callable[[], Same]) -> tuple[Same, Tensors]:
     made: set[Any] = set()
     found: dict[Any, Tensor] = {}
 
-    def note(kind: str, calls: Iterable[str], inputs: Tensors, outputs: Tensors) -> None:
+    def note(kind: str, calls: Iterable[str], inputs: list[Native], outputs: list[Native]) -> None:
         found.update({v.ref(): v for v in filter(is_differentiable, inputs) if v.ref() not in made})
         made.update(value.ref() for value in outputs)
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from keras_extgrad.compat import tensorflow as private_tf
 from keras_extgrad.values import structure
-from keras_extgrad.values.types import Tensors
+from keras_extgrad.values.types import Native, Tensors
 
 from .autodiff import Pullback
 from .graph import as_raised
@@ -80,7 +80,7 @@ def _trace(
     def flat(*leaves: Any) -> tuple[Tensors, Tensors]:
         args = structure.unflatten(skeleton, leaves)
         result = function(forward.pullback, *args) if forward else function(*args)
-        residuals = []
+        residuals: list[Native] = []
         if isinstance(result, tuple) and result and isinstance(result[0], Pullback):
             trace.pullback, result = result[0], result[1:]
             residuals = _residuals(trace.pullback)

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_extgrad.values.types import Tensor, Tensors
+from keras_extgrad.values.types import Native, Tensor, Tensors
 
 from .. import interface
 
@@ -82,7 +82,7 @@ class Values(interface.Values):
     def lists_rows(self, gradient: Tensor) -> bool:
         return isinstance(gradient, tf.IndexedSlices)
 
-    def shaped_like(self, gradient: Tensor, weight: keras.Variable) -> Tensor:
+    def shaped_like(self, gradient: Native, weight: keras.Variable) -> Tensor:
         if isinstance(gradient, tf.IndexedSlices):
             gradient.values.set_shape([None, *weight.shape[1:]])
         elif gradient is not None:

@@ -13,13 +13,13 @@ from keras_extgrad import pytorch
 from keras_extgrad.compat import keras as private
 from keras_extgrad.compat import torch as private_torch
 from keras_extgrad.values import state, structure
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import Native, Same, Tensor, Tensors
 
 from .. import interface
 from . import nodes, outside, randomness
 
 
-def _leaves(results: Tensors, stop: interface.Backward | None = None) -> Tensors:
+def _leaves(results: list[Native], stop: interface.Backward | None = None) -> Tensors:
     """The tensors in which a gradient of `results` would end, short of nodes that run `stop`."""
     results = [value for value in results if getattr(value, "requires_grad", False)]
     leaves = {id(value): value for value in results if value.grad_fn is None}
@@ -42,12 +42,12 @@ def _modules_in(layer: keras.Layer) -> list[torch.nn.Module]:
     return [module for wrapper in wrappers for module in wrapper.module.modules()]
 
 
-def _is_plain_float(value: Tensor) -> bool:
+def _is_plain_float(value: Native) -> bool:
     return type(value) is torch.Tensor and value.is_floating_point()
 
 
 class _ForwardScope(interface.ForwardScope):
-    def stored(self, value: Tensor) -> Tensor:
+    def stored(self, value: Native) -> Tensor:
         return value.detach().clone()
 
 
@@ -71,7 +71,7 @@ class _FirstPass(interface.FirstPass):
         self._buffers = {id(buffer): buffer.clone() for buffer in self._present_buffers()}
         self._ids = list(map(id, self._present_buffers()))
 
-    def _present_buffers(self) -> Tensors:
+    def _present_buffers(self) -> list[Native]:
         return [getattr(*place) for place in self._places]
 
     def watching(self) -> AbstractContextManager[Any]:
@@ -104,7 +104,7 @@ class _FirstPass(interface.FirstPass):
                 yield
 
 
-def _sources(primals: Tensors, source: Callable[[Tensor], Tensor]) -> Tensors:
+def _sources(primals: Tensors, source: Callable[[Native], Native]) -> Tensors:
     """A wrapped torch.nn.Module reads its parameters directly, so they have to stay themselves."""
     return [
         p if isinstance(p, torch.nn.Parameter) and p.requires_grad else source(p) for p in primals
@@ -116,7 +116,7 @@ class _Gate:
 
     is_open = True
 
-    def source(self, value: Tensor) -> Tensor:
+    def source(self, value: Native) -> Tensor:
         if not value.requires_grad:
             return value.detach().requires_grad_()
         return nodes.Attached.apply(([value], [], self._backward), value)[0]
@@ -126,8 +126,8 @@ class _Gate:
 
 
 def _pull(
-    targets: Tensors,
-    sources: Tensors,
+    targets: list[Native],
+    sources: list[Native],
     seeds: Tensors,
     wanted: Sequence[int],
     keep: bool,
@@ -163,7 +163,7 @@ class Autodiff(interface.Autodiff):
         return list(map(read, variables))
 
     def vjp(
-        self, function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
+        self, function: Callable[[Tensors], tuple[list[Native], list[Native]]], primals: Tensors
     ) -> tuple[Tensors, interface.Pullback]:
         sources = _sources(primals, lambda value: value.detach().requires_grad_())
         with torch.enable_grad():
@@ -187,7 +187,7 @@ class Autodiff(interface.Autodiff):
         return results, pullback
 
     def grad(
-        self, function: Callable[[Tensors], tuple[Tensor, Tensors]], primals: Tensors
+        self, function: Callable[[Tensors], tuple[Tensor, Tensors]], primals: list[Native]
     ) -> tuple[Tensors, Tensors]:
         if private_torch.transform_level() is not None:
             with torch.autograd.set_multithreading_enabled(False):
@@ -228,7 +228,7 @@ class Autodiff(interface.Autodiff):
             (v, torch.nn.Parameter(x) if v.trainable and _is_plain_float(x) else x) for v, x in held
         )
 
-    def find_sources(self, function: Callable[[], Nested]) -> tuple[Nested, Tensors]:
+    def find_sources(self, function: Callable[[], Same]) -> tuple[Same, Tensors]:
         with torch.enable_grad():
             result = function()
         return result, _leaves(structure.flatten(result)[0])

@@ -11,7 +11,7 @@ import torch
 
 from keras_extgrad.compat import keras as private
 from keras_extgrad.compat.torch import forward_level, tensor_version, transform_level
-from keras_extgrad.values.types import Tensor, Tensors
+from keras_extgrad.values.types import Native, Tensor, Tensors
 
 from .. import errors, interface
 
@@ -53,7 +53,7 @@ def _prepare(node: Any, saved: Tensors, backward: interface.Backward) -> None:
 
 
 @torch.compiler.disable
-def _pull(node: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+def _pull(node: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
     count = len(node.needs_input_grad)
     if not any(map(torch.is_tensor, gradients)):
         return (None,) * count
@@ -100,7 +100,7 @@ class _Transformable(torch.autograd.Function):
     """An identity in the slower form that forward mode and `torch.func` need."""
 
     @staticmethod
-    def forward(rule: _Rule, *inputs: Tensor) -> Any:
+    def forward(rule: _Rule, *inputs: Native) -> Any:
         return tuple(value.clone() for value in inputs[: rule.values])
 
     @staticmethod
@@ -116,7 +116,7 @@ class _Transformable(torch.autograd.Function):
         return tangents[: node.rule.values]
 
     @staticmethod
-    def vmap(info: Any, dims: Any, rule: _Rule, *inputs: Tensor) -> Any:
+    def vmap(info: Any, dims: Any, rule: _Rule, *inputs: Native) -> Any:
         batched = [
             x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
             for x, dim in zip(inputs, dims[1:], strict=True)

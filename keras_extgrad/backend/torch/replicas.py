@@ -23,7 +23,7 @@ from keras_extgrad import pytorch
 from keras_extgrad.compat import keras as private
 from keras_extgrad.compat import torch as private_torch
 from keras_extgrad.values import state, structure
-from keras_extgrad.values.types import Nested, Tensor, Tensors
+from keras_extgrad.values.types import Native, Nested, Tensor, Tensors
 
 from .. import interface
 
@@ -82,6 +82,7 @@ def in_step(function: Callable[[list[Nested]], Any]) -> Callable[[list[Nested]],
 
 def _whole(batch: Nested) -> Nested:
     """Keras makes each `DTensor` as if all processes had as many rows. If not, each gets all."""
+    leaves: list[Native]
     replicas, group, (leaves, skeleton) = Replicas(), batch_group(), structure.flatten(batch)
     if replicas._are_alike([tuple(leaf.shape) for leaf in leaves]):
         return batch
@@ -99,7 +100,7 @@ def _whole(batch: Nested) -> Nested:
     )
 
 
-def _together(collective: Callable[[Tensor], Any], values: Tensors) -> Tensors:
+def _together(collective: Callable[[Tensor], Any], values: list[Native]) -> Tensors:
     """Runs `collective`, which works in place, once on all the values of each dtype."""
     kinds, results = collections.defaultdict(list), list(values)
     for place, value in enumerate(values):
@@ -137,12 +138,12 @@ class Replicas(interface.Replicas):
         with meeting():
             return self.all_gather(torch.tensor([numbers], dtype=torch.int64)).tolist()
 
-    def all_sum(self, values: Tensors) -> Tensors:
+    def all_sum(self, values: Tensors) -> list[Native]:
         if self.count() == 1:
             return values
         return _together(lambda part: distributed.all_reduce(part, group=_group.get()), values)
 
-    def all_gather(self, value: Tensor) -> Tensor:
+    def all_gather(self, value: Native) -> Native:
         if self.count() == 1:
             return value
         # The replicas may have different numbers of rows, which no collective takes.

@@ -30,7 +30,7 @@ class Training(interface.Training):
         optimizer: keras.Optimizer,
         gradients: Tensors,
         weights: list[keras.Variable],
-        finite: Tensor,
+        finite: Tensor | None,
         **options: bool,
     ) -> None:
         with contextlib.ExitStack() as stack:
@@ -51,7 +51,7 @@ class Training(interface.Training):
         return any(module_hooks(layer))
 
 
-def _unpacked(data: Nested) -> Nested:
+def _unpacked(data: Nested) -> tuple[Nested, Nested, Nested]:
     """A batch's inputs, labels and weights, on the device in force."""
     leaves, skeleton = structure.flatten(data)
     device = private.torch_device()

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from keras_extgrad.compat import keras as private
-from keras_extgrad.values.types import Tensor, Tensors
+from keras_extgrad.values.types import Native, Tensor, Tensors
 
 from .. import interface
 from .nodes import version
@@ -18,16 +18,16 @@ _device = functools.cache(torch.device)
 class Values(interface.Values):
     writes_in_place = are_all_dense = True
 
-    def here(self, value: Any, like: Tensor = None) -> Any:
+    def here(self, value: Native, like: Native | None = None) -> Native:
         if not isinstance(value, torch.Tensor):
             return value
         device = _device(private.torch_device()) if like is None else like.device
         return value if value.device == device else value.to(device)
 
-    def is_on_host(self, tensor: Tensor) -> bool:
+    def is_on_host(self, tensor: Native) -> bool:
         return tensor.is_cpu
 
-    def fetch(self, scalars: Tensors) -> Tensors:
+    def fetch(self, scalars: list[Native]) -> Tensors:
         away = [x for x in scalars if torch.is_tensor(x) and not x.is_cpu and not x.ndim]
         away = [x for x in away if x.dtype in (torch.float32, torch.bool)]
         if not away:
@@ -39,7 +39,7 @@ class Values(interface.Values):
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + self.here(b, a)
 
-    def take_rows(self, tensor: Tensor, start: Any, stop: Any) -> Tensor:
+    def take_rows(self, tensor: Native, start: Any, stop: Any) -> Tensor:
         rows = tensor[start:stop]
         if not isinstance(tensor, DTensor):
             return rows
@@ -50,7 +50,7 @@ class Values(interface.Values):
                 placements[axis] = placement
         return rows.redistribute(mesh, placements)
 
-    def hold(self, value: Tensor, *, copy: bool) -> Tensor:
+    def hold(self, value: Native, *, copy: bool) -> Tensor:
         return value.detach().clone() if copy else value
 
     def copy(self, value: Any) -> Any:

@@ -9,7 +9,7 @@ from keras_extgrad import backend
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook
 from keras_extgrad.values import tensors
-from keras_extgrad.values.types import Nested, Tensor
+from keras_extgrad.values.types import MaybeTensor, Nested, Tensor
 
 
 class CombineLosses(GradientHook):
@@ -57,14 +57,14 @@ class CombineLosses(GradientHook):
                 f"Hook '{self.name}' has nothing to do: the losses {list(grads)} share no "
                 "trainable weight. Unfreeze the layers that they share, or remove the hook."
             )
-        gramian: Tensor = sum(_gramian(c) for c, both in zip(columns, shared, strict=True) if both)
+        gramian: Any = sum(_gramian(c) for c, both in zip(columns, shared, strict=True) if both)
         if self.needs_whole_batch:
             gramian, ctx = ops.sum(ctx.gather(gramian[None]), axis=0), ctx.whole
             log_conflicts(gramian, ctx)
         found, like = self.factors(gramian, ctx), gramian[0]
         factors = ops.unstack(ctx.conform(found, like, "The vector of factors", optional=False))
 
-        def combined(column: tuple[Tensor, ...], is_shared: bool) -> Tensor:
+        def combined(column: tuple[Tensor | None, ...], is_shared: bool) -> MaybeTensor:
             present = [(f, g) for f, g in zip(factors, column, strict=True) if g is not None]
             if present and (is_shared or self.weighs_heads):
                 return sum(ops.cast(factor, g.dtype) * g for factor, g in present)

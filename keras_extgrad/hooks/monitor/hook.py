@@ -123,7 +123,7 @@ class Monitor(GradientHook):
         if "update_ratio" in self._record.asked:
             ctx.accumulate("weight copies", _values(weights))
 
-    def confirm_update(self, totals: dict[str, Nested], ready: Tensor, ctx: Context) -> None:
+    def confirm_update(self, totals: dict[str, Any], ready: Tensor, ctx: Context) -> None:
         """Reports here, as `on_update` would miss the steps that are skipped."""
         record, found = self._record, collections.defaultdict[str, dict[str, Any]](dict)
         for key, value in totals.items():
@@ -155,7 +155,7 @@ class Monitor(GradientHook):
             suspects = stopping.suspects(values, activations, sites, weights, record.layer_of)
             stopping.stop(self.name, failed, suspects, record.messages, ctx)
 
-    def _measure_updates(self, totals: dict[str, Nested], ctx: Context) -> None:
+    def _measure_updates(self, totals: dict[str, Any], ctx: Context) -> None:
         if before := totals.get("weight copies"):
             pairs = zip(_values(list(self._record.weights.values())), before, strict=True)
             changes = framework.measure([new - backend.values.here(old, new) for new, old in pairs])
@@ -164,7 +164,9 @@ class Monitor(GradientHook):
                 [([f"{name}/update_ratio" for name in self._record.weights], ratios)], None, ctx
             )
 
-    def _log(self, logged: list[tuple[list[str], Tensor]], is_kept: Tensor, ctx: Context) -> None:
+    def _log(
+        self, logged: list[tuple[list[str], Tensor]], is_kept: Tensor | None, ctx: Context
+    ) -> None:
         for keys, values in logged:
             ctx.log(keys, values, progress=keys == ["norm"])
         if self._record.steps is not None:

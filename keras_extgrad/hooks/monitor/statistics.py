@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_extgrad.hooks import entries, norms
 from keras_extgrad.hooks.monitor.backends import framework
-from keras_extgrad.values.types import Tensor
+from keras_extgrad.values.types import MaybeTensor, Tensor
 
 # The columns of `framework.measure`.
 NORM, ZEROS, NONFINITE, SIZE = range(4)
@@ -22,7 +22,7 @@ class Measured:
     """One row of measures for each of some sites or weights, so that few operations serve all."""
 
     names: list[str]
-    rows: Tensor
+    rows: MaybeTensor
 
     def __getitem__(self, column: int) -> Tensor:
         return self.rows[:, column]
@@ -54,7 +54,7 @@ def _join(blocks: Tensor) -> Tensor:
     return ops.concatenate([norm[:, None], ops.sum(blocks[:, :, ZEROS:], axis=1)], axis=1)
 
 
-def active_units(activation: Tensor) -> Tensor:
+def active_units(activation: Tensor) -> Tensor | None:
     """For each unit or channel, 1 if it is ever other than zero. `None` if there are no units."""
     values = entries.magnitudes(activation)
     rank = len(values.shape)

@@ -29,7 +29,9 @@ class Steps:
         self._tables: dict[tuple[str, ...], StepTable] = {}
         self._loaded: list[_Block] = []
 
-    def put(self, keys: list[str], values: Tensor, step: Tensor, is_kept: Tensor = None) -> None:
+    def put(
+        self, keys: list[str], values: Tensor, step: Tensor, is_kept: Tensor | None = None
+    ) -> None:
         if tuple(keys) not in self._tables:
             self._tables[tuple(keys)] = framework.step_table(self._keep + 1, len(keys))
         is_due = ops.equal(step % self._every, 0)

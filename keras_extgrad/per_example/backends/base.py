@@ -9,14 +9,16 @@ import keras
 from keras import ops
 
 from keras_extgrad.values import state
-from keras_extgrad.values.types import Tensor, Tensors
+from keras_extgrad.values.types import Native, Tensor, Tensors
 
 
 class Rows:
     # Whether `vectorize` is fast outside compiled code too.
     vectorizes = False
 
-    def map_rows(self, function: Callable[[Tensors, Tensor], Tensors], batch: Tensors) -> Tensors:
+    def map_rows(
+        self, function: Callable[[Tensors, Tensor], Tensors], batch: list[Native]
+    ) -> Tensors:
         """Stacks what `function` gives for each row of some tensors and a number for its seeds.
 
         Where the backend `vectorizes`, it raises for code that cannot run like that.

@@ -15,7 +15,7 @@ from keras_extgrad.backend.torch.outside import is_same
 from keras_extgrad.compat import keras as private
 from keras_extgrad.compat import torch as private_torch
 from keras_extgrad.values import state
-from keras_extgrad.values.types import Tensor, Tensors
+from keras_extgrad.values.types import Native, Tensor, Tensors
 
 from . import base
 
@@ -29,7 +29,7 @@ class Rows(base.Rows):
     def vectorize(self, function: Callable[[Tensors], Tensors], batch: Tensors) -> Tensors:
         return _vmap(function, batch, "error")
 
-    def map_rows(self, function: Callable[[Tensors, Tensor], Tensors], batch: Tensors) -> Tensors:
+    def map_rows(self, function: Callable[[Tensors, Any], Tensors], batch: Tensors) -> Tensors:
         def guarded(row: Tensors) -> Tensors:
             with _Guard():
                 return function(row, 0)  # The rows draw apart without seeds of their own.
@@ -37,7 +37,8 @@ class Rows(base.Rows):
         return _vmap(guarded, batch, "different")
 
     def for_rows(self, weights: list[keras.Variable]) -> state.Values:
-        return [(weight, state.current(weight).detach()) for weight in weights]
+        current: Callable[[keras.Variable], Native] = state.current
+        return [(weight, current(weight).detach()) for weight in weights]
 
     def holds_state(self, value: Any) -> bool:
         is_module = isinstance(value, torch.nn.Module) and not isinstance(value, keras.Layer)

@@ -5,7 +5,7 @@ import jax.extend.random
 import numpy as np
 
 from keras_extgrad.compat import flow_jax
-from keras_extgrad.values.types import Tensor, Tensors
+from keras_extgrad.values.types import Native, Tensor, Tensors
 
 from . import base
 
@@ -14,7 +14,7 @@ class Privacy(base.Privacy):
     reader = flow_jax.Reader
 
     def with_noise(
-        self, values: Tensors, stddev: Tensor, key: np.ndarray, count: Tensor
+        self, values: Tensors, stddev: Native, key: np.ndarray, count: Tensor
     ) -> Tensors:
         # A key of JAX's has two words. The other two say where the generator's counter starts.
         halves = [jax.random.wrap_key_data(half, impl="threefry2x32") for half in np.split(key, 2)]
@@ -28,7 +28,7 @@ class Privacy(base.Privacy):
         ]
 
 
-def _normal(key: Tensor, start: Tensor, like: Tensor) -> Tensor:
+def _normal(key: Tensor, start: Tensor, like: Native) -> Tensor:
     """Standard normal numbers in the shape and dtype of `like`, from two pairs of 32-bit words."""
     # The barrier and the scalar key are for speed: a key for each number takes five times as long.
     key, start = jax.lax.optimization_barrier((key, start))

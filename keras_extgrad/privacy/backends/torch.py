@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from keras_extgrad.compat import flow_torch
-from keras_extgrad.values.types import Tensor, Tensors
+from keras_extgrad.values.types import Native, Tensor, Tensors
 
 from . import base
 
@@ -15,12 +15,12 @@ class Privacy(base.Privacy):
     reader = flow_torch.Reader
 
     def with_noise(
-        self, values: Tensors, stddev: Tensor, key: np.ndarray, count: Tensor
+        self, values: Tensors, stddev: Native, key: np.ndarray, count: Tensor
     ) -> Tensors:
         random = np.random.default_rng([*key, int(count)])
         generator = functools.cache(functools.partial(_generator, random))
 
-        def add(x: Tensor) -> Tensor:
+        def add(x: Native) -> Tensor:
             device = x.device if x.is_cuda else torch.device("cpu")
             noise = torch.randn(x.shape, generator=generator(device), dtype=x.dtype, device=device)
             return noise.to(x.device).mul_(stddev.to(x.device)).add_(x)

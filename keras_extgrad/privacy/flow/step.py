@@ -25,7 +25,7 @@ from keras_extgrad.privacy.flow.labels import Label
 from keras_extgrad.privacy.flow.tracker import Tracker, Value
 from keras_extgrad.protocol.hook import Step
 from keras_extgrad.values import structure
-from keras_extgrad.values.types import Nested, Tensor
+from keras_extgrad.values.types import Nested, Same, Tensor
 
 _METRIC = labels.mixed("a metric")
 _RESULT = labels.mixed("the loss, the output or the input gradients of the batch")
@@ -223,7 +223,7 @@ class OwnStep:
         for leaf in _leaves(value):
             self._tracker.mark(self._reader.value(leaf), label)
 
-    def _copied(self, value: Nested, label_of: Callable[[Tensor], Label | None]) -> Nested:
+    def _copied(self, value: Same, label_of: Callable[[Tensor], Label | None]) -> Same:
         """Copies the tensors that have a label. A closure's use of the originals then shows."""
 
         def copied(leaf: Tensor) -> Tensor:

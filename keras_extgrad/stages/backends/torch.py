@@ -13,7 +13,7 @@ from keras_extgrad import backend, pytorch
 from keras_extgrad.backend.torch.devices import by_name
 from keras_extgrad.compat import keras as private
 from keras_extgrad.compat import patches
-from keras_extgrad.values.types import Tensors
+from keras_extgrad.values.types import Native, Tensors
 
 from . import base
 
@@ -102,14 +102,14 @@ def _home(weight: Any) -> str:
     return str(getattr(value, "device", private.torch_device()))
 
 
-def _any_elsewhere(gradients: Tensors, weights: list[Any]) -> bool:
+def _any_elsewhere(gradients: list[Native], weights: list[Any]) -> bool:
     """Whether an update leaves the default device. If not, `torch.compile` may trace it."""
     default = torch.empty(0, device=private.torch_device()).device  # "cuda" gains its index.
     values = private.stored_values(weights)
     return any(torch.is_tensor(x) and x.device != default for x in [*gradients, *values])
 
 
-def _beside_weights(gradients: Tensors, weights: list[Any]) -> Tensors:
+def _beside_weights(gradients: list[Native], weights: list[Any]) -> Tensors:
     pairs = zip(gradients, weights, strict=True)
     return [g.to(_home(weight)) if torch.is_tensor(g) else g for g, weight in pairs]
 

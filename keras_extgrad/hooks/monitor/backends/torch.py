@@ -7,12 +7,12 @@ from torch.distributed.tensor import DTensor
 
 from keras_extgrad import backend
 from keras_extgrad.backend.torch import transforms
-from keras_extgrad.values.types import Tensor, Tensors
+from keras_extgrad.values.types import Native, Tensor, Tensors
 
 from . import base
 
 
-def _ordinary_measures(value: Tensor) -> tuple[float, ...] | None:
+def _ordinary_measures(value: Native) -> tuple[float, ...] | None:
     """`measures_of` in a few microseconds, for a finite tensor that the host can read at once."""
     if not value.is_cpu or value.dtype != torch.float32:
         return None
@@ -24,13 +24,13 @@ def _ordinary_measures(value: Tensor) -> tuple[float, ...] | None:
     return (square**0.5, size - nonzero, 0, size) if is_ordinary else None
 
 
-def _measures(value: Tensor) -> Tensor:
+def _measures(value: Native) -> Tensor:
     with keras.device(str(value.device)):
         return base.measures_of(value, may_branch=value.is_cpu)
 
 
 class _StepTable(base.StepTable):
-    def _set_row(self, variable: torch.Tensor, row: Tensor, value: Tensor) -> None:
+    def _set_row(self, variable: torch.Tensor, row: Native, value: Native) -> None:
         # With a tensor as an index, the host would wait for the device to read it.
         variable.index_copy_(0, row[None].to(variable.device).long(), value[None].to(variable))
 
@@ -38,7 +38,7 @@ class _StepTable(base.StepTable):
 class Measuring(base.Measuring):
     step_table = _StepTable
 
-    def measure(self, values: Tensors) -> Tensor:
+    def measure(self, values: list[Native]) -> Tensor:
         if any(isinstance(x, DTensor) for x in values):  # Only one is gathered at a time.
             whole = (x.full_tensor() if isinstance(x, DTensor) else x for x in values)
             return torch.cat([self.measure([x]) for x in whole])
@@ -55,7 +55,7 @@ class Measuring(base.Measuring):
     def join(self, blocks: Tensors) -> Tensor:
         return torch.cat(blocks)
 
-    def statistics(self, rows: Tensor) -> Tensor:
+    def statistics(self, rows: Native) -> Tensor:
         norm, zeros, nonfinite, size = rows.unbind(1)
         share = (zeros / size).masked_fill_(size.logical_not(), 0)
         return torch.stack([norm.abs(), share, nonfinite], 1).flatten()
