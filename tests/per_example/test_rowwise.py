@@ -55,7 +55,7 @@ def test_every_stock_layer_that_is_trusted_keeps_rows_apart():
         assert (modes == [False]) == (name == "BatchNormalization")
     # An older Keras lacks some, and the cell of a `ConvLSTM` is not public.
     listed = {name for name in rowwise._LAYERS if hasattr(layers, name)}
-    assert trusted == listed and not listed & rowwise.MIXERS
+    assert trusted == listed and not listed & {kind.__name__ for kind in rowwise.MIXERS}
 
 
 def test_every_operation_that_is_trusted_keeps_rows_apart():
