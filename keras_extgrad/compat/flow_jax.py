@@ -14,7 +14,7 @@ from keras_extgrad.compat import keras as private
 _CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 _MOVES = {"convert_element_type", "copy", "stop_gradient", "sharding_constraint"}
 _ENTRYWISE = {
-    *("abs", "add", "and", "ceil", "clamp", "cos", "div", "eq", "erf", "exp", "expm1", "floor"),
+    *("abs", "add", "and", "ceil", "clamp", "cos", "eq", "erf", "exp", "expm1", "floor"),
     *("ge", "gt", "integer_pow", "is_finite", "le", "log", "log1p", "logistic", "lt", "max", "min"),
     *("ne", "neg", "not", "or", "pow", "rem", "round", "rsqrt", "select_n", "sign", "sin", "sqrt"),
     *("square", "sub", "tanh"),
@@ -94,10 +94,12 @@ def _kind(name: str, params: dict[str, Any], before: Any, after: Any) -> str:
     has_all_rows = bool(before and after and before[0] == after[0])
     if name in _ENTRYWISE:
         return "entrywise"
-    if name == "mul":
-        return "multiply"
+    if name in ("div", "mul"):
+        return "divide" if name == "div" else "multiply"
     if name == "concatenate":
         return "within" if params["dimension"] else "join"
+    if name == "stack":
+        return "within" if params["axis"] else "other"
     if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
         return "reshape"
     if (
@@ -105,6 +107,7 @@ def _kind(name: str, params: dict[str, Any], before: Any, after: Any) -> str:
         or (name in ("slice", "dynamic_slice") and has_all_rows)
         or (name == "broadcast_in_dim" and has_all_rows and params["broadcast_dimensions"][0] == 0)
         or (name == "transpose" and params["permutation"][0] == 0)
+        or (name == "split" and params["axis"] != 0)
         or (name == "rev" and 0 not in params["dimensions"])
     ):
         return "move"

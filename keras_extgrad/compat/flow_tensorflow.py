@@ -14,13 +14,23 @@ _KINDS = {
     **dict.fromkeys(("Reshape", "Squeeze"), "reshape"),
     **dict.fromkeys(("Cast", "EnsureShape", "Identity", "StopGradient"), "move"),
     "Mul": "multiply",
+    "RealDiv": "divide",
     **dict.fromkeys(
         (
             *("Abs", "AddV2", "Ceil", "Cos", "DivNoNan", "Equal", "Erf", "Exp", "Expm1", "Floor"),
-            *("FloorDiv", "FloorMod", "Greater", "GreaterEqual", "IsFinite", "IsNan", "Less"),
+            *(
+                "FloorDiv",
+                "FloorMod",
+                "Greater",
+                "GreaterEqual",
+                "IsFinite",
+                "IsInf",
+                "IsNan",
+                "Less",
+            ),
             *("LessEqual", "Log", "Log1p", "LogicalAnd", "LogicalNot", "LogicalOr", "Maximum"),
-            *("Minimum", "Neg", "NotEqual", "Pow", "RealDiv", "Relu", "Round", "Rsqrt", "SelectV2"),
-            *("Sigmoid", "Sign", "Sin", "Sqrt", "Square", "Sub", "Tanh"),
+            *("Minimum", "Neg", "NotEqual", "Pow", "Relu", "Round", "Rsqrt", "SelectV2"),
+            *("Sigmoid", "Sign", "Sin", "Sqrt", "Square", "Sub", "Tanh", "BroadcastTo"),
         ),
         "entrywise",
     ),
@@ -119,7 +129,7 @@ def _outermost(handle: Any) -> Any:
 def _kind(op: tf.Operation) -> str:
     if op.type in _KINDS:
         return _KINDS[op.type]
-    rank = op.inputs[0].shape.rank
+    rank = op.inputs[op.type == "Split"].shape.rank
     if not rank:
         return "other"
 
@@ -131,11 +141,19 @@ def _kind(op: tf.Operation) -> str:
         return "within" if spares_rows(op.inputs[-1], rank) else "join"
     if op.type in _REDUCTIONS:
         return "within" if spares_rows(op.inputs[1], rank) else "other"
+    if op.type == "Pack":
+        return "within" if op.get_attr("axis") % (rank + 1) else "other"
+    if op.type in ("Split", "SplitV"):
+        return "within" if spares_rows(op.inputs[2 * (op.type == "SplitV")], rank) else "other"
     if op.type == "Transpose":
         order = tf.get_static_value(op.inputs[1])
         is_move = order is not None and order[0] == 0
     elif op.type in ("ExpandDims", "ReverseV2"):
         is_move = spares_rows(op.inputs[1], rank + (op.type == "ExpandDims"))
+    elif op.type == "Unpack":
+        is_move = op.get_attr("axis") % rank != 0
+    elif op.type == "Slice":
+        is_move = op.outputs[0].shape[0] == op.inputs[0].shape[0] is not None
     else:
         is_move = op.type == "StridedSlice" and _takes_all_rows(op, rank)
     return "move" if is_move else "other"

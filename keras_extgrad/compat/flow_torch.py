@@ -18,9 +18,11 @@ _KINDS = {
     **dict.fromkeys(("_unsafe_view", "squeeze", "unsqueeze", "view"), "reshape"),
     **dict.fromkeys(("_to_copy", "alias", "clone", "detach"), "move"),
     "mul": "multiply",
+    "div": "divide",
     "floor_divide": "entrywise",
 }
 _REDUCTIONS = {"amax", "amin", "argmax", "argmin", "max", "mean", "min", "prod", "sum"}
+_PICKS = {"flip", "select", "slice", "split", "split_with_sizes", "transpose", "unbind"}
 # These show a tensor's values to Python without an operation that the dispatcher sees.
 _EXPORTS = {
     *("__array__", "__bool__", "__complex__", "__dlpack__", "__float__", "__index__", "__int__"),
@@ -155,13 +157,15 @@ def _kind(op: Any, name: str, named: dict[str, Any], before: Any, after: Any) ->
         return _KINDS[name]
     if torch.Tag.pointwise in op.tags:
         return "entrywise"
+    if name == "stack":
+        return "within" if named.get("dim", 0) % len(after) else "other"
     given = [named[key] for key in ("dim", "dims", "dim0", "dim1") if named.get(key) is not None]
     axes = [axis % len(before) for axis in keras.tree.flatten(given)]
     spares_rows = bool(axes) and 0 not in axes
     if name == "cat":
         return "within" if spares_rows else "join"
     if (
-        (name in ("flip", "select", "slice", "transpose") and spares_rows)
+        (name in _PICKS and spares_rows)
         or (name in ("expand", "slice") and len(before) == len(after) and before[0] == after[0])
         or (name == "permute" and axes[0] == 0)
     ):

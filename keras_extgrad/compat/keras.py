@@ -459,6 +459,13 @@ def unswapped() -> Iterator[None]:
             attributes.update(values)
 
 
+def read_by(
+    variable: keras.Variable, function: Callable[[Any], Any]
+) -> contextlib.AbstractContextManager[None]:
+    """A context in which each reading of `variable` gives what `function` makes of its value."""
+    return swapped(variable, _maybe_autocast=function)
+
+
 def replaced_loss_terms(
     compiled: Any, functions: list[Callable[..., Any]], *, metrics: bool
 ) -> contextlib.AbstractContextManager[None]:

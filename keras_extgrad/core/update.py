@@ -13,14 +13,14 @@ from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import assignments, loss_scale, weight_hooks
+from keras_extgrad.core import assignments, loss_scale, sealing, weight_hooks
 from keras_extgrad.core.logs import SKIPPED, Logs, failure
 from keras_extgrad.core.pending import Pending, scaled
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.protocol import copies
 from keras_extgrad.protocol.context import Phase, totals_of
 from keras_extgrad.protocol.hook import Participant, optimizers_of, overrides
-from keras_extgrad.protocol.ledger import Ledger, NotFinite, Refusal
+from keras_extgrad.protocol.ledger import Ledger, Refusal
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import state, tensors
 from keras_extgrad.values.types import Tensor, Tensors
@@ -100,9 +100,15 @@ def track(plan: Plan, loss: Tensor | None, rows: Any) -> None:
 
 def run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[str, Tensor]:
     """The step for the whole batch. `commit` makes the assignments of its forward pass."""
+    if (strict := update.plan.strict) is None:
+        return _run(update, pending, commit)
+    with sealing.without_metrics(update.plan):
+        return _run(update, sealing.sealed(pending, strict), commit)
+
+
+def _run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[str, Tensor]:
     plan, weights = update.plan, list(pending.variables)
     scaling = loss_scale.of(update.optimizer) if update.scales_loss else {}
-    pending = pending if plan.strict is None else _sealed(pending, plan.strict)
 
     def new_phase(ledger: Ledger) -> Phase:
         phase = Phase(Part(size=pending.rows), plan.hookset.step, ledger=ledger, **scaling)
@@ -163,21 +169,6 @@ def _log_failures(ledger: Ledger, faults: dict[str, Tensor], failed: Tensor) -> 
     for message, fault in faults.items():
         count = ops.cast(fault > 0, "float32")
         ledger.add("log", (0, failure(message), False), (count, ops.ones(())))
-
-
-def _sealed(pending: Pending, hook: Any) -> Pending:
-    """The step without what would tell the update of single examples, past `hook`.
-
-    That is the number of rows, and a gradient that is not finite, which would skip the step. What
-    `hook` has accumulated no longer describes gradients that a caller has edited, and goes too.
-    """
-    entries = pending.ledger.without("overflow").entries
-    if pending.is_edited or pending.from_outside:
-        own = [("total", key) for key in pending.ledger.of("total") if key[0] == id(hook)]
-        entries = {key: value for key, value in entries.items() if key not in own}
-    ledger = Ledger({key: v for key, v in entries.items() if not isinstance(key[1], NotFinite)})
-    rows = pending.rows if hook.expected_batch_size is None else int(hook.expected_batch_size)
-    return dataclasses.replace(pending, ledger=ledger, rows=rows)
 
 
 def _accumulation(update: Update, gradients: Tensors) -> tuple[Tensor, int] | None:

@@ -59,6 +59,7 @@ class KerasLoops(Stepping):
             own += [callback for part in participants for callback in part.callbacks()]
             with_callbacks(options, own, functools.partial(submodels.is_quiet, found))
         self._announce_class_weight(options)
+        self._meet_hooks()
         try:
             with contextlib.ExitStack() as stack:
                 for part in dict.fromkeys([*self._all_hooks(), *participants]):

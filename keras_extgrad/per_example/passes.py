@@ -11,7 +11,7 @@ from keras import ops
 from keras_extgrad import autodiff, backend
 from keras_extgrad.batch import micro
 from keras_extgrad.compat import keras as private
-from keras_extgrad.core import backward, empty
+from keras_extgrad.core import backward, empty, sealing
 from keras_extgrad.core.pending import Pending
 from keras_extgrad.core.plan import Plan
 from keras_extgrad.per_example import apart, capture, examples, rowwise, shares, trial
@@ -103,13 +103,17 @@ class Passes:
     def _strictly(self, part: Part) -> Examples:
         """From each example's own loss. Code that is not known never sees two rows."""
         if self.is_together:
-            return self._combined(part, self._keeping_nothing(self._together(part)), _first(part))
+            of_outputs = getattr(private.compiled_loss(self._plan.model), "metrics", ())
+            with sealing.without_metrics(self._plan, but=of_outputs):
+                found = self._keeping_nothing(self._together(part))
+                return self._combined(part, found, _first(part))
         found, rows = self._apart(part, with_regularizers=self._weighs_regularizers)
         found = self._keeping_nothing(found)
         factors = self._fixed_factors(found, rows) if self._weighs_regularizers else 1.0
         if rows.are_in_turn:
             found = examples.with_every_weight(found)
-        return self._combined(part, found, factors * _first(part) if part.is_first else None)
+        with sealing.without_metrics(self._plan):
+            return self._combined(part, found, factors * _first(part) if part.is_first else None)
 
     def _keeping_nothing(self, found: Examples) -> Examples:
         strict = next(hook for hook in self._plan.example_hooks if hook.strict_examples)

@@ -6,6 +6,7 @@ import functools
 import math
 import numbers
 import secrets
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,6 +44,8 @@ from keras_extgrad.values.types import Nested, Tensor, Tensors
 _DEGREES = 0, 0, 0, 1
 # By the `id` of a hook, the ticket of the step in progress, and whether that is the stock step.
 _tickets = contextvars.ContextVar[dict[int, tuple[tickets.Ticket, bool]]]("tickets")
+# For a model with a step of its own, the hook whose batches it got last. It may hold other ones.
+_drawers = weakref.WeakKeyDictionary[keras.Model, weakref.ref["DPSGD"]]()
 
 
 @keras.saving.register_keras_serializable("keras_extgrad")
@@ -182,7 +185,14 @@ class DPSGD(GradientHook):
         if direct is None:
             yield
             return
+        if arguments.get("class_weight") is not None:
+            raise ValueError(
+                f"`fit` got `class_weight`, but the batches of hook '{self.name}' have weights "
+                "already. Give `batches` each example's class weight as its `sample_weight`."
+            )
         arguments["x"] = direct
+        if model in self._settings.steppers and _drawers.get(model) != weakref.ref(self):
+            _drawers[model], model.train_function = weakref.ref(self), None
         if reason := overrides.doubt(self, model) or self._account.traced.get(model):
             self._account.refuse(reason)
         self._account.fits += 1
@@ -200,22 +210,25 @@ class DPSGD(GradientHook):
             size = (
                 None if is_fixed or not self.expected_batch_size else int(self.expected_batch_size)
             )
-            with (
-                self._holding(ticket, is_stock=not is_own),
-                filling.left_out(model, tensors.rows(weights), ticket.filling, size),
-            ):
+            trained = overrides.models_with(self, model) if is_own else []
+            with self._holding(ticket, is_stock=not is_own), contextlib.ExitStack() as stack:
+                for one in {model, *trained}:
+                    stack.enter_context(filling.left_out(one, tensors.rows(weights), ticket, size))
                 if not is_own or not (self._account.fits or backend.compiler.tracing()):
                     return step(x, y, weights)
                 refuse = functools.partial(self._account.refuse_step, model)
-                own = own_steps.OwnStep(self, model, overrides.models_with(self, model), refuse)
-                return own.run(step, x, y, weights)
+                return own_steps.OwnStep(self, model, trained, ticket, refuse).run(
+                    step, x, y, weights
+                )
 
         def stock_inside(x: Nested, y: Nested, sample_weight: Nested) -> dict[str, Tensor]:
             with self._holding(_tickets.get()[id(self)][0], is_stock=True):
                 if (own := own_steps.around(model)) is None:
                     return step(x, y, sample_weight)
-                return own.fit_step(step, x, y, sample_weight)
+                return own.fit_step(model, step, x, y, sample_weight)
 
+        if is_own and _drawers.get(model) not in (None, weakref.ref(self)):
+            return step
         if id(self) not in _tickets.get({}):
             return outermost
         return step if is_own else stock_inside

@@ -22,7 +22,8 @@ class Examples:
         if len(sizes) != 1 or sizes == {()}:
             raise ValueError(
                 "`batches` takes data with one row for each example, but got first axes of "
-                f"{sorted(sizes)}. Pass inputs, labels and weights of one length."
+                f"{sorted(sizes)}. Pass inputs, labels and weights of one length. As in `fit`, "
+                "a list of arrays is several inputs, so stack a list of examples first."
             )
         self.count: int = sizes.pop()[0]
         # As in `fit`, a dataset that comes alone has the labels and the weights in its items.

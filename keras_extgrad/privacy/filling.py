@@ -13,7 +13,9 @@ from keras import ops
 from keras_extgrad import backend
 from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
+from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.privacy import numerics
+from keras_extgrad.privacy.tickets import Ticket
 from keras_extgrad.values import state, structure, tensors
 from keras_extgrad.values.types import MaybeTensor, Nested, Tensor
 
@@ -26,18 +28,19 @@ def _compute_metrics(*args: Any, **kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def left_out(model: keras.Model, rows: Any, flags: Tensor, size: int | None) -> Iterator[None]:
+def left_out(model: keras.Model, rows: Any, ticket: Ticket, size: int | None) -> Iterator[None]:
     """The context of a step in which some rows are not to count.
 
     Args:
         model: The model whose step it is.
         rows: The number of this replica's rows.
-        flags: Whether each only fills up the batch. In the stock step, those are the last ones.
+        ticket: Tells which only fill up the batch. In the stock step, those are the last ones.
         size: What the step divides its loss by, or `None` if it is a step of the user's own.
     """
     compute, compiled = model.compute_metrics, private.compiled_metrics(model)
-    total, filling = private.loss_tracker(model).total, numerics.count(*numerics.of(flags))
-    before = None if size is None else backend.values.hold(total.value, copy=True)
+    flags, filling, before = ticket.filling, ticket.spare_rows, None
+    if size is not None:
+        before = backend.values.hold(private.loss_tracker(model).total.value, copy=True)
 
     def compute_metrics(*args: Any, **kwargs: Any) -> Any:
         _correct_losses(model, before, rows, filling, size)
@@ -62,6 +65,35 @@ def left_out(model: keras.Model, rows: Any, flags: Tensor, size: int | None) -> 
         yield
 
 
+def correct_by_hand(model: keras.Model, grads: Gradients, x: Nested, ticket: Ticket) -> None:
+    """Takes the filling out of the losses of a call of `gradients` on a drawn batch.
+
+    The call has divided them by its rows. The total is to be over the size that its gradient is.
+    """
+    waiting = grads._rest.assignments
+    for key in (id(mean.count) for mean in _output_losses(model) if id(mean.count) in waiting):
+        after = waiting[key].after
+        waiting[key] = waiting[key]._replace(after=after - ops.cast(ticket.spare_rows, after.dtype))
+    if grads.loss is None:
+        return
+    (replica, count), dtype = replicas.place(), tensors.dtype_of(grads.loss)
+    rows = ops.cast(tensors.rows(x) * count, "float32")
+    factor = ops.cast(ops.where(ticket.is_valid, ops.divide_no_nan(rows, ticket.size), 1), dtype)
+    penalties = [ops.sum(w.regularizer(w)) for w in model.trainable_weights if w.regularizer]
+    penalty = sum(ops.cast(one, dtype) for one in penalties) * ops.cast(replica == 0, dtype)
+    grads.loss = grads.loss * factor + backend.autodiff.detach(penalty) * (1 - factor)
+
+
+def correct_outputs(model: keras.Model, filling: float | Tensor) -> None:
+    """Takes so many rows out of each output's logged loss. They add nothing to its total."""
+    for mean in _output_losses(model):
+        mean.update_state(ops.zeros((), mean.dtype), sample_weight=-filling)
+
+
+def _output_losses(model: keras.Model) -> list[keras.metrics.Mean]:
+    return getattr(private.compiled_loss(model), "metrics", [])
+
+
 def _filling_last(flags: Tensor, leaf: Tensor) -> Tensor:
     """Sorts the rows of a tensor that has as many as the batch."""
     if not len(leaf.shape):
@@ -76,7 +108,7 @@ def _correct_losses(
     model: keras.Model, before: MaybeTensor, rows: Any, filling: Tensor, size: Any
 ) -> None:
     """Makes each logged loss the mean over the examples that were drawn."""
-    loss, compiled = private.loss_tracker(model), private.compiled_loss(model)
+    loss = private.loss_tracker(model)
     xp, before, total = numerics.of(before, loss.total.value)
     rows, weight = (
         (max(rows, 1), -float(filling)) if xp is np else (ops.cast(rows, "float32"), -filling)
@@ -84,10 +116,9 @@ def _correct_losses(
     # The step has added its loss, the examples' sum over `size`, once for each row.
     excess = (total - before) * (1 - size / replicas.place()[1] / rows)
     value = xp.where(filling > 0, excess / xp.maximum(filling, 1), 0)
-    # A negative weight takes the filling out of a mean. It has added nothing to an output's total.
+    # A negative weight takes the filling out of a mean.
     loss.update_state(tensors.cast(value, loss.dtype), sample_weight=weight)
-    for mean in () if compiled is None else compiled.metrics:
-        mean.update_state(ops.zeros((), mean.dtype), sample_weight=weight)
+    correct_outputs(model, -weight)
 
 
 def _update(

@@ -45,6 +45,11 @@ class Ticket(NamedTuple):
     size: Tensor
     filling: Tensor
 
+    @property
+    def spare_rows(self) -> Tensor:
+        """The number of those rows, as a float."""
+        return numerics.count(*numerics.of(self.filling))
+
 
 def stamp(run: int, rows: int | Tensor, replica: int | Tensor, count: int) -> Any:
     """An even number that ties some rows to a hook and to a replica. A float32 holds it exactly."""

@@ -143,9 +143,9 @@ class GradientHook(Participant, keras.Layer):
         strict_examples: For a hook with `on_example_norms`, whether an example's gradient must be
             that of its own loss, which no other row can change whatever the data. Otherwise it is
             that of the example's part in the batch's loss. With it, the update gets no
-            `ctx.losses`, no number of rows, and no skip for one example's overflow. The forward
-            pass may keep no statistic, and if a caller edits the gradients, the hook's totals are
-            dropped.
+            `ctx.losses`, no metric, no number of rows, and no skip for one example's overflow. The
+            forward pass may keep no statistic, and if a caller edits the gradients, the hook's
+            totals are dropped.
         spec: The `ModelSpec` of its model, from just before `build`.
     """
 

@@ -185,6 +185,15 @@ def test_the_casting_of_a_call_is_taken_up_later():
         assert keras.backend.standardize_dtype(variable.value.dtype) == "float16"
 
 
+def test_each_reading_of_a_variable_can_be_seen():
+    variable = keras.Variable(1.0, trainable=False)
+    with private.read_by(variable, lambda value: value + 1):
+        assert float(variable * 2) == 4
+        with keras.StatelessScope([(variable, np.float32(5))]):
+            assert float(variable.value) == 6
+    assert variable.numpy() == 1
+
+
 def test_the_mode_of_a_call_is_known_inside_and_taken_up_later():
     outer = Running(lambda: (private.call_in_progress(), private.same_call_context()))
     outer(X, training=True)

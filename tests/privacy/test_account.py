@@ -310,6 +310,42 @@ def test_a_hook_that_would_steer_the_update_by_the_data_is_refused(hook, message
     assert dp.epsilon() == 0
 
 
+def in_a_hook(model, read):
+    class Scaling(kx.GradientHook):
+        def on_weight_gradients(self, grads, weights, ctx):
+            return [grad * read() for grad in grads]
+
+    model.hooks += (Scaling(),)
+
+
+def in_the_rate(model, read):
+    model.optimizer = keras.optimizers.SGD(read)
+
+
+def in_the_clip_norm(model, read):
+    model.hooks[0].clip_norm = lambda step: 1 + read()
+
+
+def at_a_site(model, read):
+    model.hooks += (kx.Scale(lambda step: 1 + read()),)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        in_a_hook,
+        *(pytest.param(f, marks=uncompiled) for f in (in_the_rate, in_the_clip_norm, at_a_site)),
+    ],
+)
+def test_a_metric_cannot_steer_the_update(use):
+    model, dp = private()
+    use(model, lambda: model.metrics[0].result())
+    before = model.get_weights()
+    with pytest.raises(ValueError, match="reads the metric 'loss/"):
+        model.fit(dp.batches(X, Y, batch_size=10), verbose=0)
+    assert_close(model.get_weights(), before, 0)
+
+
 @uncompiled
 def test_a_supplied_gradient_that_is_not_finite_for_one_example_skips_no_step():
     supply = kx.Supply(lambda output, ctx: output - ctx.y, per_example=True, mode="replace")

@@ -62,6 +62,13 @@ def test_only_the_batches_that_fit_draws_itself_have_an_epsilon(train):
     assert_unknown(dp, "that very object")
 
 
+@uncompiled
+def test_class_weights_have_to_go_to_the_batches():
+    model, dp = private()
+    with pytest.raises(ValueError, match="Give `batches` each example's class weight"):
+        model.fit(dp.batches(X, Y, batch_size=40), class_weight={0: 1.0}, verbose=0)
+
+
 class OwnTrainStep(kx.ExtGradModel):
     def train_step(self, data):
         return super().train_step((centred(data[0]), *data[1:]))
@@ -156,11 +163,17 @@ def joined(self, real, weights):
     self.update(ops.concatenate([fake, real]), ops.concatenate([ops.ones(5), weights * 2]))
 
 
+def in_pieces(self, real, weights):
+    first, second, third = ops.split(ops.nan_to_num(real), 3, axis=1)
+    first = ops.broadcast_to(ops.stack([first, second], axis=1)[:, 0], ops.shape(real))
+    self.update(first + second + ops.split(third * real, [1], axis=1)[0], weights / 100)
+
+
 def by_the_stock_step(self, real, weights):
     return self.critic.fit_step(ops.relu(real), ops.sum(real, -1, keepdims=True), weights)
 
 
-@pytest.mark.parametrize("body", [gan, joined, by_the_stock_step])
+@pytest.mark.parametrize("body", [gan, joined, in_pieces, by_the_stock_step])
 def test_a_step_that_keeps_the_rows_apart_has_its_epsilon(body):
     dp, history = trained(body)
     assert dp.epsilon() == history["dp/epsilon"][0] == spent((0.5, 1.1, 2))
@@ -228,6 +241,24 @@ def in_a_closure(self, real, weights):
     self.critic.apply_gradients(self.of(real, weights, loss=loss))
 
 
+def by_a_metric_in_the_loss(self, real, weights):
+    self.mean.update_state(real[:, 0], weights)
+    loss = lambda y, output: (output - self.mean.result()) ** 2  # noqa: E731
+    self.critic.apply_gradients(self.of(real, weights) + self.of(self.noise(real), loss=loss))
+
+
+def splitting_the_rows(self, real, weights):
+    self.update(ops.concatenate(ops.split(real, 2)[::-1]), weights)
+
+
+def stacking_the_rows(self, real, weights):
+    self.update(real + ops.sum(ops.stack([real, real]), axis=1)[0], weights)
+
+
+def dividing_by_the_weights(self, real, weights):
+    self.update(real, 1 / weights)
+
+
 def to_the_generator(self, real, weights):
     self.generator.apply_gradients(self.generator.gradients(self.noise(real), real, loss="mse"))
 
@@ -286,6 +317,10 @@ def on_the_host(self, real, weights):
         (scaling_by_a_metric, "comes from a metric"),
         (interpolating, "without its `sample_weight`"),
         (in_a_closure, "a loss, layer or hook that reads"),
+        (by_a_metric_in_the_loss, "a loss, layer or hook that reads"),
+        (splitting_the_rows, "trains on .* on the batch"),
+        (stacking_the_rows, "trains on .* on the batch"),
+        (dividing_by_the_weights, "without its `sample_weight`"),
         (to_the_generator, "gives '.*kernel'|to Python"),
         (to_a_variable, "gives '.*state' a value that comes from the loss"),
         (leaking(lambda grads: grads.output), "gives '.*state'"),
@@ -411,6 +446,55 @@ def test_a_step_on_other_data_spoils_nothing_until_it_gets_the_batches():
     assert dp.epsilon() == 0
     model.fit(dp.batches(X, X, batch_size=40), verbose=0)
     assert_unknown(dp, "state")
+
+
+def test_each_of_two_private_models_can_be_trained_in_turn():
+    def body(self, real, weights):
+        getattr(self, self.pupil).fit_step(real, real[:, :1], weights)
+
+    (model := Own(body)).compile()
+    model.other, other = private(net=mlp(1))
+    [dp] = model.critic.hooks
+    for model.pupil, hook in (("other", other), ("critic", dp)):
+        model.fit(hook.batches(X, batch_size=40), verbose=0)
+    assert dp.epsilon() == other.epsilon() == spent((1, 1.1, 1))
+
+
+class ByHand(kx.ExtGradModel):
+    def fit_step(self, x, y, sample_weight):
+        grads = self.gradients(x, y, sample_weight)
+        self.apply_gradients(grads)
+        return {"own": grads.loss, **self.compute_metrics(x, y, grads.output, sample_weight)}
+
+
+class Passing(kx.ExtGradModel):
+    def fit_step(self, x, y, sample_weight):
+        logs = super().fit_step(x, y, sample_weight)
+        return {"own": logs["loss"], **logs}
+
+
+@pytest.mark.parametrize("kind", [ByHand, pytest.param(Passing, marks=uncompiled)])
+def test_the_filling_dilutes_no_loss_in_a_step_of_ones_own(kind):
+    x = keras.Input((3,))
+    net = keras.Model(x, [layers.Dense(1, kernel_regularizer="l2", name=n)(x) for n in "ab"])
+    data = X[:6], (Y[:6, :1], Y[:6, 1:])
+    net.compile(loss=["mse", "mae"])
+    expected = net.evaluate(*data, return_dict=True, verbose=0)
+    model = kind(net, hooks=(dp := kx.DPSGD(accountant="rdp")))
+    model.compile(keras.optimizers.SGD(0.0), ["mse", "mae"])
+    history = model.fit(dp.batches(*data, batch_size=6), verbose=0).history
+    assert {key: history[key][0] for key in expected} == pytest.approx(expected, 1e-5)
+    assert history["own"][0] == pytest.approx(expected["loss"], 1e-5)
+
+
+@uncompiled
+def test_the_metrics_of_a_private_model_inside_count_no_filling():
+    model = Own(lambda self, x, weights: self.critic.fit_step(x, ops.ones_like(x[:, :1]), weights))
+    model.critic.compile("sgd", "mse", metrics=[keras.metrics.TruePositives(0.0, "hits")])
+    model.critic.wrapped.set_weights([np.zeros((3, 1)), np.ones(1) / 2])
+    model.compile()
+    data = model.critic.hooks[0].batches(X[:6], batch_size=6)
+    assert model.fit(data, verbose=0).history["hits"] == [6]
 
 
 class Listed(Own):

@@ -17,10 +17,13 @@ Shape = tuple[int | None, ...] | None
 #   reshape    gives its first operand's entries in their order
 #   move       copies, casts, picks or reorders its first operand's entries, each within its row
 #   multiply   is a product of entries, with broadcasting
+#   divide     divides its first operand's entries, with broadcasting
 #   entrywise  is any other function of entries, with broadcasting
 #   within     works along other axes than the first, as a sum over the features does
 #   join       concatenates along the first axis
-Kind = Literal["shape", "reshape", "move", "multiply", "entrywise", "within", "join", "other"]
+Kind = Literal[
+    "shape", "reshape", "move", "multiply", "divide", "entrywise", "within", "join", "other"
+]
 
 
 class Label(NamedTuple):
@@ -78,11 +81,12 @@ def _of_rows(
     if not shape or not own or any(other.place != label.place for other, _ in others):
         return None
     rows, is_first = Label("rows", label.place), operands[0][0] is not None and not others
-    if kind in ("multiply", "entrywise"):
+    if kind in ("multiply", "divide", "entrywise"):
         # Broadcasting to more axes would move the rows off the first.
         if any(len(other or ()) != len(shape) for _, other in [(label, own), *others]):
             return None
-        return label if kind == "multiply" and not others else rows
+        is_scaled = (kind == "multiply" and not others) or (kind == "divide" and is_first)
+        return label if is_scaled else rows
     if is_first and (kind == "move" or (kind == "reshape" and _has_same_rows(own, shape))):
         return label
     if kind == "join" and not others:

@@ -20,9 +20,11 @@ import keras
 from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
 from keras_extgrad.model.gradients import Gradients
+from keras_extgrad.privacy import filling
 from keras_extgrad.privacy.flow import labels
 from keras_extgrad.privacy.flow.labels import Label
 from keras_extgrad.privacy.flow.tracker import Tracker, Value
+from keras_extgrad.privacy.tickets import Ticket
 from keras_extgrad.protocol.hook import Step
 from keras_extgrad.values import structure
 from keras_extgrad.values.types import Nested, Same, Tensor
@@ -43,6 +45,7 @@ class OwnStep:
         hook: The hook whose batch it gets.
         model: The model whose step it is.
         trained: The models that have the hook.
+        ticket: That of the batch.
         refuse: Takes each reason for which the step is not private.
     """
 
@@ -51,11 +54,12 @@ class OwnStep:
         hook: Any,
         model: keras.Model,
         trained: Sequence[keras.Model],
+        ticket: Ticket,
         refuse: Callable[[str], None],
     ) -> None:
         self._model, self._trained, self._tracker = model, trained, Tracker(hook)
         self._layers = model, *private.sublayers(model, recursive=True)
-        self._reader, self._has_applied = self._tracker.reader, False
+        self._reader, self._has_applied, self._ticket = self._tracker.reader, False, ticket
         # The loss that the step has given to `apply_gradients`, and the copy that was applied.
         self._loss: tuple[Tensor, Tensor] | None = None
         self._refuse = lambda why: refuse(f"the `fit_step` of model '{model.name}' {why}")
@@ -89,6 +93,7 @@ class OwnStep:
 
     def gradients(
         self,
+        model: keras.Model,
         call: Callable[..., Any],
         x: Any,
         y: Any = None,
@@ -99,8 +104,10 @@ class OwnStep:
             return call(x, y, sample_weight, **options)
         label = self._label_of_sum(x, y, sample_weight)
         data = self._copied((x, y, sample_weight), self._label)
-        with self._trusting(data) as others:
+        with self._trusting(model, data) as others:
             found = call(*data, **options)
+            if label == labels.CLIPPED and isinstance(found, Gradients):
+                filling.correct_by_hand(model, found, data[0], self._ticket)
         if others:
             label = labels.mixed(f"a loss, layer or hook that reads {labels.origin(others[0])}")
         if label is None:
@@ -115,7 +122,7 @@ class OwnStep:
             self._mark(one.weights, label)
         return found
 
-    def apply_gradients(self, call: Callable[..., None], grads: Any) -> None:
+    def apply_gradients(self, model: keras.Model, call: Callable[..., None], grads: Any) -> None:
         if not self._is_direct():
             return call(grads)
         is_result = isinstance(grads, Gradients)
@@ -124,16 +131,20 @@ class OwnStep:
         given = grads * 1 if is_result else grads
         if is_result:
             self._loss = grads.loss, given.loss
-        with self._updating((given.weights, given.loss) if is_result else given):
+        with self._updating(model, (given.weights, given.loss) if is_result else given):
             return call(given)
 
-    def fit_step(self, step: Step, x: Nested, y: Nested, sample_weight: Nested) -> Any:
+    def fit_step(
+        self, model: keras.Model, step: Step, x: Nested, y: Nested, sample_weight: Nested
+    ) -> Any:
         """The stock step of a model that has the hook."""
         if not self._is_direct():
             return step(x, y, sample_weight)
-        self._check_update([self._label_of_sum(x, y, sample_weight)])
+        self._check_update([label := self._label_of_sum(x, y, sample_weight)])
         data = self._copied((x, y, sample_weight), self._label)
-        with self._updating(data):
+        with self._updating(model, data):
+            if label == labels.CLIPPED:  # The step's logs are to have it.
+                filling.correct_outputs(model, self._ticket.spare_rows)
             logs = step(*data)
         self._mark(logs, _METRIC)
         return logs
@@ -178,13 +189,16 @@ class OwnStep:
             )
         self._has_applied = True
 
-    def _trusting(self, given: Nested) -> contextlib.AbstractContextManager[list[Label]]:
-        values = list(map(self._reader.value, _leaves(given)))
-        return self._tracker.trusting(values + self._metric_values())
+    def _trusting(
+        self, model: keras.Model, given: Nested
+    ) -> contextlib.AbstractContextManager[list[Label]]:
+        """A call of `model` adds to its own metrics, and hides their values from other code."""
+        own = [value for v in model.metrics_variables for value in self._reader.values_of(v)]
+        return self._tracker.trusting([*map(self._reader.value, _leaves(given)), *own])
 
     @contextlib.contextmanager
-    def _updating(self, given: Nested) -> Iterator[None]:
-        with self._trusting(given) as others:
+    def _updating(self, model: keras.Model, given: Nested) -> Iterator[None]:
+        with self._trusting(model, given) as others:
             yield
         if others:
             self._refuse(
@@ -242,12 +256,9 @@ class OwnStep:
         found = [v for model in (self._model, *self._trained) for v in model.metrics_variables]
         return list({id(v): v for v in found + [v for m in held for v in m.variables]}.values())
 
-    def _metric_values(self) -> list[Value]:
-        return [value for v in self._metrics() for value in self._reader.values_of(v)]
-
     def _mark_metrics(self) -> None:
         """They hold what earlier steps and trusted calls have put there, without noise."""
-        for value in self._metric_values():
+        for value in (value for v in self._metrics() for value in self._reader.values_of(v)):
             self._tracker.mark(value, _METRIC)
 
 
@@ -276,7 +287,8 @@ def _through_step(reference: Callable[[], Any], name: str) -> Callable[..., Any]
     def method(*args: Any, **kwargs: Any) -> Any:
         model = reference()
         call, step = functools.partial(getattr(type(model), name), model), around(model)
-        return call(*args, **kwargs) if step is None else getattr(step, name)(call, *args, **kwargs)
+        call = call if step is None else functools.partial(getattr(step, name), model, call)
+        return call(*args, **kwargs)
 
     return method
 
