@@ -254,7 +254,7 @@ def _finish(update: Update, updating: list[Participant], phase: Phase, ledger: L
     if updating:
         update.logs.add(phase.ledger.of("log"))
     if update.counter is not None:
-        update.counter.assign(update.counter.value + 1)
+        backend.training.count(update.counter)
 
 
 def tell(participant: Participant, ledger: Ledger, phase: Phase) -> None:

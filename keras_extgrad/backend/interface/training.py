@@ -60,6 +60,10 @@ class Training:
         """A context in which `optimizer` updates each weight after its readings, on its device."""
         return contextlib.nullcontext()
 
+    def count(self, counter: keras.Variable) -> None:
+        """Adds 1 to a variable that was made under `devices.for_seeds`."""
+        counter.assign(counter.value + 1)
+
     def guard(
         self, model: keras.Model, function: Callable[..., Any], *, uses_host: bool
     ) -> Callable[..., Any]:

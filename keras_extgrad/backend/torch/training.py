@@ -25,6 +25,11 @@ def _compiled_apply() -> Callable[..., None]:
 
 
 class Training(interface.Training):
+    def count(self, counter: keras.Variable) -> None:
+        if private.stateless_scope() is not None:
+            return super().count(counter)
+        counter.value.add_(1)  # `assign` would send it to Keras's device, and wait to get it back.
+
     def apply(
         self,
         optimizer: keras.Optimizer,
