@@ -317,6 +317,11 @@ def given_loss(model: keras.Model) -> Any:
     return getattr(getattr(model, "_compile_loss", None), "_user_loss", None)
 
 
+def output_losses(model: keras.Model) -> list[keras.metrics.Mean]:
+    """The running mean of each output's loss. There are none for a single output."""
+    return getattr(compiled_loss(model), "metrics", [])
+
+
 def compiled_metrics(model: keras.Model) -> Any:
     return getattr(model, "_compile_metrics", None)
 

@@ -31,10 +31,8 @@ def sealed(pending: Pending, hook: Any) -> Pending:
 
 @contextlib.contextmanager
 def without_metrics(plan: Plan, but: Iterable[keras.Metric] = ()) -> Iterator[None]:
-    """A context in which reading a metric of the model raises, if the plan is strict."""
-    if (hook := plan.strict) is None:
-        yield
-        return
+    """A context in which reading a metric of the model raises. The plan has to be strict."""
+    hook: Any = plan.strict
 
     def refuse(name: str, *_: Any) -> None:
         raise ValueError(

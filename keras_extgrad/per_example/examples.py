@@ -208,8 +208,7 @@ def _updates(plan: Plan, found: tuple[Row, ...]) -> state.Updates:
 
 
 def _counted(plan: Plan, counts: tuple[Any, ...], found: tuple[Row, ...]) -> state.Updates:
-    compiled = private.compiled_loss(plan.model)
-    of_losses = {id(v) for metric in getattr(compiled, "metrics", ()) for v in metric.variables}
+    of_losses = {id(v) for mean in private.output_losses(plan.model) for v in mean.variables}
 
     def stack(variable: keras.Variable, rows: Any, row: Row) -> Tensor:
         own = row.updates.get(id(variable))

@@ -103,8 +103,7 @@ class Passes:
     def _strictly(self, part: Part) -> Examples:
         """From each example's own loss. Code that is not known never sees two rows."""
         if self.is_together:
-            of_outputs = getattr(private.compiled_loss(self._plan.model), "metrics", ())
-            with sealing.without_metrics(self._plan, but=of_outputs):
+            with sealing.without_metrics(self._plan, but=private.output_losses(self._plan.model)):
                 found = self._keeping_nothing(self._together(part))
                 return self._combined(part, found, _first(part))
         found, rows = self._apart(part, with_regularizers=self._weighs_regularizers)

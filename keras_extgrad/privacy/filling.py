@@ -71,7 +71,9 @@ def correct_by_hand(model: keras.Model, grads: Gradients, x: Nested, ticket: Tic
     The call has divided them by its rows. The total is to be over the size that its gradient is.
     """
     waiting = grads._rest.assignments
-    for key in (id(mean.count) for mean in _output_losses(model) if id(mean.count) in waiting):
+    for key in (
+        id(mean.count) for mean in private.output_losses(model) if id(mean.count) in waiting
+    ):
         after = waiting[key].after
         waiting[key] = waiting[key]._replace(after=after - ops.cast(ticket.spare_rows, after.dtype))
     if grads.loss is None:
@@ -86,12 +88,8 @@ def correct_by_hand(model: keras.Model, grads: Gradients, x: Nested, ticket: Tic
 
 def correct_outputs(model: keras.Model, filling: float | Tensor) -> None:
     """Takes so many rows out of each output's logged loss. They add nothing to its total."""
-    for mean in _output_losses(model):
+    for mean in private.output_losses(model):
         mean.update_state(ops.zeros((), mean.dtype), sample_weight=-filling)
-
-
-def _output_losses(model: keras.Model) -> list[keras.metrics.Mean]:
-    return getattr(private.compiled_loss(model), "metrics", [])
 
 
 def _filling_last(flags: Tensor, leaf: Tensor) -> Tensor:

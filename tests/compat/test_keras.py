@@ -185,6 +185,16 @@ def test_the_casting_of_a_call_is_taken_up_later():
         assert keras.backend.standardize_dtype(variable.value.dtype) == "float16"
 
 
+def test_each_of_several_outputs_has_a_running_loss():
+    x = keras.Input((3,))
+    model = keras.Model(x, [keras.layers.Dense(1, name=name)(x) for name in "ab"])
+    assert private.output_losses(model) == []
+    model.compile(loss=["mse", "mae"], run_eagerly=True)
+    logs = model.test_on_batch(np.ones((2, 3)), (np.ones((2, 1)),) * 2, return_dict=True)
+    found = {mean.name: float(mean.result()) for mean in private.output_losses(model)}
+    assert found == {name: logs[name] for name in ("a_loss", "b_loss")}
+
+
 def test_each_reading_of_a_variable_can_be_seen():
     variable = keras.Variable(1.0, trainable=False)
     with private.read_by(variable, lambda value: value + 1):
