@@ -41,7 +41,9 @@ from .protocol.hook import GradientHook as GradientHook
 from .protocol.settings import Setting as Setting
 from .protocol.sites import attention_of as attention_of
 from .protocol.sites import input_of as input_of
+from .protocol.sites import preactivation_of as preactivation_of
 from .stages.partition import partition as partition
+from .stages.recompute import Recompute as Recompute
 from .stages.stage import Stage as Stage
 
 def _naming_versions() -> contextlib.AbstractContextManager[None]: ...

@@ -77,7 +77,7 @@ class _BypassObserver(interception.Observer):
     def wants(self, key: Key) -> bool:
         return key == self._key
 
-    def visit(self, key: Key, activation: Nested) -> Nested:
+    def visit(self, key: Key, activation: Nested, inputs: Nested = None) -> Nested:
         guard = self.owner
 
         def note() -> None:

@@ -97,6 +97,9 @@ class AttachedForward(Forward):
         super().add_loss(penalty) if self.has_begun else self._waiting_losses.append(penalty)
 
     def around(self, call: Callable[..., Nested]) -> Callable[..., Nested]:
+        return self.once_around(super().around(call))
+
+    def once_around(self, call: Callable[..., Nested]) -> Callable[..., Nested]:
         if self.has_begun:
             return call
 

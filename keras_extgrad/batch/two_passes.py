@@ -102,7 +102,7 @@ def _loss(
     results, top.calls = parts.results, dict(parts.calls)
     output = results.nest(flat)
     for key, count in ahead.items():
-        output = top.place(Node(key, 0, hooks=slice(count)), output, 0)
+        output = top.place(Node(key, 0, hooks=slice(count)), output, (0, None))
     flat = results.flatten(output) if ahead else flat
     return output, *passes.whole_loss(top, top.part, results, flat, leftovers)
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import keras
 from keras.src import backend as _backend
+from keras.src.activations import activations as _activations
 from keras.src.backend.common import global_state, symbolic_scope, tensor_attributes
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.losses import loss as _loss
@@ -63,8 +64,10 @@ TENSOR_BOOKKEEPING = tuple(
 
 MASK = "_keras_mask"
 
-# The classes of the operations that `keras.ops.relu` and `relu6` leave in a functional model.
-RELU_OPERATIONS = (_nn_operations.Relu, _nn_operations.Relu6)
+# Its `static_call` is behind `activations.relu` and the `ReLU` layer.
+ReluActivation = _activations.ReLU
+# What `ops.hard_sigmoid` and `ops.hard_silu` leave in a functional model.
+HardSigmoid, HardSilu = _nn_operations.HardSigmoid, _nn_operations.HardSilu
 
 
 def with_shared_tables(state: Any) -> Any:

@@ -23,7 +23,8 @@ from keras_extgrad.compat import keras as private
 # attach: The first hooks that are attached.
 # listener: As long as attached hooks need to see the steps of the backend's own optimizers.
 # device: The first stage that is given a device.
-Trigger = Literal["derivative", "model", "hook", "attach", "listener", "device"]
+# guide: The first `explain.guided_backprop`.
+Trigger = Literal["derivative", "model", "hook", "attach", "listener", "device", "guide"]
 # An object and the name of one of its attributes, or a dict and one of its keys.
 Place = tuple[Any, Any]
 Undo = Callable[[], None]
@@ -125,6 +126,21 @@ TABLE = {
         lambda: [(keras.Model, "export")],
         "A SavedModel would hold the derivative of each node, and with it the attached hooks.",
     ),
+    "relu": Patch(
+        "guide",
+        lambda: [(private.ReluActivation, "static_call")],
+        "A ReLU with a threshold is made without the backend's, and a leaky one may be made of it.",
+    ),
+    "hard_sigmoid": Patch(
+        "guide",
+        lambda: [(private.nn, "hard_sigmoid"), (private.HardSigmoid, "call")],
+        "Some backends make it of a ReLU, which is not to be guided.",
+    ),
+    "hard_silu": Patch(
+        "guide",
+        lambda: [(private.nn, "hard_silu"), (private.HardSilu, "call")],
+        "The same.",
+    ),
     # TensorFlow. Only a backend's own modules ask for its patches.
     "conv": Patch(
         "derivative",
@@ -141,7 +157,17 @@ TABLE = {
         lambda: [_tensorflow().trace_context_place()],
         "A `tf.function` that was traced before `attach` would go on without the hooks.",
     ),
+    "relu_derivative": Patch(
+        "guide",
+        lambda: [_tensorflow().derivative_place(kind) for kind in ("Relu", "Relu6")],
+        "A model may hold `tf.nn.relu` itself, so only its derivative can be reached.",
+    ),
     # JAX.
+    "custom_jvp": Patch(
+        "guide",
+        lambda: [(importlib.import_module("jax").custom_jvp, "__call__")],
+        "A model may hold `jax.nn.relu` itself, which is an object of this class.",
+    ),
     "tensor_attributes": Patch(
         "derivative",
         lambda: [(private.tensor_attributes, "global_state")],

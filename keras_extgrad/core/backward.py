@@ -16,7 +16,7 @@ from keras_extgrad.backend import errors
 from keras_extgrad.backend.interface import Pullback
 from keras_extgrad.core import empty, gates, logits, loss_scale, upstream
 from keras_extgrad.core.assignments import Assignments
-from keras_extgrad.core.forward import AtGate, Forward, Recording
+from keras_extgrad.core.forward import AtGate, Call, Forward, Recording
 from keras_extgrad.core.node import Node
 from keras_extgrad.core.objective import Objective
 from keras_extgrad.core.pending import Pending, add_lists, with_reported
@@ -76,10 +76,10 @@ class Backward(Phase):
         inner.losses = None
         return inner
 
-    def pull(self, node: Node, index: Any, leaves: Tensors, gradients: Tensors) -> Tensors:
+    def pull(self, node: Node, call: Call, leaves: Tensors, gradients: Tensors) -> Tensors:
         """The backend's gradients after the hooks, given one or `None` for each of `leaves`."""
         places, output = list(range(node.count)), node.nest_leaves(leaves)
-        view = {"activation": output, "output": output, "call_index": index}
+        view = {"activation": output, "output": output, "call_index": call[0], "inputs": call[1]}
         if node.origins:
             places = logits.redirect(node.origins, leaves, gradients, from_loss=self.from_loss)
             pull_back = logits.pulling_back(node.origins, leaves, places)

@@ -36,6 +36,8 @@ from keras_extgrad.values.types import Nested, Same, Tensor, Tensors
 
 # For each site, its number of nodes so far, and of calls. A compiled loop has one node for many.
 Calls = dict[Key, tuple[int, Any]]
+# The index of one call of a site, and the first argument of its layer, if a hook may read that.
+Call = tuple[Any, Nested]
 # Takes the key of a gate and the gradients that arrive there, and gives those that go on.
 AtGate = Callable[[Hashable, Tensors], Tensors]
 # Takes a pass and `call(layer, *args, **kwargs)`, and gives what to run in place of that.
@@ -98,7 +100,7 @@ class Forward(Phase, interception.Observer):
         else:
             self.subject, self.owner, around = root.subject, root.owner, root._around
         self.model, self._around = self.subject(), around
-        self.whole = plan.whole
+        self.whole, self.surrounded = plan.whole, plan.surrounded
         self.ignored = plan.ignored if around is None else frozenset()
 
     @property
@@ -132,7 +134,13 @@ class Forward(Phase, interception.Observer):
             yield
 
     def around(self, call: Callable[..., Nested]) -> Callable[..., Nested]:
-        return call if self._around is None else self._around(self, call)
+        call = call if self._around is None else self._around(self, call)
+        return interception.before_activation(call, self) if self.plan.has_preactivations else call
+
+    def around_call(self, layer: keras.Layer, call: Callable[..., Nested]) -> Callable[..., Nested]:
+        for hook, name in reversed(self.plan.call_hooks.get(("output", id(layer)), ())):
+            call = hook.around_call(layer, call, self.context(hook, name))
+        return call
 
     def wants(self, key: Key) -> bool:
         return key in self.plan.sites
@@ -144,7 +152,7 @@ class Forward(Phase, interception.Observer):
             news = survey.of_site(plan.model, key, activation, in_control_flow=self.in_control_flow)
             self.plan = self.root.plan = plan.hookset.grow(news).but(**plan.mode)
 
-    def visit(self, key: Key, activation: Nested) -> Nested:
+    def visit(self, key: Key, activation: Nested, inputs: Nested = None) -> Nested:
         plan, paused = self.plan, interception.state().paused
         has_node = key in plan.nodes and (self.anchor is not None or self.owner is not None)
         has_node &= key in plan.watched or not paused
@@ -156,7 +164,7 @@ class Forward(Phase, interception.Observer):
             )
         activation, (serial, index) = tensors.read(activation), self.count(key)
         for hook, name in plan.activation_hooks.get(key, ()):
-            activation = self._through(hook, name, activation, index)
+            activation = self._through(hook, name, activation, (index, inputs))
         if key in plan.watched and is_reachable:
             self.ledger.add("activation", (key, serial), self.kept(activation))
         elif key in plan.watched:
@@ -166,14 +174,14 @@ class Forward(Phase, interception.Observer):
         node = Node(key, serial, is_paused=paused, hooks=slice(root.done.get(key), None))
         for hook, _ in plan.gradient_hooks.get(key, ()) if backend.values.writes_in_place else ():
             node.copies |= hook.keeps_activation
-        return self.place(node, activation, index)
+        return self.place(node, activation, (index, inputs if key in plan.keeps_inputs else None))
 
-    def _through(self, hook: Any, name: str, activation: Nested, index: Any) -> Nested:
+    def _through(self, hook: Any, name: str, activation: Nested, call: Call) -> Nested:
         """What the hook's `on_activation` makes of `activation`."""
         phase: Phase = self
         if not self.is_reachable:
             phase = Phase(self.part, self.step, training=self.training, recording=self.recording)
-        ctx = phase.context(hook, name, activation, index)
+        ctx = phase.context(hook, name, activation, call[0], inputs=call[1])
         result, penalties = on_activation(hook, activation, ctx)
         if phase is not self and (penalties or phase.ledger.entries):
             raise ValueError(
@@ -205,7 +213,7 @@ class Forward(Phase, interception.Observer):
         """A watched site's activation, as the caller is to get it."""
         return copies.own(activation if self.plan.create_graph else autodiff.detach(activation))
 
-    def place(self, node: Node, activation: Nested, index: Any) -> Nested:
+    def place(self, node: Node, activation: Nested, call: Call) -> Nested:
         """Puts `node` behind `activation`."""
         anchor, waiting = self.anchor if self.is_reachable else None, []
         if node.key == MODEL_OUTPUT and anchor is not None:
@@ -219,7 +227,7 @@ class Forward(Phase, interception.Observer):
                     return root.onward(node.key, gradients), []
                 return backward.pull(node, saved[0], leaves, gradients), []
 
-        saved, on_tangent = (index, self.saved_part), functools.partial(root.on_tangent, node.key)
+        saved, on_tangent = (call, self.saved_part), functools.partial(root.on_tangent, node.key)
         activation, token = node.attach(activation, anchor, waiting, saved, pulled, on_tangent)
         self.tokens += waiting if token is None else [token]
         return activation

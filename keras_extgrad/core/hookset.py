@@ -212,7 +212,7 @@ class HookSet:
         if (plan := self.plan) is None or "calls" in self.warned:
             return
         self.warned.add("calls")
-        for key, hooks in (plan.activation_hooks | plan.gradient_hooks).items():
+        for key, hooks in (plan.activation_hooks | plan.gradient_hooks | plan.call_hooks).items():
             for hook, name in hooks if key not in plan.known and key != MODEL_OUTPUT else ():
                 if any(site.name == name for site in hook.at):
                     why = self.survey().never_calls()

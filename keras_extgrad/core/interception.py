@@ -21,7 +21,7 @@ from keras_extgrad import backend, versions
 from keras_extgrad.compat import keras as private
 from keras_extgrad.compat import patches
 from keras_extgrad.core import logits
-from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
+from keras_extgrad.protocol.sites import FUSING, MODEL_OUTPUT, Key
 from keras_extgrad.values import state as states
 from keras_extgrad.values import tensors
 from keras_extgrad.values.types import Nested, Tensor
@@ -36,6 +36,7 @@ class Observer(abc.ABC):
         recording: Whether a backward pass may follow.
         saw_layers: Whether any layer's call has come through the wrapper.
         ignored: The `id` of each layer whose call it has no use for.
+        surrounded: The `id` of each layer that it wants to run through `around_call`.
         owner: The `Subscriber` that it works for, unless it is that of a step.
         whole: A layer whose output is the model's, wherever it is called from.
         symbolic: Keras's symbolic scope at the start of the pass.
@@ -44,7 +45,7 @@ class Observer(abc.ABC):
     """
 
     recording = saw_layers = False
-    ignored = frozenset[int]()
+    ignored = surrounded = frozenset[int]()
     owner: Any = None
     whole: keras.Layer | None = None
     model: Any
@@ -56,14 +57,22 @@ class Observer(abc.ABC):
     def wants(self, key: Key) -> bool: ...
 
     @abc.abstractmethod
-    def visit(self, key: Key, activation: Nested) -> Nested:
-        """Returns the activation that goes on."""
+    def visit(self, key: Key, activation: Nested, inputs: Nested = None) -> Nested:
+        """Returns the activation that goes on. `inputs` is the first argument of its layer."""
 
     def meet(self, key: Key, activation: Nested) -> None:  # noqa: B027
         """Runs ahead of `wants`, for an observer that may not have known of the site."""
 
     def around(self, call: Callable[..., Nested]) -> Callable[..., Nested]:
         """What to run in place of `call(layer, *args, **kwargs)`."""
+        return call
+
+    def once_around(self, call: Callable[..., Nested]) -> Callable[..., Nested]:
+        """The part of `around` that belongs outside `around_call`, and so is not repeated."""
+        return call
+
+    def around_call(self, layer: keras.Layer, call: Callable[..., Nested]) -> Callable[..., Nested]:
+        """The same for `call(*args, **kwargs)`, which may be repeated under other observers."""
         return call
 
     @property
@@ -177,11 +186,13 @@ def standing_in(others: Sequence[Observer]) -> AbstractContextManager[None]:
     return changed(step=step, subscribed=subscribers, muted=False)
 
 
-def visit(key: Key, activation: Nested, watching: Sequence[Observer]) -> Nested:
+def visit(
+    key: Key, activation: Nested, watching: Sequence[Observer], inputs: Nested = None
+) -> Nested:
     for observer in watching:
         observer.meet(key, activation)
         if observer.wants(key) and not tensors.is_symbolic(activation):
-            activation = observer.visit(key, activation)
+            activation = observer.visit(key, activation, inputs)
     return activation
 
 
@@ -300,20 +311,62 @@ def _visiting(call: Callable[..., Nested], layer: keras.Layer, args: Any, kwargs
     watching = observers()
     if not watching:
         return call(layer, *args, **kwargs)
-    key = "input", id(layer)
+    key, run, is_surrounded = ("input", id(layer)), call, False
+    name = None if args else next(iter(inspect.signature(layer.call).parameters), None)
+    first = args[0] if args else kwargs.get(name)
     for observer in watching:
-        observer.saw_layers, call = True, observer.around(call)
-        if not observer.wants(key):
-            continue
-        if args:
-            args = (visit(key, args[0], [observer]), *args[1:])
-        elif (first := next(iter(inspect.signature(layer.call).parameters), None)) in kwargs:
-            kwargs[first] = visit(key, kwargs[first], [observer])
-    output = visit(("output", id(layer)), call(layer, *args, **kwargs), watching)
+        observer.saw_layers, run = True, observer.around(run)
+        is_surrounded |= id(layer) in observer.surrounded
+        if observer.wants(key) and (args or name in kwargs):
+            first = visit(key, first, [observer], first)
+            args, kwargs = ((first, *args[1:]), kwargs) if args else (args, {**kwargs, name: first})
+    run = _surrounded(call, layer, watching) if is_surrounded else run
+    output = visit(("output", id(layer)), run(layer, *args, **kwargs), watching, first)
     step = watching[-1]
     if layer is step.whole and id(step.model) not in _thread.calling:
         return visit(MODEL_OUTPUT, output, [step])
     return output
+
+
+def _surrounded(
+    call: Callable[..., Nested], layer: keras.Layer, watching: Sequence[Observer]
+) -> Callable[..., Nested]:
+    """`call` inside each `around_call`. The sites at the layer's two ends stay outside."""
+
+    def repeatable(*args: Any, **kwargs: Any) -> Nested:
+        run = call
+        for observer in observers():
+            run = observer.around(run)
+        with calling(layer):
+            return run(layer, *args, **kwargs)
+
+    inner = repeatable
+    for observer in watching:
+        inner = observer.around_call(layer, inner)
+
+    def outer(_: keras.Layer, /, *args: Any, **kwargs: Any) -> Nested:
+        return inner(*args, **kwargs)
+
+    run: Callable[..., Nested] = outer
+    for observer in watching:
+        run = observer.once_around(run)
+    return run
+
+
+def before_activation(call: Callable[..., Nested], observer: Observer) -> Callable[..., Nested]:
+    """`call(layer, ...)`, which shows `observer` what a fused activation function is given."""
+
+    def run(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Nested:
+        key = "preactivation", id(layer)
+        if not (isinstance(layer, FUSING) and observer.wants(key)):
+            return call(layer, *args, **kwargs)
+        activation, first = layer.activation, args[0] if args else kwargs.get("inputs")
+        with private.swapped(
+            layer, activation=lambda z: activation(visit(key, z, [observer], first))
+        ):
+            return call(layer, *args, **kwargs)
+
+    return run
 
 
 @patches.wrapper_for("call")

@@ -57,8 +57,19 @@ def _resolved(
 
 def places(hook: GradientHook, survey: Survey, unmatched: list[str]) -> dict[Key, Place]:
     """The sites of `hook`. `unmatched` gets the errors that a later call may still make void."""
+    found = _places(hook, survey, unmatched)
+    for key, place in found.items() if overrides(hook, "around_call") else ():
+        if key[0] != "output":
+            raise ValueError(
+                f"Hook '{hook.name}' runs around the call of a layer, but is at '{place.name}'. "
+                "Name some of the model's layers in `at`, such as its blocks."
+            )
+    return found
+
+
+def _places(hook: GradientHook, survey: Survey, unmatched: list[str]) -> dict[Key, Place]:
     subject, sees_activations = f"Hook '{hook.name}'", overrides(hook, "on_activation")
-    is_called = sees_gradients(hook) or sees_activations
+    is_called = sees_gradients(hook) or sees_activations or overrides(hook, "around_call")
     if not hook.at:
         names = survey.names()
         if (chosen := hook.default_sites(list(names))) is not None:
@@ -75,7 +86,8 @@ def places(hook: GradientHook, survey: Survey, unmatched: list[str]) -> dict[Key
             survey.check(key, site.name, subject, sees_activations=sees_activations)
         elif layer is None and not is_choice:
             raise ValueError(f"{subject} sees only weights, but {site} is a tap. Name a layer.")
-        found.setdefault(key, Place(site.name, layer if site.side == "output" else None))
+        has_weights = site.side in ("output", "preactivation")
+        found.setdefault(key, Place(site.name, layer if has_weights else None))
     return found
 
 

@@ -16,7 +16,7 @@ from keras_extgrad.core.placing import Watched
 from keras_extgrad.core.survey import Outline, Survey
 from keras_extgrad.protocol.hook import GradientHook, Participant, is_read_only, overrides
 from keras_extgrad.protocol.part import Part
-from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
+from keras_extgrad.protocol.sites import MODEL_OUTPUT, SIDES, Key
 from keras_extgrad.values.types import Nested, Tensor
 
 # The hooks at each site in their order, each with its name for the site.
@@ -80,11 +80,15 @@ class Plan:
         strict: The first hook with `strict_examples`, if any.
         activation_hooks: The hooks that see the activation at each site.
         gradient_hooks: Those that see the gradient.
+        call_hooks: Those that run around the call of the site's layer, if a backward pass follows.
         idle: The `id` of each hook that is paused.
         unmatched: The errors to raise if a partial survey has shown all that there is.
         unseen: The `id` of each layer whose output no survey and no pass has reached.
         nodes: The sites that get a node.
-        sites: Those, and the sites at which a hook sees the activation.
+        sites: Those, and the sites at which a hook acts in the forward pass.
+        keeps_inputs: The sites whose nodes keep their layer's first argument, for `ctx.inputs`.
+        surrounded: The `id` of each layer that has `call_hooks`.
+        has_preactivations: Whether any site lies ahead of a fused activation function.
         ignored: The `id` of each layer that is known to be no site.
         followed: The layers whose `call` is a site even if other code goes to it directly.
         whole: The wrapped model, if its output is the model's.
@@ -111,6 +115,7 @@ class Plan:
         }
         self.activation_hooks = self._by_site(self._having("on_activation"))
         self.gradient_hooks = self._by_site(filter(placing.sees_gradients, self.hooks))
+        self.call_hooks = self._by_site(self._having("around_call"))
         self.combiners = self._having("on_loss_gradients")
         self.example_hooks = self._having("on_example_norms")
         self.weight_hooks = self._having("on_weight_gradients")
@@ -170,7 +175,15 @@ class Plan:
         )
         nodes = {*self.gradient_hooks, *self.watched, *[MODEL_OUTPUT] * reads_output}
         self.nodes = nodes if self.recording else set()
-        self.sites = self.nodes | self.activation_hooks.keys()
+        self.call_hooks = self.call_hooks if self.recording else {}
+        self.sites = self.nodes | self.activation_hooks.keys() | self.call_hooks.keys()
+        self.keeps_inputs = {
+            key
+            for key, hooks in self.gradient_hooks.items()
+            if not all(is_read_only(hook.on_gradient) for hook, _ in hooks)
+        }
+        self.surrounded: frozenset[Any] = frozenset(number for _, number in self.call_hooks)
+        self.has_preactivations = any(side == "preactivation" for side, _ in self.sites)
         self.whole = None if hookset.has_own_call else model.wrapped
         self.followed = [self._by_id[n] for n in {n for _, n in self.sites} if n in self._by_id]
         if MODEL_OUTPUT in self.sites and hookset.has_own_loss and self.whole is not None:
@@ -196,7 +209,9 @@ class Plan:
     @functools.cached_property
     def runs_only_keras(self) -> bool:
         """True if the model has no code of a user's, which might have a derivative of its own."""
-        if self.hookset.has_own_call or self.hookset.has_own_loss or self.activation_hooks:
+        if self.hookset.has_own_call or self.hookset.has_own_loss:
+            return False
+        if self.activation_hooks or self.call_hooks:
             return False
         code: list[object] = []
         for layer in self.layers:
@@ -257,14 +272,13 @@ class Plan:
 
     def _check_no_stored_calls(self) -> None:
         """A method that was looked up before the hooks came leads past them."""
-        hooked = self.activation_hooks | self.gradient_hooks
+        hooked = self.activation_hooks | self.gradient_hooks | self.call_hooks
         for holder in (self.model, *self.layers) if hooked else ():
             for name, value in vars(holder).items():
                 is_call = isinstance(value, types.MethodType) and value.__name__ == "call"
                 if not is_call or (layer := value.__self__) is holder:
                     continue
-                found = [hooked.get((side, id(layer)), []) for side in ("output", "input")]
-                for hook, site in found[0] + found[1]:
+                for hook, site in (h for side in SIDES for h in hooked.get((side, id(layer)), [])):
                     raise ValueError(
                         f"Hook '{hook.name}' is at '{site}', but `{name}` of '{holder.name}' holds "
                         "that layer's `call`, which goes past the hook. Store the layer itself."

@@ -16,7 +16,7 @@ from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
 from keras_extgrad.core import dry_run, interception
 from keras_extgrad.protocol.catalog import Catalog
-from keras_extgrad.protocol.sites import MODEL_OUTPUT, Key
+from keras_extgrad.protocol.sites import MODEL_OUTPUT, SIDES, Key
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested
 from keras_extgrad.watch import undo
@@ -198,15 +198,15 @@ class Surveyor(interception.Observer):
             is_in_graph = not frame.slots or id(layer) in frame.slots
             if is_in_graph or getattr(layer, "in_site_paths", True):
                 frame = _Frame(layer, frame.next_path(layer))
-            for side in ("input", "output"):
+            for side in SIDES:
                 self._paths[side, id(layer)].append(frame.path)
             inside = self.outline.inside.setdefault(id(layer), set())
             with private.swapped(self, _frames=[*frames, frame]), self.gathering(inside):
-                return call(layer, *args, **kwargs)
+                return interception.before_activation(call, self)(layer, *args, **kwargs)
 
         return followed
 
-    def visit(self, key: Key, activation: Nested) -> Nested:
+    def visit(self, key: Key, activation: Nested, inputs: Nested = None) -> Nested:
         for keys in self._gathering:
             keys.add(key)
         if key[0] == "tap":

@@ -20,9 +20,9 @@ def plot(x: Any, attribution: Any, *, labels: Sequence[Any] | None = None, rows:
     each row has a scale of its own.
 
     Args:
-        x: A batch of one input: images, features, token ids, or the tokens as strings.
+        x: A batch of one input: images, clips, features, token ids, or the tokens as strings.
         attribution: What a method returned for it.
-        labels: The names of the features, or a title for each image.
+        labels: The names of the features, or a title for each image or clip.
         rows: How many rows of the batch to draw at most.
 
     Returns:
@@ -35,6 +35,13 @@ def plot(x: Any, attribution: Any, *, labels: Sequence[Any] | None = None, rows:
         )
     labels = list(x.columns) if labels is None and hasattr(x, "columns") else labels
     x, values = tensors.to_numpy(x), tensors.to_numpy(attribution)
+    if x.ndim == 5 and values.ndim in (4, 5) and x.shape[:2] == values.shape[:2]:
+        titles = [
+            f"{name} {t}"
+            for name in (["frame"] * len(x) if labels is None else labels)
+            for t in range(x.shape[1])
+        ]
+        return _images(x[:rows], values[:rows], titles, scaled_by=(1, 2, 3))
     is_image = x.ndim in (3, 4) and values.ndim in (3, x.ndim)
     is_list = x.ndim in (2, 3) and values.ndim in (2, 3)
     if not (is_image or is_list) or len(x) != len(values):
@@ -42,23 +49,39 @@ def plot(x: Any, attribution: Any, *, labels: Sequence[Any] | None = None, rows:
             f"`plot` takes a batch of images, features or tokens with its attribution, but got the "
             f"shapes {x.shape} and {values.shape}. Keep the batch axis, as in `x[:1]`."
         )
-    return (_images if is_image else _bars)(x[:rows], values[:rows], labels)
+    if not is_image:
+        return _bars(x[:rows], values[:rows], labels)
+    x = x if x.ndim == 4 else x[..., None]
+    return _images(
+        x[None, :rows],
+        values[None, :rows],
+        [""] * len(x) if labels is None else list(labels),
+        scaled_by=(2, 3),
+    )
 
 
-def _images(x: np.ndarray, values: np.ndarray, titles: Sequence[Any] | None) -> Any:
-    x = x.astype("float32") if x.ndim == 4 else x[..., None].astype("float32")
-    channels = 1 if x.shape[1] in (1, 3) and x.shape[3] not in (1, 3, 4) else 3
-    x, maps = np.moveaxis(x, channels, 3), values.sum(channels) if values.ndim == 4 else values
-    figure, panels = plotting.subplots(2, len(x), (1.8 * len(x), 3.9), squeeze=False)
-    for index, (image, weights, (plain, overlaid)) in enumerate(
-        zip(x, maps, panels.T, strict=True)
-    ):
+def _images(
+    x: np.ndarray, values: np.ndarray, titles: Sequence[Any], *, scaled_by: tuple[int, ...]
+) -> Any:
+    """Draws each strip of images above its overlays, which share a scale along `scaled_by`."""
+    channels = 2 if x.shape[2] in (1, 3) and x.shape[4] not in (1, 3, 4) else 4
+    maps = values.sum(channels) if values.ndim == 5 else values
+    x, (strips, count) = np.moveaxis(x.astype("float32"), channels, 4), x.shape[:2]
+    figure, panels = plotting.subplots(
+        2 * strips, count, (1.8 * count, 3.9 * strips), squeeze=False
+    )
+    # A few extreme pixels would leave all the others invisible.
+    sizes = np.abs(maps)
+    usual, most = (np.percentile(sizes, share, scaled_by, keepdims=True) for share in (99, 100))
+    limits = np.broadcast_to(np.where(usual, usual, most)[..., 0, 0], (strips, count))
+    for strip, place in np.ndindex(strips, count):
+        image, weights = x[strip, place], maps[strip, place]
+        plain, overlaid = panels[2 * strip : 2 * strip + 2, place]
         image = (image - image.min()) / (np.ptp(image) or 1)
         plain.imshow(image if image.shape[2] == 3 else image.mean(2), cmap="gray")
-        plain.set_title("" if titles is None else str(titles[index]), fontsize=10)
+        plain.set_title(str(titles[strip * count + place]), fontsize=10)
         shown = overlaid.imshow(image.mean(2), cmap="gray", vmin=-0.6, vmax=1.2)
-        # A few extreme pixels would leave all the others invisible.
-        limit = np.percentile(np.abs(weights), 99) or np.abs(weights).max() or 1
+        limit = limits[strip, place] or 1
         overlaid.imshow(
             weights,
             alpha=0.85 * np.minimum(np.abs(weights) / limit, 1).astype("float64"),

@@ -1,20 +1,26 @@
-"""Which scores of which rows are to be explained, and their gradients batch by batch."""
+"""The scores of some rows that go through the model together, and their gradients."""
 
 import dataclasses
 import functools
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_extgrad.compat import keras as private
-from keras_extgrad.explain.scorer import PREDICTED, Scorer
+from keras_extgrad.explain.scorer import Function, Scorer
+from keras_extgrad.inside.recompute import rounding_of
+from keras_extgrad.model import tasks
 from keras_extgrad.values import structure, tensors
-from keras_extgrad.values.arguments import check_counts
 from keras_extgrad.values.types import Nested, Same
+
+# By how much of the largest a row's results may differ from batch to batch, in float32 on a GPU.
+_ROUNDING = 2e-3
+
+
+class Unanswerable(ValueError):
+    """The arguments are wrong, however the rows are put into batches."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,154 +29,209 @@ class Answer:
 
     Attributes:
         score: The scores.
-        gradient: Their gradient at the site, or else at the inputs.
-        value: The activation at that site, or else the inputs.
+        gradient: Their gradient at the inputs, or else by the name of each site and by its call.
+        value: What that is the gradient of.
+        output: What `Scorer` gives besides the score.
     """
 
     score: np.ndarray
     gradient: Any
     value: Any
+    output: dict[str, np.ndarray]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Question:
-    """The arguments that all methods share, checked.
+    """One batch.
 
     Attributes:
+        scorer: The model, and the sites if there are any.
         x: The inputs, as NumPy arrays.
-        site: The name of the site, once an answer has been given.
+        rows: The place of each row among all that the user has passed.
+        classes: The class of each row, or `PREDICTED`.
+        function: What gives the score instead, if anything.
+        room: The most rows that a pass may have.
+        task: What preprocesses `x` ahead of each pass, if anything.
+        given: The integer images that `x` was cast from, if any. Resizing those may round.
     """
 
-    site: str | None = None
-    _is_checked = False
+    scorer: Scorer
+    x: Nested
+    rows: np.ndarray
+    classes: np.ndarray
+    function: Function | None
+    room: int
+    task: keras.Model | None = None
+    given: Nested = None
 
-    def __init__(
-        self, scorer: Scorer, x: Any, target: Any, batch_size: int, at: Any = None
-    ) -> None:
-        check_counts(batch_size=batch_size)
-        self.batch_size, self.at = batch_size, at
-        self.x = structure.map_present(ops.convert_to_numpy, scorer.as_batch(x))
-        rows = {leaf.shape[:1] for leaf in structure.present(self.x)}
-        if len(rows) != 1 or rows & {(), (0,)}:
-            shapes = [leaf.shape for leaf in structure.present(self.x)]
-            raise ValueError(f"`x` must be a batch of one or more rows, but has shapes {shapes}.")
-        [(self.rows,)] = rows
-        self._function = target if callable(target) else None
-        self._classes = _classes(None if self._function else target, self.rows)
-        self.use(scorer)
+    def of(self, places: np.ndarray) -> "Question":
+        """The same for some of the rows."""
+        x, rows, classes, given = take((self.x, self.rows, self.classes, self.given), places)
+        return dataclasses.replace(self, x=x, rows=rows, classes=classes, given=given)
 
-    def use(self, scorer: Scorer) -> None:
-        self._scorer = scorer
-        scorer.aim(self._function)
-
-    def answer(self, x: Nested = None) -> Answer:
-        """For `x`, or for the inputs themselves, which settles the predicted classes."""
-        if self.at is None and not any(map(tensors.is_float, structure.present(self.x))):
-            raise ValueError(
-                "The inputs are integers, which have no gradient. Convert an image to floats. For "
-                "tokens, call `integrated_gradients` with the Embedding layer as `at`."
+    @functools.cached_property
+    def answer(self) -> Answer:
+        """For the inputs themselves. It settles the predicted classes."""
+        if self.scorer.at is None and not any(map(tensors.is_float, structure.present(self.x))):
+            raise Unanswerable(
+                "The inputs are integers or text, which have no gradient. Convert an image to "
+                "floats. For tokens, pass the Embedding layer as `at`."
             )
-        x = self.x if x is None else x
-        return _joined([self._ask(take(x, rows), rows) for rows in self._batches()])
+        return self._ask(self.x, self.classes, self.given)
+
+    def answer_for(self, x: Nested) -> Answer:
+        """For other inputs, which may be several times as many rows, one batch after the other."""
+        return self._ask(x, self._tiled(self.answer.output.get("class", self.classes), x))
 
     def answer_at(self, point: Nested) -> Answer:
-        """With `point` in the place of the activation at the site, or else of the inputs."""
-        return _joined([self._ask_at(take(point, rows), rows) for rows in self._batches()])
+        """The same for a point in the place of `answer.value`."""
+        if self.scorer.at is None:
+            return self.answer_for(point)
+        x, classes = self._tiled((self.x, self.answer.output.get("class", self.classes)), point)
+        return self._ask(x, classes, point=point)
 
-    def weighted_sum(
-        self, weights: np.ndarray, point: Callable[[int, np.ndarray], Nested]
-    ) -> Nested:
-        """The sum of the gradients at several points, of which `point(index, rows)` gives one."""
-        sums = []
-        for rows in self._batches():
-            # A few rows fill a batch with several points, unless a function may know the rows.
-            together, total = 1 if self._function else self.batch_size // len(rows), None
-            for start in range(0, len(weights), together):
-                factors = weights[start : start + together]
-                points = _joined([point(start + index, rows) for index in range(len(factors))])
-                gradient = self._ask_at(points, np.tile(rows, len(factors))).gradient
-                part = structure.map_present(functools.partial(_combined, factors), gradient)
-                total = part if total is None else structure.map_present(np.add, total, part)
-            sums.append(total)
-        return _joined(sums)
+    def weighted_sum(self, weights: np.ndarray, point: Callable[[int], Nested]) -> Nested:
+        """The sum of the gradients at several points, of which `point(index)` gives one."""
+        self._check_side_by_side()
+        start, total = 0, None
+        while start < len(weights):
+            factors = weights[start : start + self._points_in_a_pass]
+            points = [point(start + index) for index in range(len(factors))]
+            gradient = self.answer_at(joined(points)).gradient
+            part = structure.map_present(functools.partial(_combined, factors), gradient)
+            total = part if total is None else structure.map_present(np.add, total, part)
+            start += len(factors)
+        return total
 
-    def _batches(self) -> list[np.ndarray]:
-        return np.split(np.arange(self.rows), range(self.batch_size, self.rows, self.batch_size))
+    # Whether rows belong together
 
-    def _ask_at(self, point: Nested, rows: np.ndarray) -> Answer:
-        if self.at is None:
-            return self._ask(point, rows)
-        return self._ask(take(self.x, rows), rows, point=point)
+    @functools.cached_property
+    def keeps_rows_apart(self) -> bool:
+        """Whether that is known of all the code, the target's included."""
+        return self.function is None and self.task is None and self.scorer.keeps_rows_apart
 
-    def _ask(self, x: Nested, rows: np.ndarray, **labels: Nested) -> Answer:
-        grads = self._scorer.run(x, {"class": self._classes[rows], **labels}, self.at)
-        output = _arrays(grads.output)
-        if self._function is None:
-            self._check_table(output.get("logits", output.get("outputs")), "logits" in output)
-            self._classes[rows] = output["class"]
-        if self.at is None:
-            return Answer(output["score"], _arrays(grads.inputs), x)
-        self.site = _single_site(grads.at, len(rows))
-        return Answer(
-            output["score"], *_arrays((grads.at[self.site], grads.activations[self.site]))
-        )
+    def agree(self, first: Callable[[], list[Answer]], second: Callable[[], list[Answer]]) -> bool:
+        """Whether two ways to put the same rows into batches both run, and give the same."""
+        try:
+            a, b = _summary(first()), _summary(second())
+        except Unanswerable:
+            raise
+        except Exception:
+            return False  # An error that is the model's own comes again with all rows.
+        tolerance = max(_ROUNDING, 2 * rounding_of(self.scorer)) * np.abs(b).max(axis=0)
+        return bool(np.all(np.abs(a - b) <= tolerance))
 
-    def _check_table(self, table: np.ndarray, is_logit: bool) -> None:
-        if self._is_checked:
+    @functools.cached_property
+    def _points_in_a_pass(self) -> int:
+        """A few rows fill a batch with several points, unless one would then change another."""
+        count, rows = self.room // len(self.rows), np.arange(len(self.rows))
+        if count < 2 or self.keeps_rows_apart:
+            return max(count, 1)
+        value = self.answer.value
+        others = structure.map_present(lambda a: a / 2 if tensors.is_float(a) else a, value)
+        stacked = joined([others] * (count // 2) + [value] + [others] * ((count - 1) // 2))
+        own = rows + count // 2 * len(rows)
+        agrees = self.agree(lambda: [take(self.answer_at(stacked), own)], lambda: [self.answer])
+        return count if agrees else 1
+
+    def _check_side_by_side(self) -> None:
+        """Replacing a site would cut off another that leads to it."""
+        found = self.answer
+        if self.scorer.at is None or len(structure.present(found.value)) == 1:
             return
-        self._is_checked, name, count = True, self._scorer.name, table.shape[1]
-        if self._classes.max() >= count:
-            known = f"the classes 0 to {count - 1}" if count > 1 else "a single output, class 0"
+        gradients = map(structure.present, (found.gradient, self.answer_at(found.value).gradient))
+        tolerance = max(_ROUNDING, 2 * rounding_of(self.scorer))
+        if any(
+            np.abs(a - b).max() > tolerance * np.abs(a).max()
+            for a, b in zip(*gradients, strict=True)
+        ):
             raise ValueError(
-                f"`target` has the class {self._classes.max()}, but model '{name}' has {known}. "
-                "Pass one of its own, or leave `target` out."
-            )
-        if not is_logit and _are_probabilities(table, self._scorer):
-            warnings.warn(
-                f"The outputs of model '{name}' look like probabilities, but do not come straight "
-                "from a softmax or sigmoid. So they are the scores themselves, and have almost no "
-                "gradient near 0 and 1. Make the activation the last step, or explain a model that "
-                "ends at the logits.",
-                stacklevel=2,
+                f"`at` comes to {list(self.scorer.names)}, but one of those sites or of their "
+                "calls leads to another, so they cannot all be moved at once. Explain them one by "
+                "one, and name a single call with `tap`."
             )
 
+    # One pass
 
-def _are_probabilities(table: np.ndarray, model: keras.Model) -> bool:
-    if table.min() < 0 or table.max() > 1:
-        return False
-    if table.shape[1] > 1 and np.allclose(table.sum(axis=1), 1, atol=0.01):
-        return True
-    layers = private.sublayers(model, recursive=True)
-    return any(getattr(layer, "activation", None) is keras.activations.sigmoid for layer in layers)
+    def _tiled(self, value: Same, like: Nested) -> Same:
+        count = len(structure.present(like)[0]) // len(self.rows)
+        return value if count == 1 else joined([value] * count)
+
+    def _ask(self, x: Nested, classes: np.ndarray, given: Nested = None, **labels: Nested) -> Answer:
+        scorer, inputs, to_raw = self.scorer, x, None
+        if self.task is not None:
+            (inputs, _, _), to_raw = tasks.differentiate(self.task, (x, None, None))
+            if given is not None:
+                inputs = tasks.preprocess(self.task, given)[0]
+        grads = scorer.run(inputs, {"class": classes, **labels}, self.function)
+        output = _arrays(grads.output)
+        if self.function is None:
+            _check_table(output.get("logits", output.get("outputs")), classes, scorer.name)
+        if scorer.at is not None:
+            found = [scorer.by_call(sites) for sites in (grads.at, grads.activations)]
+            _check_sites(found[0], len(classes))
+            return Answer(output["score"], _arrays(found[0]), _arrays(found[1]), output)
+        gradient = _arrays(grads.inputs if to_raw is None else to_raw(grads.inputs))
+        if not structure.present(gradient):
+            raise Unanswerable(
+                f"No gradient goes back through the preprocessor of model '{scorer.name}'. Name a "
+                "site in `at`, or preprocess the inputs yourself and set `preprocessor` to None."
+            )
+        return Answer(output["score"], gradient, x, output)
 
 
-def _classes(target: Any, rows: int) -> np.ndarray:
-    if target is None:
-        return np.full(rows, PREDICTED, "int32")
-    classes = tensors.to_numpy(target)
-    is_whole = classes.dtype.kind in "biuf" and np.all((classes >= 0) & (classes % 1 == 0))
-    if not is_whole or classes.shape not in ((), (rows,), (rows, 1)):
-        shown = repr(target) if classes.size <= 8 else f"an array of shape {classes.shape}"
-        raise ValueError(
-            f"`target` must be a class from 0, one for each of the {rows} rows, or a function of "
-            f"the output, but is {shown}. For one-hot labels, pass their `argmax`."
+def _check_table(table: np.ndarray, classes: np.ndarray, name: str) -> None:
+    rows, count = table.shape
+    if rows != len(classes):
+        raise Unanswerable(
+            f"Model '{name}' gives {rows} rows of scores for {len(classes)} rows of inputs, so "
+            "those are no batch. Give the model and `x` a first axis for the examples."
         )
-    return np.broadcast_to(classes.reshape(-1), rows).clip(max=2**31 - 1).astype("int32")
-
-
-def _single_site(at: dict[str, Nested], rows: int) -> str:
-    if len(at) != 1:
-        raise ValueError(f"`at` must be one site, but comes to {list(at)}. Name one of them.")
-    [(name, gradient)] = at.items()
-    if not structure.is_tensor(gradient) or tuple(gradient.shape[:1]) != (rows,):
-        raise ValueError(
-            f"`at` must be a site that is called once and carries one tensor of {rows} rows, but "
-            f"'{name}' has {tensors.describe(gradient)}. Use another, or name a tensor with `tap`."
+    if classes.max() >= count:
+        known = f"the classes 0 to {count - 1}" if count > 1 else "a single output, class 0"
+        raise Unanswerable(
+            f"`target` has the class {classes.max()}, but model '{name}' has {known}. "
+            "Pass one of its own, or leave `target` out."
         )
-    return name
 
 
-def take(value: Same, rows: np.ndarray) -> Same:
-    return structure.map_present(lambda leaf: leaf[rows], value)
+def _check_sites(gradients: dict[str, dict[int, Nested]], rows: int) -> None:
+    for name, calls in gradients.items():
+        for gradient in calls.values() or [None]:
+            if not structure.is_tensor(gradient) or tuple(gradient.shape[:1]) != (rows,):
+                raise ValueError(
+                    f"`at` must be a site that carries one tensor of {rows} rows, but '{name}' has "
+                    f"{tensors.describe(gradient)}. Use another, or name a tensor with `tap`."
+                )
+
+
+def _summary(answers: list[Answer]) -> np.ndarray:
+    """Each row's score, and the norm of its gradient."""
+    squares = [row_sums(structure.map_present(np.square, one.gradient)) for one in answers]
+    return np.stack([joined([one.score for one in answers]), np.sqrt(joined(squares))], axis=1)
+
+
+def row_sums(value: Nested) -> np.ndarray:
+    sums = [leaf.reshape(len(leaf), -1).sum(1, "float64") for leaf in structure.present(value)]
+    return np.sum(sums, axis=0)
+
+
+def take(value: Same, rows: Any) -> Same:
+    return structure.map_tensors(lambda leaf: leaf[rows], value)
+
+
+def joined(parts: Iterable[Same]) -> Same:
+    """The rows of all `parts`. Zeros fill up those that are shorter along another axis."""
+
+    def join(*arrays: np.ndarray) -> np.ndarray:
+        if len({array.shape[1:] for array in arrays}) > 1:
+            most = np.max([array.shape for array in arrays], axis=0)
+            arrays = tuple(
+                np.pad(a, [(0, 0), *((0, n) for n in (most - a.shape)[1:])]) for a in arrays
+            )
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+    return structure.map_tensors(join, *parts)
 
 
 def _arrays(value: Nested) -> Any:
@@ -178,10 +239,6 @@ def _arrays(value: Nested) -> Any:
         lambda leaf: ops.convert_to_numpy(tensors.widen(leaf) if tensors.is_float(leaf) else leaf),
         value,
     )
-
-
-def _joined(parts: list[Same]) -> Same:
-    return structure.map_tensors(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 def _combined(factors: np.ndarray, gradient: np.ndarray) -> np.ndarray:

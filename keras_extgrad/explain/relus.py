@@ -1,72 +1,71 @@
-"""Finds a model's ReLUs, and guides the gradient through them."""
+"""Lets only positive gradients go back through each ReLU, in whatever form a model has it."""
 
-import warnings
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-from keras import layers, ops
+from keras import ops
 
-from keras_extgrad import autodiff
+from keras_extgrad import backend
 from keras_extgrad.compat import keras as private
-from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.hook import GradientHook
+from keras_extgrad.compat import loaded, patches
+from keras_extgrad.explain.backends import framework
+from keras_extgrad.explain.backends.base import Guide, guide
 from keras_extgrad.values.types import Tensor
 
-_FUNCTIONS = (keras.activations.relu, keras.activations.relu6, ops.relu, ops.relu6)
 
-# The layers whose last step is their `activation`.
-_FUSING = (
-    *(layers.Activation, layers.Dense, layers.EinsumDense),
-    *(layers.Conv1D, layers.Conv2D, layers.Conv3D),
-    *(layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose),
-    *(layers.DepthwiseConv1D, layers.DepthwiseConv2D),
-    *(layers.SeparableConv1D, layers.SeparableConv2D),
-)
-
-
-class Guide(GradientHook):
-    """Behind a ReLU, lets only the positive part of the gradient go back."""
-
-    def on_activation(self, activation: Tensor, ctx: Context) -> Tensor:
-        return autodiff.attach(activation, activation, (), _positive_part)
+@contextlib.contextmanager
+def guided_by(own: Guide) -> Iterator[None]:
+    """The context of both passes. No function that is traced inside is used outside."""
+    patches.make("guide")
+    token = guide.set(own)
+    try:
+        with backend.compiler.in_variant(own), framework.guided():
+            yield
+    finally:
+        guide.reset(token)
 
 
-def _positive_part(_: Any, gradient: Tensor | None) -> Tensor | None:
-    return None if gradient is None else ops.relu(gradient)
+def check_reachable(model: keras.Model) -> None:
+    for layer in private.sublayers(model, recursive=True) if backend.compiler.compiles else ():
+        if loaded.is_instance(layer, "keras_extgrad.layers.torch_module", "TorchModule"):
+            raise ValueError(
+                f"Guided backprop cannot reach a ReLU in the PyTorch module of '{layer.name}'. "
+                "Use the PyTorch backend, or another method."
+            )
 
 
-def find(model: keras.Model) -> list[keras.Layer]:
-    """The layers whose output is that of a ReLU."""
-    every = private.sublayers(model, recursive=True)
-    # TimeDistributed goes to its layer's `call` directly, so that the wrapper is the site.
-    wrapped = {id(layer.layer) for layer in every if isinstance(layer, layers.TimeDistributed)}
-    found = [layer for layer in every if _ends_in_relu(layer) and id(layer) not in wrapped]
-    missed = [layer.name for layer in every if _has_relu(layer) and not _ends_in_relu(layer)]
-    for graph in filter(None, map(private.functional, every)):
-        missed += [op.name for op in graph.operations if type(op) in private.RELU_OPERATIONS]
-    advice = "Write each as a `ReLU` layer, or as the `activation` of a dense or convolutional one."
-    if not found:
-        where = f", and cannot reach those in {missed}. {advice}" if missed else ""
-        raise ValueError(
-            f"Guided backprop finds no ReLU in model '{model.name}'{where or '.'} Without any, it "
-            "would be the plain gradient, which `saliency` gives."
-        )
-    if missed:
-        warnings.warn(
-            f"Guided backprop cannot reach the ReLUs in {missed}, which pass on the plain "
-            f"gradient. {advice}",
-            stacklevel=3,
-        )
-    return found
+@patches.wrapper_for("relu")
+def _guided(relu: Callable[..., Tensor]) -> Any:
+    def wrapper(
+        x: Tensor, negative_slope: float = 0.0, max_value: Any = None, threshold: float = 0.0
+    ) -> Tensor:
+        if (own := guide.get()) is None or not (negative_slope or threshold):
+            return relu(x, negative_slope, max_value, threshold)
+        if not negative_slope:
+            return own.output(relu(x, negative_slope, max_value, threshold))
+        above = x if max_value is None else ops.minimum(x, max_value)
+        return ops.where(x > threshold, above, negative_slope * (x - threshold))
+
+    return staticmethod(wrapper)
 
 
-def _has_relu(layer: keras.Layer) -> bool:
-    return any(getattr(layer, name, None) in _FUNCTIONS for name in ("activation", "function"))
+def _while_guiding(formula: Callable[[Tensor], Tensor]) -> Callable[[Any], Any]:
+    """Makes wrappers that compute `formula` in place of a function or a method."""
+
+    def wrap(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Tensor:
+            if guide.get() is None:
+                return original(*args, **kwargs)
+            return formula(kwargs["x"] if "x" in kwargs else args[-1])
+
+        return wrapper
+
+    return wrap
 
 
-def _ends_in_relu(layer: keras.Layer) -> bool:
-    if isinstance(layer, layers.TimeDistributed):
-        return _ends_in_relu(layer.layer)
-    if isinstance(layer, layers.ReLU):
-        return not layer.negative_slope
-    return isinstance(layer, (*_FUSING, layers.Lambda)) and _has_relu(layer)
+patches.wrapper_for("hard_sigmoid")(_while_guiding(lambda x: ops.clip(x / 6 + 0.5, 0, 1)))
+patches.wrapper_for("hard_silu")(_while_guiding(lambda x: x * ops.hard_sigmoid(x)))

@@ -23,7 +23,7 @@ from keras_extgrad import autodiff, backend
 from keras_extgrad.compat import keras as private
 from keras_extgrad.core import active
 from keras_extgrad.core.backward import Backward
-from keras_extgrad.core.forward import Forward
+from keras_extgrad.core.forward import Call, Forward
 from keras_extgrad.core.node import Node
 from keras_extgrad.protocol.hook import overrides
 from keras_extgrad.protocol.ledger import WATCHED, Ledger
@@ -143,7 +143,7 @@ class _Rehearsal(_Turn):
         self.ledgers: list[Ledger] = []
         self.saved = _Saved(self.part)
 
-    def place(self, node: Node, activation: Nested, index: Any) -> Nested:
+    def place(self, node: Node, activation: Nested, call: Call) -> Nested:
         for hook, name in () if node.is_paused else self.plan.gradient_hooks.get(node.key, ()):
             if hook.uses_host or overrides(hook, "on_loss_gradients"):
                 what = "calls Python code" if hook.uses_host else "combines losses"
@@ -168,7 +168,7 @@ class _Rehearsal(_Turn):
             backward.skips_overflow,
         )
         with state.Tracking() as tracking:
-            backward.pull(node, index, leaves, zeros)
+            backward.pull(node, call, leaves, zeros)
         for variable in tracking.used.values():
             self.saved.values.append(
                 (variable, backend.values.hold(state.current(variable), copy=False))
@@ -184,7 +184,7 @@ class _Body(_Turn):
         super().__init__(lane.outer, time, lane.per_turn)
         self._waiting, self._saved = list(zip(lane.entries, sinks, strict=True)), lane.saved
 
-    def place(self, node: Node, activation: Nested, index: Any) -> Nested:
+    def place(self, node: Node, activation: Nested, call: Call) -> Nested:
         (entries, sinks), pulling = self._waiting.pop(0), self.pulling(node.key)
         dtypes = list(map(tensors.dtype_of, sinks))
         # With the anchor among its inputs, the node is pulled even if all below it is frozen.
@@ -192,17 +192,17 @@ class _Body(_Turn):
         untied = [None] * len(ties)
 
         def pulled(saved: Any, leaves: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
-            index, read = saved
+            call, read = saved
             scaling = {"loss_scale": read.loss_scale, "skips_overflow": read.skips_overflow}
             with pulling(read.part, scaling) as backward:
                 if backward is None:
                     return gradients, []
                 inner = backward.for_loop()
                 with read.shown_to(inner):
-                    gradients = inner.pull(node, index, leaves, gradients)
+                    gradients = inner.pull(node, call, leaves, gradients)
             return gradients, entries.as_gradients(inner.ledger, dtypes) + untied
 
-        saved, on_tangent = (index, self._saved), functools.partial(self.root.on_tangent, node.key)
+        saved, on_tangent = (call, self._saved), functools.partial(self.root.on_tangent, node.key)
         return node.attach(activation, None, sinks + ties, saved, pulled, on_tangent)[0]
 
 

@@ -128,7 +128,7 @@ class Recomputation:
             f"{self._pass.subject} gave another result when it was recomputed, so its gradients "
             "would be wrong. It may read an attribute that has changed since, or draw from NumPy "
             "or a `torch.Generator`. Pass such a value as an argument, draw with a "
-            "`keras.random.SeedGenerator`, or leave out `recompute`."
+            "`keras.random.SeedGenerator`, or do not recompute it."
         )
 
 
@@ -194,7 +194,10 @@ class _Holding(state.Scope):
                     # It was made in this pass, as the global seed generator is at its first use.
                     dry_run.initialize_variables()
                     value = private.stored_value(variable)
-                self.held[id(variable)] = variable, backend.values.hold(value, copy=False)
+                is_fixed = not _trains(variable) and value is private.stored_value(variable)
+                value = backend.values.hold(value, copy=False)
+                # TensorFlow's tapes go on watching a weight that Keras has frozen.
+                self.held[id(variable)] = variable, autodiff.detach(value) if is_fixed else value
         return self.held[id(variable)][1]
 
     def get_current_value(self, variable: keras.Variable) -> Tensor:

@@ -17,7 +17,7 @@ from keras_extgrad.compat import keras as private
 from keras_extgrad.compat import patches
 from keras_extgrad.core import active, interception, survey
 from keras_extgrad.inside import loops
-from keras_extgrad.protocol.sites import Key
+from keras_extgrad.protocol.sites import SIDES, Key
 from keras_extgrad.values import state
 from keras_extgrad.values.types import Nested, Tensor
 
@@ -34,7 +34,7 @@ def _sites_in(layer: keras.Layer, outline: survey.Outline) -> Iterable[Key]:
     if id(layer) in outline.inside:
         return outline.inside[id(layer)]
     parts = private.sublayers(layer, recursive=True)  # No survey has reached it.
-    return [(side, id(part)) for part in parts for side in ("input", "output")]
+    return [(side, id(part)) for part in parts for side in SIDES]
 
 
 def _without_cudnn(layer: keras.Layer) -> dict[str, bool]:

@@ -73,6 +73,11 @@ def _as_node(
     segment = _Segment(owner, lambda flat: function(structure.unflatten(skeleton, flat)))
     outer = active.all_current()
     if any(one.in_loop for one in outer):
+        if recompute:
+            raise ValueError(
+                f"'{owner.name}' is to be recomputed, which cannot be done in the compiled loop of "
+                "a hooked cell. Recompute the recurrent layer instead, or give it `unroll=True`."
+            )
         return function(inputs)
     started = (segment.recomputing if recompute else segment.keeping)(leaves, outer)
     if started is None:
@@ -89,7 +94,7 @@ def _as_node(
     def refuse(*_: Any) -> None:
         raise ValueError(
             f"A second derivative was asked of stage '{owner.name}', which gives only the "
-            "first on this backend. Leave out `recompute` under a gradient penalty."
+            "first on this backend. Recompute nothing under a gradient penalty."
         )
 
     state.commit(started.updates)
@@ -99,7 +104,7 @@ def _as_node(
     for index in segment.unmasked:
         private.set_mask(leaves[index], None)
     for penalty in penalties:
-        owner.add_loss(penalty)
+        keras.Layer.add_loss(owner, penalty)  # A functional model refuses its own.
     return outputs
 
 

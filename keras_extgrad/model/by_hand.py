@@ -1,22 +1,22 @@
 """The passes of a step, as calls of their own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_extgrad import backend
 from keras_extgrad.batch import replicas
-from keras_extgrad.compat import keras as private
 from keras_extgrad.core import interception
 from keras_extgrad.core.plan import Plan
-from keras_extgrad.model import by_example, gradients, predicting, run
+from keras_extgrad.model import by_example, gradients, predicting, reading, run, tasks
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.run import Data
 from keras_extgrad.model.step import Stepping
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.arguments import check_flags
-from keras_extgrad.values.types import Tensor
+from keras_extgrad.values.types import Nested, Tensor
 
 
 class ByHand(Stepping):
@@ -53,15 +53,18 @@ class ByHand(Stepping):
             loss: As for `gradients`.
         """
         check_flags(recompute=recompute, snapshot=snapshot)
-        plan, data = self._prepare("record", (x, y, sample_weight), training, at, loss)
+        data, to_raw = self._preprocessed((x, y, sample_weight))
+        plan, data = self._prepare("record", data, training, at, loss)
         for hook in plan.example_hooks:
             raise ValueError(
                 f"Hook '{hook.name}' weighs each example's gradient, which `record` cannot find. "
                 "Use `gradients`, which takes a `loss`, or make the call under `kx.paused()`."
             )
-        return run.record(
+        found = run.record(
             plan, data, self._runtime.traces, recompute=recompute or snapshot, copy=snapshot
         )
+        found._to_raw = to_raw
+        return found
 
     @backend.compiler.plain
     def gradients(
@@ -104,7 +107,8 @@ class ByHand(Stepping):
             `Gradients`, or with `per_loss` a dict of them by the name of the output.
         """
         check_flags(per_loss=per_loss, create_graph=create_graph, per_example=per_example)
-        plan, data = self._prepare("gradients", (x, y, sample_weight), training, at, loss)
+        data, to_raw = self._preprocessed((x, y, sample_weight))
+        plan, data = self._prepare("gradients", data, training, at, loss)
         weights, chosen = gradients.choice(weights, self)
         plan = plan.but(create_graph=True) if create_graph else plan
         options = {"per_loss": per_loss, "weights": weights}
@@ -115,6 +119,8 @@ class ByHand(Stepping):
             )
         else:
             found = run.gradients(plan, data, self._runtime.traces, **options)
+        for one in found.values() if isinstance(found, dict) else [found]:
+            one.inputs = one.inputs if to_raw is None else to_raw(one.inputs)
         if isinstance(found, dict):
             return {name: gradients.only(one, chosen) for name, one in found.items()}
         return gradients.only(found, chosen)
@@ -128,15 +134,28 @@ class ByHand(Stepping):
         *,
         training: bool = True,
         loss: Any = None,
-    ) -> Tensor:
+        verbose: int | str = "auto",
+    ) -> Any:
         """The norm of each example's gradient, over all trainable weights. It changes nothing.
 
         Those are the gradients of `gradients(per_example=True)`, which takes the same arguments,
-        but they are not formed where the norms can be had without.
+        but they are not formed where the norms can be had without. `x` may also be a dataset, a
+        loader or a generator. The result is then a NumPy array, and `verbose` is as for `predict`.
         """
-        plan, data = self._prepare("gradient_norms", (x, y, sample_weight), training, (), loss)
-        self._hookset.survey(data[0])
-        return by_example.norms(plan, data, self._runtime.traces)
+
+        def norms(batch: Data) -> Tensor:
+            plan, data = self._prepare(
+                "gradient_norms", self._preprocessed(batch)[0], training, (), loss
+            )
+            self._hookset.survey(data[0])
+            return by_example.norms(plan, data, self._runtime.traces)
+
+        if not reading.is_dataset(x):
+            return norms((x, y, sample_weight))
+        batches = reading.batches(x, y, sample_weight, verbose=verbose)
+        return np.concatenate(
+            [tensors.to_numpy(norms(batch)) for batch in batches] or [np.zeros(0)]
+        )
 
     def predict_gradients(
         self,
@@ -172,9 +191,22 @@ class ByHand(Stepping):
         def prepare(batch: Data) -> tuple[Plan, Data]:
             return self._prepare("predict_gradients", batch, False, at, loss)
 
-        adapter = private.data_adapter(data, y, sample_weight, batch_size, steps)
-        return predicting.predict(
-            prepare, self._runtime.traces, adapter, steps=steps, verbose=verbose
+        if (task := self._task) is not None:
+            data, y, sample_weight = (
+                tasks.raw_dataset((data, y, sample_weight), batch_size),
+                None,
+                None,
+            )
+        batches = reading.batches(data, y, sample_weight, batch_size, steps=steps, verbose=verbose)
+        return predicting.predict(prepare, self._runtime.traces, batches, task)
+
+    def _preprocessed(self, data: Data) -> tuple[Data, Callable[[Nested], Nested] | None]:
+        """`tasks.differentiate`, unless this is inside a step or a pass, which has no raw data."""
+        is_inside = self._is_in_step or getattr(interception.current(), "model", None) is self
+        return (
+            (data, None)
+            if self._task is None or is_inside
+            else tasks.differentiate(self._task, data)
         )
 
     def _prepare(

@@ -12,8 +12,8 @@ from keras_extgrad.core import gates, interception
 from keras_extgrad.core.forward import Forward
 from keras_extgrad.core.hookset import HookSet
 from keras_extgrad.core.logs import MetricLogs
+from keras_extgrad.model.preprocessing import Preprocessing
 from keras_extgrad.model.traces import Traces
-from keras_extgrad.model.wrapper import Wrapper
 from keras_extgrad.protocol.hook import GradientHook, learned_by
 from keras_extgrad.values.types import Tensors
 
@@ -51,7 +51,7 @@ class Runtime:
     logs_own_loss: bool = False
 
 
-class Lists(Wrapper):
+class Lists(Preprocessing):
     """Adds what belongs to the hooks, and to the wrapped model, to Keras's lists."""
 
     _hookset: HookSet

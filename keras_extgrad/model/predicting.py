@@ -9,8 +9,7 @@ is right without a check of its result:
 """
 
 import contextlib
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -19,7 +18,7 @@ from keras import ops
 
 from keras_extgrad import backend
 from keras_extgrad.core.plan import Plan
-from keras_extgrad.model import compiled, gradients, run
+from keras_extgrad.model import compiled, gradients, run, tasks
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.run import Data
 from keras_extgrad.model.traces import Traces
@@ -35,29 +34,21 @@ Prepare = Callable[[Data], tuple[Plan, Data]]
 
 
 def predict(
-    prepare: Prepare,
-    traces: Traces,
-    adapter: Any,
-    *,
-    steps: int | None,
-    verbose: int | str,
+    prepare: Prepare, traces: Traces, batches: Iterable[Data], task: keras.Model | None
 ) -> Gradients:
-    """Runs through the batches of one of Keras's data adapters."""
-    count = min(filter(None, (steps, adapter.num_batches)), default=None)
-    bar = keras.utils.Progbar(count, verbose=1 if verbose == "auto" else verbose)
-    passes, found, done = _Passes(prepare, traces), _Rows(), 0
-    adapter.on_epoch_begin()
-    try:
-        for batch in itertools.islice(adapter.get_numpy_iterator(), steps):
-            for part in passes.over(keras.utils.unpack_x_y_sample_weight(batch)):
-                found.append(part)
-            bar.update(done := done + 1, finalize=False)
-    finally:
-        adapter.on_epoch_end()
+    """Runs through `batches`, which the preprocessor of `task` gets first if there is one."""
+    passes, found = _Passes(prepare, traces), _Rows()
+    for batch in batches:
+        if task is None:
+            parts = passes.over(batch)
+        else:
+            batch, pull_back = tasks.differentiate(task, batch)
+            whole = structure.map_tensors(lambda *rows: np.concatenate(rows), *passes.over(batch))
+            parts = [{**whole, "inputs": structure.map_present(_array, pull_back(whole["inputs"]))}]
+        for part in parts:
+            found.append(part)
     if found.values is None:
         raise ValueError("`predict_gradients` got no rows. Pass data with at least one.")
-    bar.target = done
-    bar.update(done, finalize=True)
     return gradients.without_step(**found.values)
 
 

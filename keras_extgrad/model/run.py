@@ -67,6 +67,8 @@ class Run:
     _versions: list[tuple[Tensor, int]]
     # The model as it was, if the backward pass is going to run some of it again.
     _snapshot: Snapshot | None
+    # Takes the inputs' gradient back through a preprocessor, if one has run.
+    _to_raw: Callable[[Nested], Nested] | None = None
 
     @backend.compiler.plain
     def backward(
@@ -127,6 +129,8 @@ class Run:
             with backend.autodiff.unrecorded():
                 result, output = _released(function(*arguments)), self.output
         gradients = checked(result, output, self._plan)
+        if inputs and self._to_raw is not None:
+            gradients.inputs = self._to_raw(gradients.inputs)
         if not keep:
             self._finish, self._versions, self._snapshot = None, [], None
             self._data, self._output = (None, None, None), self.output
@@ -183,7 +187,8 @@ def record(plan: Plan, data: Data, traces: Traces, *, recompute: bool, copy: boo
     run = Run()
     run._model, run._plan, run._traces, run._snapshot = plan.model, plan, traces, None
     run._data, run._was_taped = data, backend.autodiff.is_taped()
-    if not (recompute or any(segments.is_stage(s) and s.recompute for s in plan.layers)):
+    has_stages = any(segments.is_stage(layer) and layer.recompute for layer in plan.layers)
+    if not (recompute or has_stages or plan.call_hooks):
         return _keep(run)
     with traces.running(parts_of(plan)):
         if not (recompute and _start_recomputing(run, copy)):

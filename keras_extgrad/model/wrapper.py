@@ -17,6 +17,12 @@ def redefines(model: Any, method: str, base: type = keras.Model) -> bool:
     return getattr(type(model), method) is not getattr(base, method)
 
 
+def _is_lost(model: Any, method: str) -> bool:
+    """The `fit` that KerasHub gives a task only preprocesses, and the wrapper's does so too."""
+    is_of_tasks = getattr(type(model), method).__qualname__ == "PipelineModel.fit"
+    return redefines(model, method) and not is_of_tasks
+
+
 class Wrapper(backend.Trainer):
     """A model around `wrapped`, or a plain subclassed model if that is `None`.
 
@@ -51,7 +57,7 @@ class Wrapper(backend.Trainer):
             private.pass_inputs_through(self)
             self.supports_masking, self.built = True, net.built
             self.compute_mask = lambda *_: None  # The outputs come with their masks.
-        if lost := [name for name in _NOT_CARRIED_OVER if redefines(net, name)]:
+        if lost := [name for name in _NOT_CARRIED_OVER if _is_lost(net, name)]:
             warnings.warn(
                 f"Model '{net.name}' has its own {', '.join(lost)}, which its wrapper does not "
                 "run. Its `call` and `compute_loss` are kept. To keep its own step, leave it "

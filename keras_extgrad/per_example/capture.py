@@ -72,8 +72,7 @@ class Capture:
 
     def _with_node(self, forward: Forward, layer: Any) -> Callable[..., Tensor]:
         """The layer's `call`, with the node ahead of its activation function."""
-        original, activation = layer.call, getattr(layer, "activation", None)
-        pulling = forward.pulling(None)
+        original, pulling = layer.call, forward.pulling(None)
         on_tangent = functools.partial(forward.root.passed_over, None)
 
         def pulled(saved: Any, _: Tensors, gradients: Tensors) -> tuple[Tensors, Tensors]:
@@ -86,7 +85,8 @@ class Capture:
 
         @backend.compiler.plain
         def call(*args: Any, **kwargs: Any) -> Tensor:
-            linear = {"activation": None} if hasattr(layer, "activation") else {}
+            activation = getattr(layer, "activation", None)
+            linear = {} if activation is None else {"activation": None}
             with private.swapped(layer, **linear):
                 output = self._linear_part(layer, lambda: original(*args, **kwargs), (args, kwargs))
             if output is None:

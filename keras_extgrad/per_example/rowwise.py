@@ -76,16 +76,13 @@ def is_known(plan: Plan) -> bool:
         return False
     if any(map(interception.subscribers_of, plan.layers)):
         return False
-    hooks = [
-        hook
-        for site in (*plan.activation_hooks.values(), *plan.gradient_hooks.values())
-        for hook, _ in site
-    ]
+    tables = plan.activation_hooks, plan.gradient_hooks, plan.call_hooks
+    hooks = [hook for table in tables for site in table.values() for hook, _ in site]
     return (
         all(map(_is_known_hook, (*hooks, *plan.combiners)))
         and losses.are_rowwise(plan)
         and losses.are_penalties_rowwise(plan)
-        and _is_known_graph(plan.model.wrapped, plan.training)
+        and is_known_graph(plan.model.wrapped, plan.training)
     )
 
 
@@ -94,7 +91,8 @@ def _is_known_hook(hook: Any) -> bool:
     return "_keeps_rows_apart" in vars(type(hook)) and hook._keeps_rows_apart
 
 
-def _is_known_graph(model: keras.Layer, training: bool) -> bool:
+def is_known_graph(model: keras.Layer, training: bool) -> bool:
+    """The same for a model's own layers and operations."""
     graph = private.functional(model)
     return (
         graph is not None
@@ -156,7 +154,7 @@ def _is_known_operation(node: Any) -> bool:
 def _is_known_layer(layer: keras.Layer, rank: int, training: bool) -> bool:
     """`rank` is that of its inputs."""
     if isinstance(layer, keras.Model):
-        return _is_known_graph(layer, training)
+        return is_known_graph(layer, training)
     if type(layer) is Tap:
         return True
     if rank < _LAYERS.get(type(layer).__name__, math.inf) or not _is_untouched(layer):

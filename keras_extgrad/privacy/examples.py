@@ -1,19 +1,23 @@
 """The examples that batches are drawn from: arrays, or anything else that an index reads."""
 
+import copy
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_extgrad.compat import loaded
+from keras_extgrad.model import tasks
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested
 
 
 class Examples:
     """The arguments of `DPSGD.batches`, of which only the rows that are drawn get read."""
+
+    _task: keras.Model | None = None
 
     def __init__(self, x: Any, y: Any, sample_weight: Any) -> None:
         self._data = tuple(map(_sources, (x, y, sample_weight)))
@@ -30,8 +34,28 @@ class Examples:
         self._is_packed = isinstance(self._data[0], _Indexed) and y is None
         self._arrays = [source for source in sources if isinstance(source, np.ndarray)]
 
+    def preprocessed_by(self, task: keras.Model) -> "Examples":
+        found = copy.copy(self)
+        found._task = task
+        return found
+
     def take(self, rows: np.ndarray) -> tuple[Nested, Nested, Nested]:
         """New arrays with the inputs, labels and float32 weights of `rows`."""
+        x, y, weights = self._raw(rows) if self._task is None else self._preprocessed(rows)
+        weights = np.ones(len(rows)) if weights is None else weights
+        # Adding zero turns any -0.0 of the user's into 0.0.
+        return x, y, structure.map_present(lambda w: w.astype("float32") + 0, weights)
+
+    def _preprocessed(self, rows: np.ndarray) -> tuple[Nested, Nested, Nested]:
+        """The preprocessor gets one example at a time, so that it cannot mix them."""
+
+        def example(row: int) -> Nested:
+            batch = tasks.preprocess(self._task, *self._raw(np.array([row])))
+            return structure.map_present(lambda leaf: tensors.to_numpy(leaf)[0], batch)
+
+        return _stacked(example, rows, "preprocessor")
+
+    def _raw(self, rows: np.ndarray) -> tuple[Nested, Nested, Nested]:
         x, y, weights = structure.map_present(lambda source: source[rows], self._data)
         if self._is_packed and isinstance(x, tuple):
             if len(x) > (3 if weights is None else 2):
@@ -41,9 +65,7 @@ class Examples:
                 )
             x, y, own = keras.utils.unpack_x_y_sample_weight(x)
             weights = own if weights is None else weights
-        weights = np.ones(len(rows)) if weights is None else weights
-        # Adding zero turns any -0.0 of the user's into 0.0.
-        return x, y, structure.map_present(lambda w: w.astype("float32") + 0, weights)
+        return x, y, weights
 
     def checksum(self) -> int:
         """That of a few rows of the arrays. A dataset's items may be random, and do not count."""
@@ -59,18 +81,21 @@ class _Indexed:
         self.source = source
 
     def __getitem__(self, rows: np.ndarray) -> Nested:
-        distinct, places = np.unique(rows, return_inverse=True)
-        items = [_as_arrays(self.source[row]) for row in distinct.tolist()]
+        return _stacked(lambda row: _as_arrays(self.source[row]), rows, type(self.source).__name__)
 
-        def stacked(*leaves: np.ndarray) -> np.ndarray:
-            if len(shapes := {leaf.shape for leaf in leaves}) > 1:
-                raise ValueError(
-                    f"The examples of the {type(self.source).__name__} have the shapes "
-                    f"{sorted(shapes)}, which make no batch. Pad them to one shape."
-                )
-            return np.stack(leaves)[places]
 
-        return structure.map_present(stacked, *items)
+def _stacked(example: Callable[[int], Nested], rows: np.ndarray, source: str) -> Any:
+    distinct, places = np.unique(rows, return_inverse=True)
+
+    def stacked(*leaves: np.ndarray) -> np.ndarray:
+        if len(shapes := {leaf.shape for leaf in leaves}) > 1:
+            raise ValueError(
+                f"The examples of the {source} have the shapes {sorted(shapes)}, which make no "
+                "batch. Pad them to one shape."
+            )
+        return np.stack(leaves)[places]
+
+    return structure.map_present(stacked, *map(example, distinct.tolist()))
 
 
 def _as_arrays(value: Any, convert: Any = tensors.to_numpy) -> Nested:

@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_extgrad.backend.interface import Dealing
 from keras_extgrad.batch import replicas
+from keras_extgrad.model import tasks
 from keras_extgrad.privacy import tickets
 from keras_extgrad.privacy.account import Account
 from keras_extgrad.privacy.examples import Examples
@@ -58,6 +59,9 @@ class PoissonBatches(keras.utils.PyDataset):
             return None
         direct = copy.copy(self)
         direct._is_direct, direct._scatters = True, model in hook._settings.steppers
+        if (task := getattr(model, "_task", None)) is not None:
+            direct._examples = self._examples.preprocessed_by(task)
+            tasks.preprocessed.add(direct)
         return direct
 
     def __len__(self) -> int:

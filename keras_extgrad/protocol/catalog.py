@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from keras_extgrad.compat import keras as private
-from keras_extgrad.protocol.sites import MODEL_OUTPUT, Address, Key, Site
+from keras_extgrad.protocol.sites import FUSING, MODEL_OUTPUT, Address, Key, Site
 
 Entry = tuple[str, Address, keras.Layer]
 
@@ -129,6 +129,11 @@ class Catalog:
         path, _, layer = matches[0]
         if site.side == "attention":
             _check_attention(layer, f"{subject} is at {site}")
+        if site.side == "preactivation" and not isinstance(layer, FUSING):
+            raise ValueError(
+                f"{subject} is at {site}, but that layer is a {type(layer).__name__}, and "
+                "`preactivation_of` takes a dense or convolutional one. Name the tensor with `tap`."
+            )
         if not isinstance(site.target, str):
             site.path = path
         elif site.address is not None:
@@ -199,8 +204,8 @@ def _key(layer: keras.Layer, side: str) -> Key:
 
 
 def _is_candidate(layer: keras.Layer, side: str) -> bool:
-    if side == "attention":
-        return isinstance(layer, private.ATTENTION)
+    if side in ("attention", "preactivation"):
+        return isinstance(layer, private.ATTENTION if side == "attention" else FUSING)
     return getattr(layer, "in_site_paths", True) and not isinstance(layer, keras.layers.InputLayer)
 
 

@@ -68,6 +68,7 @@ class Phase:
         activation: Nested = None,
         call_index: int | MaybeTensor = None,
         *,
+        inputs: Nested = None,
         output: Nested = None,
         pull_back: Callable[[Nested], Nested] | None = None,
     ) -> "Context":
@@ -75,14 +76,14 @@ class Phase:
         ctx = Context()
         ctx._owner, ctx._phase, ctx._pull_back = owner, self, pull_back
         ctx._activation, ctx._output = activation, activation if output is None else output
-        ctx.name, ctx.call_index, ctx.arrived = name, call_index, False
+        ctx.name, ctx.call_index, ctx.arrived, ctx._inputs = name, call_index, False, inputs
         return ctx
 
     def joined(self, calls: "list[Context]") -> "Context":
         """One `ctx` for several calls of a site, with a tuple of their activations."""
         activations, outputs = zip(*((c._activation, c._output) for c in calls), strict=True)
         ctx = self.context(calls[0]._owner, calls[0].name, activations, 0, output=outputs)
-        ctx.arrived = True
+        ctx.arrived, ctx._inputs = True, tuple(call._inputs for call in calls)
         return ctx
 
     def note(self, kind: Kind, key: Any, value: Nested) -> None:
@@ -136,6 +137,7 @@ class Context:
     _owner: Any
     _phase: Phase
     _activation: Nested
+    _inputs: Nested
     _output: Nested
     _pull_back: Callable[[Nested], Nested] | None
 
@@ -152,6 +154,11 @@ class Context:
     def output(self) -> Any:
         """What the site hands on: `activation`, or the probabilities of those logits."""
         return copies.own(self._output)
+
+    @_Cached
+    def inputs(self) -> Any:
+        """The first argument of the site's layer. A tap and the model's output have `None`."""
+        return copies.own(self._inputs)
 
     @_Cached
     def mask(self) -> Any:
@@ -424,7 +431,7 @@ class _WholeContext(Context):
 
     _activation, _output = _gathered("_activation"), _gathered("_output")
     x, y, sample_weight = _gathered("x"), _gathered("y"), _gathered("sample_weight")
-    output_gradient = _gathered("output_gradient")
+    _inputs, output_gradient = _gathered("_inputs"), _gathered("output_gradient")
 
     @_Cached
     def losses(self) -> Any:

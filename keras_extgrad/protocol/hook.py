@@ -126,8 +126,8 @@ class GradientHook(Participant, keras.Layer):
 
     Args:
         at: A layer, its name or path, a `tap` name, a glob, a layer class, a predicate on a
-            layer, `input_of` or `attention_of`, or a list of these. The default is the model's
-            output.
+            layer, `input_of`, `preactivation_of` or `attention_of`, or a list of these. The default
+            is the model's output.
         name: The prefix of the hook's entries in the logs.
 
     Attributes:
@@ -222,6 +222,20 @@ class GradientHook(Participant, keras.Layer):
                 `super().fit_step`, the hooks of that model are asked again, without `is_own`.
         """
         return step
+
+    def around_call(
+        self, layer: keras.Layer, call: Callable[..., Any], ctx: Context
+    ) -> Callable[..., Any]:
+        """The function to run in place of a site's layer, in a pass that may be differentiated.
+
+        It has to give the layer's own result, since `predict` and `evaluate` go without it.
+
+        Args:
+            layer: The layer.
+            call: Takes the layer's arguments, and runs it with the hooks at the sites inside.
+            ctx: The site and the step. It has no activation yet.
+        """
+        return call
 
     def on_activation(self, activation: Any, ctx: Context) -> Nested:
         """Reads or replaces the activation, in each forward call, `predict` included."""
@@ -405,8 +419,9 @@ def optimizers_in(holders: Iterable[keras.Layer]) -> list[keras.Optimizer]:
 def read_only(method: _Method) -> _Method:
     """Marks a method that does not write to the tensors which it is given. That saves copies.
 
-    An `on_gradient` must not read `ctx.output_gradient` either, and an `on_weight_gradients` must
-    take sparse gradients as they come. An override has no mark unless it is given one.
+    An `on_gradient` must not read `ctx.inputs` or `ctx.output_gradient` either, and an
+    `on_weight_gradients` must take sparse gradients as they come. An override has no mark unless it
+    is given one.
     """
     vars(method)["read_only"] = True
     return method

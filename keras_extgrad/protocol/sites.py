@@ -6,10 +6,21 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import keras
+from keras import layers
 
-# ("output" or "input", the id of a layer), ("tap", its name), or MODEL_OUTPUT.
+# (one of SIDES, the id of a layer), ("tap", its name), or MODEL_OUTPUT.
 Key = tuple[str, Hashable]
 MODEL_OUTPUT: Key = ("model", None)
+SIDES = "input", "preactivation", "output"
+
+# The layers whose last step is their `activation`.
+FUSING = (
+    *(layers.Activation, layers.Dense, layers.EinsumDense),
+    *(layers.Conv1D, layers.Conv2D, layers.Conv3D),
+    *(layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose),
+    *(layers.DepthwiseConv1D, layers.DepthwiseConv2D),
+    *(layers.SeparableConv1D, layers.SeparableConv2D),
+)
 
 # The way down to a layer: a name where names are saved, and otherwise a position.
 Address = tuple[str | int, ...]
@@ -20,7 +31,7 @@ class Site:
 
     Attributes:
         target: A layer, a name, a glob, a class of layers or a predicate on a layer.
-        side: "output", "input" or "attention".
+        side: One of `SIDES`, or "attention".
         address: Where the layer was in the model that the site has just been loaded with.
     """
 
@@ -29,7 +40,7 @@ class Site:
         if is_other_class or not (isinstance(target, str) or callable(target)):
             raise TypeError(
                 "A site is a layer, a layer's name or path, a `tap` name, a glob, a layer class, a "
-                f"predicate on a layer, `input_of` or `attention_of`, but got {target!r}. To name "
+                f"predicate on a layer, or `input_of` and its like, but got {target!r}. To name "
                 "a tensor, use `tap(tensor, name)`."
             )
         self.target, self.side = target, side
@@ -61,6 +72,15 @@ def input_of(layer: Any) -> Site:
         layer: A layer, or a name, glob, class or predicate as in `at`.
     """
     return Site(layer, "input")
+
+
+def preactivation_of(layer: Any) -> Site:
+    """The site ahead of a layer's own activation function, as in `Dense(units, "relu")`.
+
+    Args:
+        layer: A dense or convolutional layer, or a name, glob, class or predicate as in `at`.
+    """
+    return Site(layer, "preactivation")
 
 
 def attention_of(layer: Any) -> Site:

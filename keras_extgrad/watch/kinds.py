@@ -20,7 +20,7 @@ PLAIN = (numbers.Number, str, bytes, np.generic, type(None))
 CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque, types.MappingProxyType)
 
 # The packages that keep their state in variables, which a compiled function reads as it runs.
-_COMPILABLE = {"keras", "keras_extgrad", "tensorflow", "jax", "jaxlib"}
+_COMPILABLE = {"keras", "keras_extgrad", "keras_hub", "tensorflow", "jax", "jaxlib"}
 _STOCK = {*_COMPILABLE, "ml_dtypes", "numpy", "optree", "torch", *sys.stdlib_module_names}
 # Random generators, clocks, and the world outside the process.
 _CHANGING = re.compile(

@@ -191,7 +191,14 @@ def main():
     if BACKEND != "jax":
         kx.Stage(layers.Dense(2), device="CPU:0")
     note("device")
-    kx.explain.saliency(network(), X)
+    rectified = [
+        keras.Input(X.shape[1:]),
+        layers.Dense(8, "relu"),
+        layers.Flatten(),
+        layers.Dense(2),
+    ]
+    kx.explain.guided_backprop(keras.Sequential(rectified), X)
+    note("guide")
     kx.gradcheck(layers.Dense(1), X[0])
     note("the rest")
     report["changed by use"] = changes(before)

@@ -15,8 +15,8 @@ from tests.support import BACKEND
 
 ROOT = Path(__file__).parents[2]
 ONLY_ON = {
-    "tensorflow": {"conv", "cudnn_derivative", "trace_context"},
-    "jax": {"scan_transpose", "tensor_attributes"},
+    "tensorflow": {"conv", "cudnn_derivative", "relu_derivative", "trace_context"},
+    "jax": {"custom_jvp", "scan_transpose", "tensor_attributes"},
     "torch": {name for name, row in patches.TABLE.items() if row.trigger in ("device", "listener")},
 }
 

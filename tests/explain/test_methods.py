@@ -134,6 +134,19 @@ def test_a_baseline_is_a_number_a_row_or_a_batch(loaded):
         explain.integrated_gradients(net, IMAGES, baseline=np.zeros(3))
 
 
+def test_a_background_gives_the_mean_over_its_rows_and_takes_the_steps_that_it_needs(loaded):
+    (net, twin), background = loaded, IMAGES[:2, ::-1] / 2
+    each = [to_torch(np.tile(row, (5, 1, 1, 1))) for row in background]
+    expected = sum(attr.IntegratedGradients(twin).attribute(to_torch(IMAGES), b, 2) for b in each)
+    found = explain.integrated_gradients(net, IMAGES, 2, background=background)
+    assert_matches(found, from_torch(expected) / 2)
+
+    net, x = mlp(4, 2), X * 5
+    found = explain.integrated_gradients(net, x, 0, steps=8, background=-x[:3])
+    change = array(net(x))[:, 0] - array(net(-x[:3]))[:, 0].mean()
+    np.testing.assert_allclose(found.sum(1), change, rtol=0.04)
+
+
 def test_padded_tokens_are_explained_at_their_embedding_and_features_at_the_input():
     net, twin = reader()
     tokens, features = map(torch.tensor, TEXTS.values())
@@ -198,16 +211,6 @@ def test_smoothgrad_matches_captum_on_the_same_noisy_copies(loaded):
     assert_close(explain.smoothgrad(net, IMAGES, None, 3, 3.0, 1, batch_size=1), found, 1e-4)
 
 
-def test_guided_backprop_says_which_relus_it_cannot_reach():
-    with pytest.raises(ValueError, match="finds no ReLU in model 'net'"):
-        explain.guided_backprop(mlp(4, 2), X)
-    x = keras.Input((3,))
-    hidden = layers.Dense(4, "relu")(ops.relu(x)[:, None])
-    net = keras.Model(x, layers.SimpleRNN(2, "relu", name="rnn")(hidden))
-    with pytest.warns(UserWarning, match=r"cannot reach the ReLUs in \['rnn', .*'relu"):
-        explain.guided_backprop(net, X, lambda output: ops.sum(output, 1))
-
-
 def test_guided_backprop_finds_a_relu_that_is_distributed_over_time():
     stack = [layers.TimeDistributed(layers.Dense(5, "relu")), layers.Flatten(), layers.Dense(1)]
     net = keras.Sequential([keras.Input((1, 3)), *stack])
@@ -226,8 +229,9 @@ def test_grad_cam_takes_a_site_inside_the_backbone_and_refuses_one_without_posit
         explain.grad_cam(net, IMAGES, at="pooled")
     with pytest.raises(ValueError, match="spatial axes, but model 'net' has none"):
         explain.grad_cam(mlp(4, 2), X)
-    with pytest.raises(ValueError, match=r"one site, but comes to \['backbone/first', "):
-        explain.grad_cam(net, IMAGES, at=layers.Conv2D)
+    first, second = explain.grad_cam(net, IMAGES, 0, at=layers.Conv2D)
+    assert_matches(first, expected[:, 0])
+    assert second.shape == (5, 4, 4)
 
 
 def test_grad_cam_passes_over_sites_of_one_position_and_finds_the_channels():

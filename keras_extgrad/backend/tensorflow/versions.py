@@ -21,6 +21,7 @@ def set_version(version: Hashable) -> None:
 
 @contextlib.contextmanager
 def in_variant(variant: Hashable) -> Iterator[None]:
+    patches.make("attach")
     token = _variant.set(variant)
     try:
         yield
@@ -33,7 +34,7 @@ def _with_version(make: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(make)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         found, version = make(*args, **kwargs), _version[0]
-        if not version:
+        if not version and _variant.get() is None:
             return found
         return private_tf.extended_trace_context(found, (version, _variant.get()))
 
