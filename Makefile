@@ -2,15 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
-ORDINARY := not fuzz and not long and not pretrained and not docs
+ORDINARY := not fuzz and not long and not pretrained and not hub and not docs
 BACKENDS ?= jax torch
-BENCHMARKS ?= core backends anywhere stages toolbox losses reading privacy derivatives split split_load
+BENCHMARKS ?= core backends anywhere stages toolbox losses reading privacy derivatives split split_load pretrained
 
 # Packages are installed uncompiled, so that only the modules in use are compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-backends test-device test-docs test-fuzz test-long test-pretrained \
-	test-versions test-install lint docs bench bench-quick bench-accuracy
+.PHONY: demo test test-backends test-device test-docs test-fuzz test-hub test-long test-pretrained \
+	test-versions test-install lint docs bench bench-pretrained bench-quick bench-accuracy
 
 demo: $(VENV)/.demo  ## Train on handwritten digits through hooks.
 	$(BIN)/python examples/demo.py
@@ -37,6 +37,10 @@ test-long: $(VENV)/.dev  ## Long training runs and the slowest networks, on each
 	for backend in tensorflow $(BACKENDS); do KERAS_BACKEND=$$backend \
 		$(PYTEST) -n 2 --dist worksteal -m long tests || exit 1; done
 
+test-hub: $(VENV)-pretrained/.ready  ## Small KerasHub tasks with random weights.
+	for backend in tensorflow jax; do KERAS_BACKEND=$$backend \
+		$(VENV)-pretrained/bin/python -m pytest -q -m hub tests/model/test_tasks.py || exit 1; done
+
 test-pretrained: $(VENV)-pretrained/.ready  ## Downloads DistilBERT, and runs its notebook too.
 	$(VENV)-pretrained/bin/python -m pytest -q -m pretrained tests/model/test_pretrained.py tests/test_docs.py
 
@@ -55,7 +59,11 @@ docs: $(VENV)/.dev  ## Builds the manual into site/.
 	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.dev  ## Prints the speed and memory tables of docs/benchmarks.md. BENCHMARKS picks some.
-	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit 1; done
+	for name in $(filter-out pretrained,$(BENCHMARKS)); do $(BIN)/python -m benchmarks.$$name || exit 1; done
+	$(if $(filter pretrained,$(BENCHMARKS)),$(MAKE) bench-pretrained)
+
+bench-pretrained: $(VENV)-pretrained/.ready
+	$(VENV)-pretrained/bin/python -m benchmarks.pretrained
 
 bench-quick:  ## A rough form of the first two sections, in about five minutes.
 	ROUNDS=3 $(MAKE) bench BENCHMARKS="core backends"

@@ -95,7 +95,7 @@ def integrated_gradients() -> Rows:
     def ours() -> np.ndarray:
         return kx.explain.integrated_gradients(net, x, 3, steps=50)
 
-    for batch, target in ((None, 0.8), (32, None)):
+    for batch, target in ((None, 0.8), (32, 1.0)):
 
         def theirs(batch: int | None = batch) -> torch.Tensor:
             return attr.IntegratedGradients(twin).attribute(
@@ -107,7 +107,10 @@ def integrated_gradients() -> Rows:
         against = "Captum" + (f", `internal_batch_size={batch}`" if batch else "")
         found = compare(ours, theirs, rounds=9)
         yield time_row(
-            f"Integrated gradients, {BACKEND}", against, found, target if BACKEND == "jax" else None
+            f"Integrated gradients, {BACKEND}",
+            against,
+            found,
+            target if BACKEND == "tensorflow" else None,
         )
 
 

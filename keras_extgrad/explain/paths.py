@@ -80,14 +80,20 @@ def _integral(question: Question, baseline: Nested, steps: int) -> Integral:
     )
     nodes, weights = _quadrature(steps)
 
+    line = structure.map_present(_on_device, (start, change))
+
     def point(index: int) -> Nested:
         share = float(nodes[index] + 1) / 2
-        return structure.map_present(lambda a, d: a if d is None else a + share * d, start, change)
+        return structure.map_present(lambda a, d: a if d is None else a + d * share, *line)
 
     attributions = structure.map_present(
         np.multiply, question.weighted_sum(weights / 2, point), change
     )
     return Integral(attributions, question.answer_at(start).score, end.score)
+
+
+def _on_device(leaf: np.ndarray) -> Any:
+    return tensors.cast(leaf, str(leaf.dtype)) if tensors.is_float(leaf) else leaf
 
 
 _quadrature = functools.lru_cache(np.polynomial.legendre.leggauss)

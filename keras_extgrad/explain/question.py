@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,8 +13,9 @@ from keras import ops
 from keras_extgrad.explain.scorer import Function, Scorer
 from keras_extgrad.inside.recompute import rounding_of
 from keras_extgrad.model import tasks
+from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.values import structure, tensors
-from keras_extgrad.values.types import Nested, Same
+from keras_extgrad.values.types import Nested, Same, Tensor
 
 # By how much of the largest a row's results may differ from batch to batch, in float32 on a GPU.
 _ROUNDING = 2e-3
@@ -77,31 +79,30 @@ class Question:
                 "The inputs are integers or text, which have no gradient. Convert an image to "
                 "floats. For tokens, pass the Embedding layer as `at`."
             )
-        return self._ask(self.x, self.classes, self.given)
+        return self._ask(self.x, self.classes, given=self.given)
 
     def answer_for(self, x: Nested) -> Answer:
         """For other inputs, which may be several times as many rows, one batch after the other."""
-        return self._ask(x, self._tiled(self.answer.output.get("class", self.classes), x))
+        return self._ask(x, self._tiled(self._classes, x))
 
     def answer_at(self, point: Nested) -> Answer:
         """The same for a point in the place of `answer.value`."""
-        if self.scorer.at is None:
-            return self.answer_for(point)
-        x, classes = self._tiled((self.x, self.answer.output.get("class", self.classes)), point)
-        return self._ask(x, classes, point=point)
+        return self._ask(*self._arguments_at(point))
 
     def weighted_sum(self, weights: np.ndarray, point: Callable[[int], Nested]) -> Nested:
-        """The sum of the gradients at several points, of which `point(index)` gives one."""
+        """The sum of the gradients at several points, of which `point(index)` gives one.
+
+        Points may be tensors, and the sum stays on the device until it is complete.
+        """
         self._check_side_by_side()
-        start, total = 0, None
-        while start < len(weights):
-            factors = weights[start : start + self._points_in_a_pass]
-            points = [point(start + index) for index in range(len(factors))]
-            gradient = self.answer_at(joined(points)).gradient
+        total, count = None, self._points_in_a_pass
+        for start in range(0, len(weights), count):
+            factors = weights[start : start + count]
+            points = joined([point(start + index) for index in range(len(factors))])
+            gradient = self._run(*self._arguments_at(points))[1]
             part = structure.map_present(functools.partial(_combined, factors), gradient)
-            total = part if total is None else structure.map_present(np.add, total, part)
-            start += len(factors)
-        return total
+            total = part if total is None else structure.map_present(operator.add, total, part)
+        return _arrays(total)
 
     # Whether rows belong together
 
@@ -153,31 +154,49 @@ class Question:
 
     # One pass
 
+    @property
+    def _classes(self) -> np.ndarray:
+        return self.answer.output.get("class", self.classes)
+
     def _tiled(self, value: Same, like: Nested) -> Same:
         count = len(structure.present(like)[0]) // len(self.rows)
         return value if count == 1 else joined([value] * count)
 
-    def _ask(self, x: Nested, classes: np.ndarray, given: Nested = None, **labels: Nested) -> Answer:
-        scorer, inputs, to_raw = self.scorer, x, None
+    def _arguments_at(self, point: Nested) -> tuple[Any, ...]:
+        if self.scorer.at is None:
+            return point, self._tiled(self._classes, point)
+        return *self._tiled((self.x, self._classes), point), point
+
+    def _run(
+        self, x: Nested, classes: np.ndarray, point: Nested = None, given: Nested = None
+    ) -> tuple[Gradients, Any]:
+        """The scorer's result, and from that the gradient of an `Answer`, as tensors."""
+        scorer, to_raw = self.scorer, None
         if self.task is not None:
-            (inputs, _, _), to_raw = tasks.differentiate(self.task, (x, None, None))
-            if given is not None:
-                inputs = tasks.preprocess(self.task, given)[0]
-        grads = scorer.run(inputs, {"class": classes, **labels}, self.function)
+            (x, _, _), to_raw = tasks.differentiate(self.task, (x, None, None))
+            x = x if given is None else tasks.preprocess(self.task, given)[0]
+        labels = {"class": classes} if point is None else {"class": classes, "point": point}
+        grads = scorer.run(x, labels, self.function)
+        if scorer.at is not None:
+            return grads, scorer.by_call(grads.at)
+        return grads, grads.inputs if to_raw is None else to_raw(grads.inputs)
+
+    def _ask(
+        self, x: Nested, classes: np.ndarray, point: Nested = None, given: Nested = None
+    ) -> Answer:
+        scorer, (grads, gradient) = self.scorer, self._run(x, classes, point, given)
         output = _arrays(grads.output)
         if self.function is None:
             _check_table(output.get("logits", output.get("outputs")), classes, scorer.name)
         if scorer.at is not None:
-            found = [scorer.by_call(sites) for sites in (grads.at, grads.activations)]
-            _check_sites(found[0], len(classes))
-            return Answer(output["score"], _arrays(found[0]), _arrays(found[1]), output)
-        gradient = _arrays(grads.inputs if to_raw is None else to_raw(grads.inputs))
-        if not structure.present(gradient):
+            _check_sites(gradient, len(classes))
+            x = _arrays(scorer.by_call(grads.activations))
+        elif not structure.present(gradient):
             raise Unanswerable(
                 f"No gradient goes back through the preprocessor of model '{scorer.name}'. Name a "
                 "site in `at`, or preprocess the inputs yourself and set `preprocessor` to None."
             )
-        return Answer(output["score"], gradient, x, output)
+        return Answer(output["score"], _arrays(gradient), x, output)
 
 
 def _check_table(table: np.ndarray, classes: np.ndarray, name: str) -> None:
@@ -223,13 +242,15 @@ def take(value: Same, rows: Any) -> Same:
 def joined(parts: Iterable[Same]) -> Same:
     """The rows of all `parts`. Zeros fill up those that are shorter along another axis."""
 
-    def join(*arrays: np.ndarray) -> np.ndarray:
+    def join(*arrays: Any) -> Any:
+        if len(arrays) == 1 or ops.is_tensor(arrays[0]):
+            return arrays[0] if len(arrays) == 1 else ops.concatenate(arrays)
         if len({array.shape[1:] for array in arrays}) > 1:
             most = np.max([array.shape for array in arrays], axis=0)
             arrays = tuple(
                 np.pad(a, [(0, 0), *((0, n) for n in (most - a.shape)[1:])]) for a in arrays
             )
-        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+        return np.concatenate(arrays)
 
     return structure.map_tensors(join, *parts)
 
@@ -241,6 +262,8 @@ def _arrays(value: Nested) -> Any:
     )
 
 
-def _combined(factors: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-    by_point = gradient.reshape(len(factors), -1, *gradient.shape[1:])
-    return np.einsum("i,i...->...", factors.astype(gradient.dtype), by_point)
+def _combined(factors: np.ndarray, gradient: Tensor) -> Tensor:
+    if len(factors) == 1:
+        return gradient * float(factors[0])
+    by_point = ops.reshape(gradient, (len(factors), -1, *gradient.shape[1:]))
+    return ops.tensordot(tensors.cast(factors, tensors.dtype_of(gradient)), by_point, 1)

@@ -61,7 +61,9 @@ def test_raw_images_are_explained_as_the_task_predicts_them(hub):
     task = classifier(hub)
     scores, blank = (task.predict(x * IMAGES, verbose=0) for x in (1.0, 0.8))
     rows = np.arange(6), task.predict(IMAGES, verbose=0).argmax(1)
-    found = kx.explain.integrated_gradients(task, IMAGES, baseline=0.8 * IMAGES, steps=4, batch_size=6)
+    found = kx.explain.integrated_gradients(
+        task, IMAGES, baseline=0.8 * IMAGES, steps=24, batch_size=6
+    )
     assert found.shape == IMAGES.shape
     np.testing.assert_allclose(found.sum((1, 2, 3)), (scores - blank)[rows], rtol=0.02, atol=0.01)
     heat = kx.explain.grad_cam(task, IMAGES, batch_size=6)
