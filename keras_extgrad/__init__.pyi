@@ -12,8 +12,10 @@ from .hooks.basic import Lambda as Lambda
 from .hooks.basic import Reverse as Reverse
 from .hooks.basic import Scale as Scale
 from .hooks.basic import Stop as Stop
+from .hooks.black_box import BlackBox as BlackBox
 from .hooks.clip import Clip as Clip
 from .hooks.feedback import DirectFeedback as DirectFeedback
+from .hooks.local_loss import LocalLoss as LocalLoss
 from .hooks.losses.combine import CombineLosses as CombineLosses
 from .hooks.losses.directions import MGDA as MGDA
 from .hooks.losses.directions import CAGrad as CAGrad
@@ -42,6 +44,7 @@ from .protocol.settings import Setting as Setting
 from .protocol.sites import attention_of as attention_of
 from .protocol.sites import input_of as input_of
 from .protocol.sites import preactivation_of as preactivation_of
+from .stages.decoupled import DecoupledModel as DecoupledModel
 from .stages.partition import partition as partition
 from .stages.recompute import Recompute as Recompute
 from .stages.stage import Stage as Stage

@@ -21,6 +21,7 @@ TREES = {
 # From the bottom up, as in docs/architecture.md. Each imports only itself and the rows above it.
 LAYERS = [
     *("__init__", "compat", "pytorch", "plotting", "values", "backend", "autodiff", "host"),
+    "differences",
     *("versions", "protocol", "watch", "core", "inside", "batch", "derivatives", "attached"),
     *("per_example", "model", "hooks", "layers", "stages", "check", "explain", "privacy", "split"),
 ]

@@ -58,9 +58,9 @@ class AttachedForward(Forward):
             is_training_step = getattr(steps.current(), "phase", "train") == "train"
             recording &= is_training_step or backend.autodiff.is_taped()
             part = dataclasses.replace(_rows_of(x, recording), index=accumulator.passes)
-        super().__init__(
-            accumulator.attachment.plan.but(training=training, recording=recording), part
-        )
+        is_predicting = not recording and (step is None or step.plan.predicting)
+        mode = {"training": training, "recording": recording, "predicting": is_predicting}
+        super().__init__(accumulator.attachment.plan.but(**mode), part)
         self.accumulator, self.owner, self.has_begun = accumulator, accumulator.attachment, False
         self.model, self.subject, self._waiting_losses = layer, weakref.ref(layer), list[Tensor]()
         self._step: Forward | None = step and step.root

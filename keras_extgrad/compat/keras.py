@@ -218,6 +218,12 @@ def is_initialized(layer: keras.Layer) -> bool:
     return "_parent_path" in vars(layer)
 
 
+def forget_place(layer: keras.Layer) -> None:
+    """Lets `layer` make its variables in the next name scope, and not in that of its loading."""
+    if is_initialized(layer):
+        layer._parent_path = None
+
+
 def set_path(variable: keras.Variable, path: str) -> None:
     variable._path = path
 

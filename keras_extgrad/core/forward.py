@@ -21,6 +21,7 @@ from keras import ops
 
 from keras_extgrad import autodiff, backend
 from keras_extgrad.backend.interface import Pullback
+from keras_extgrad.compat import keras as private
 from keras_extgrad.core import empty, interception, loss_scale, survey
 from keras_extgrad.core.node import Node
 from keras_extgrad.core.objective import Objective
@@ -106,6 +107,10 @@ class Forward(Phase, interception.Observer):
     @property
     def root(self) -> "Forward":
         return self._root or self
+
+    @property
+    def compiled_loss(self) -> Any:
+        return private.given_loss(self.plan.model)
 
     def release(self) -> None:
         """Lets go of the tensors and the model."""

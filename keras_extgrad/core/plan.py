@@ -14,7 +14,13 @@ from keras_extgrad.core import loss_scale, placing
 from keras_extgrad.core.logs import Logs
 from keras_extgrad.core.placing import Watched
 from keras_extgrad.core.survey import Outline, Survey
-from keras_extgrad.protocol.hook import GradientHook, Participant, is_read_only, overrides
+from keras_extgrad.protocol.hook import (
+    GradientHook,
+    Participant,
+    is_read_only,
+    overrides,
+    shapes_predictions,
+)
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.protocol.sites import MODEL_OUTPUT, SIDES, Key
 from keras_extgrad.values.types import Nested, Tensor
@@ -48,6 +54,7 @@ class Mode(TypedDict, total=False):
 
     training: bool
     recording: bool
+    predicting: bool
     paused: bool
     by_hand: bool
     watched: Watched
@@ -65,6 +72,7 @@ class Plan:
     Attributes:
         training: The mode of the layers.
         recording: Whether a backward pass may follow.
+        predicting: Whether only the output is wanted, and no loss.
         paused: Whether the pass is under `kx.paused`, so that no hook sees a gradient.
         by_hand: Whether the backward pass may start anywhere, and has to reach the inputs.
         watched: The sites whose gradients a caller asks for.
@@ -99,7 +107,7 @@ class Plan:
     """
 
     training = recording = regularized = True
-    paused = by_hand = create_graph = by_row = False
+    predicting = paused = by_hand = create_graph = by_row = False
     loss: Any = None
 
     def __init__(self, hookset: Source, survey: Survey | None) -> None:
@@ -169,6 +177,8 @@ class Plan:
             self.idle -= set(map(id, self.weight_hooks))
             self.gradient_hooks, self.combiners, self.example_hooks, seeing = {}, [], [], []
             self.supplied = False
+        if self.paused or self.predicting:
+            self.activation_hooks = self._by_site(filter(shapes_predictions, self.hooks))
         reads_output = any(
             not is_read_only(hook.on_gradient) or overrides(hook, "on_loss_gradients")
             for hook in seeing

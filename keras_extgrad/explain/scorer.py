@@ -21,7 +21,7 @@ from keras_extgrad.model.model import ExtGradModel
 from keras_extgrad.per_example import rowwise
 from keras_extgrad.protocol import sites
 from keras_extgrad.protocol.context import Context
-from keras_extgrad.protocol.hook import GradientHook, overrides, read_only
+from keras_extgrad.protocol.hook import GradientHook, read_only, shapes_predictions
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
 from keras_extgrad.watch import snapshots
@@ -246,7 +246,7 @@ def _network(model: keras.Model) -> keras.Model:
 def _forward_hooks(model: keras.Model) -> list[GradientHook]:
     """Those of the user's hooks that have a part in the prediction."""
     every = model.hooks if isinstance(model, ExtGradModel) else ()
-    hooks = [hook for hook in every if overrides(hook, "on_activation")]
+    hooks = list(filter(shapes_predictions, every))
     for hook in hooks:
         if hook.supplies_gradient or hook.needs_labels:
             raise ValueError(

@@ -5,9 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad import backend
 from keras_extgrad.autodiff import map_entries
-from keras_extgrad.hooks.seeds import checked_seed
+from keras_extgrad.hooks.seeds import checked_seed, seed_weight
 from keras_extgrad.protocol.context import Context
 from keras_extgrad.protocol.hook import GradientHook, read_only
 from keras_extgrad.protocol.settings import NeededSetting
@@ -37,10 +36,7 @@ class Noise(GradientHook):
         self.stddev, self.seed = stddev, checked_seed(seed, self)
 
     def build(self, shapes: dict[str, Any]) -> None:
-        # As state, a seed that was drawn at random reaches a weights file too.
-        initializer = keras.initializers.Constant(self.seed)
-        with backend.devices.for_seeds():
-            self.saved_seed = self.add_weight((), initializer, "int", name="seed")
+        self.saved_seed = seed_weight(self.seed, self)
 
     @read_only
     def on_gradient(self, grad: Any, ctx: Context) -> Any:

@@ -36,14 +36,17 @@ class HostCalls(keras.callbacks.Callback):
         given: Nested,
         grad: Nested,
         ctx: Context,
+        *,
+        seed: Tensor | None = None,
         **shown: Nested,
     ) -> tuple[Nested, Tensor]:
         """What `fn(given, ctx)` returns, in the form of `grad`, and the losses that it reports.
 
-        Its `ctx` has the batch, and `shown`.
+        Its `ctx` has the batch, `shown`, and a `seed` if there is one. With `None` for `grad`, it
+        is to return `None`.
         """
         subject = f"The gradient of '{self._name}' at '{ctx.name}'"
-        present = map_present(lambda _: True, grad)
+        present = map_present(lambda _: True, tensors.floats_of(given) if grad is None else grad)
 
         def widened(value: Nested) -> Nested:
             return keras.tree.map_structure(
@@ -57,14 +60,15 @@ class HostCalls(keras.callbacks.Callback):
                 report_loss=lambda value: losses.append(tensors.to_numpy(value).mean()),
                 log=self._log,
             )
-            like = map_present(lambda _, leaf: leaf, present, given)
+            like = map_present(lambda _, leaf: leaf, present, given) if has_result else None
             return tensors.match(fn(given, host_ctx), like, subject), sum(losses, 0.0)
 
         seen = {name: getattr(ctx, name) for name in _SEEN}
         seen.update({name: widened(value) for name, value in shown.items()})
+        seen.update({} if seed is None else {"seed": seed})
         with contextlib.suppress(ValueError):  # Under `attach`, no one need be counting.
             seen["step"] = ctx.step
-        like = grad, keras.KerasTensor((), "float32")
+        like, has_result = (grad, keras.KerasTensor((), "float32")), grad is not None
         return host.call(call, (widened(given), seen), like, what=subject)
 
     def _log(self, key: str, value: Any, *, weight: float = 1, progress: bool = True) -> None:

@@ -4,6 +4,9 @@ import numbers
 import random
 from typing import Any
 
+import keras
+
+from keras_extgrad import backend
 from keras_extgrad.protocol.hook import GradientHook
 
 
@@ -16,3 +19,9 @@ def checked_seed(seed: Any, hook: GradientHook) -> int:
             f"`seed` of hook '{hook.name}' must be an integer from 0 to 2**31 - 1, but is {seed!r}."
         )
     return int(seed)
+
+
+def seed_weight(seed: int, hook: GradientHook) -> keras.Variable:
+    """As state, a seed that was drawn at random reaches a weights file too."""
+    with backend.devices.for_seeds():
+        return hook.add_weight((), keras.initializers.Constant(seed), "int", name="seed")

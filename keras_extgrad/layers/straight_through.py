@@ -28,6 +28,8 @@ class StraightThrough(CustomGradientLayer):
         function: `"round"`, `"floor"`, `"sign"` (which gives 1 at zero), `"step"`, `"one_hot"`
             (of the largest entry on the last axis), or a function that keeps its input's shape.
         limit: If given, no gradient passes where the input's absolute value exceeds it.
+        surrogate: If given, `surrogate(x)` is the slope to use on the way back, in `keras.ops`, as
+            for the spikes of a spiking network. The default slope is 1.
         **kwargs: Those of `keras.Layer`.
     """
 
@@ -36,6 +38,7 @@ class StraightThrough(CustomGradientLayer):
         function: str | Callable[[Any], Any] = "round",
         *,
         limit: float | None = None,
+        surrogate: Callable[[Any], Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -46,28 +49,39 @@ class StraightThrough(CustomGradientLayer):
             )
         if limit is not None and not limit > 0:
             raise ValueError(f"`limit` must be positive or None, but is {limit!r}.")
-        self.function, self.limit = function, limit
+        if surrogate is not None and (
+            isinstance(surrogate, keras.Layer) or not callable(surrogate)
+        ):
+            raise TypeError(f"`surrogate` must be a plain function of `x`, but is {surrogate!r}.")
+        self.function, self.limit, self.surrogate = function, limit, surrogate
         self.supports_masking = True
 
     def forward_pass(self, x: Any) -> tuple[Any, Any]:
         function = _FUNCTIONS[self.function] if isinstance(self.function, str) else self.function
         output = tensors.match(function(x), x, f"The result of the function of '{self.name}'")
         passes = None if self.limit is None else ops.abs(x) <= self.limit
-        return tensors.cast(output, tensors.dtype_of(x)), passes
+        what = f"The result of the surrogate of '{self.name}'"
+        slope = None if self.surrogate is None else tensors.match(self.surrogate(x), x, what)
+        return tensors.cast(output, tensors.dtype_of(x)), (passes, slope)
 
     def backward_pass(self, saved: Any, grad: Any) -> Any:
-        return grad if saved is None else ops.where(saved, grad, 0)
+        passes, slope = saved
+        grad = grad if slope is None else grad * tensors.cast(slope, tensors.dtype_of(grad))
+        return grad if passes is None else ops.where(passes, grad, 0)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
-        function = keras.saving.serialize_keras_object(self.function)
-        return {**super().get_config(), "function": function, "limit": self.limit}
+        functions = {"function": self.function, "surrogate": self.surrogate}
+        functions = keras.saving.serialize_keras_object(functions)
+        return {**super().get_config(), **functions, "limit": self.limit}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "StraightThrough":
-        function = config["function"]
-        if not isinstance(function, str):
-            function = keras.saving.deserialize_keras_object(function)
-        return cls(**{**config, "function": function})
+        functions = {
+            name: keras.saving.deserialize_keras_object(config[name])
+            for name in ("function", "surrogate")
+            if isinstance(config.get(name), dict)
+        }
+        return cls(**{**config, **functions})

@@ -39,7 +39,7 @@ def observed(model: Stepping, call: Callable[..., Nested]) -> Callable[..., Nest
         if is_inner and args and not model.trainable_weights:
             # Only a gradient that goes on below a frozen model misses its hooks.
             args, is_inner = (bypass.refusing(model, x), *args[1:]), False
-        if (plan := hookset.plan_for(x)).activation_hooks:
+        if (plan := hookset.plan_for(x).but(predicting=True)).activation_hooks:
             model._note_trace()
             plan = plan.but(training=training, recording=False)
             with Forward(plan, replicas.alone(x)).observing():

@@ -19,7 +19,7 @@ from keras_extgrad.model.lists import Runtime
 from keras_extgrad.model.step import Stepping
 from keras_extgrad.model.wrapper import redefines
 from keras_extgrad.protocol import config as configs
-from keras_extgrad.protocol.hook import GradientHook, as_hooks, learned_by, overrides
+from keras_extgrad.protocol.hook import GradientHook, as_hooks, learned_by, shapes_predictions
 from keras_extgrad.values import tensors
 from keras_extgrad.values.arguments import check_counts, check_flags
 
@@ -179,13 +179,13 @@ class ExtGradModel(ByHand, KerasLoops):
         """Exports for inference, as `keras.Model.export`. The result does not need this package."""
         hookset = self._hookset
         for part in host_users(self, hookset.hooks):
-            if not isinstance(part, GradientHook) or overrides(part, "on_activation"):
+            if not isinstance(part, GradientHook) or shapes_predictions(part):
                 way_out = "`model.wrapped`" if isinstance(part, GradientHook) else "the layers"
                 raise ValueError(
                     f"Model '{self.name}' cannot be exported: '{part.name}' runs Python code in "
                     f"the forward pass. Export {way_out} without it to serve the local part."
                 )
-        if self._only_wraps and not any(overrides(h, "on_activation") for h in hookset.hooks):
+        if self._only_wraps and not any(map(shapes_predictions, hookset.hooks)):
             return self.wrapped.export(filepath, *args, **kwargs)
         if hookset.inputs is not None and len(args) < 3:
             kwargs.setdefault("input_signature", [tensors.for_any_batch(hookset.inputs)])

@@ -40,6 +40,7 @@ class Phase:
     output_gradient: Nested = None
     losses: dict[str, Tensor] | None = None
     missed: str | None = None
+    compiled_loss: Any = None
     totals: Ledger | None = None
     sealed_by: str | None = None
     accumulation: tuple[Tensor, int] | None = None
@@ -263,6 +264,11 @@ class Context:
             )
         losses = self._given("losses", self._phase.losses or None)
         return losses and {name: backend.autodiff.detach(value) for name, value in losses.items()}
+
+    @property
+    def compiled_loss(self) -> Any:
+        """What `compile` was given as `loss`, or `None`. `on_activation` only."""
+        return self._phase.compiled_loss
 
     @property
     def loss_scale(self) -> MaybeTensor:

@@ -132,6 +132,8 @@ class GradientHook(Participant, keras.Layer):
 
     Attributes:
         supplies_gradient: Whether the hook brings in a gradient, so that no loss is needed.
+        acts_in_predict: False if `on_activation` serves only training and `evaluate`. It is then
+            left out of `predict`, exports and explanations, and of a pass under `kx.paused`.
         needs_labels: Whether `build` has to wait until the model has seen labels.
         uses_host: Whether the hook calls NumPy or other Python code while a step runs.
         needs_whole_batch: Whether `on_gradient` reads `ctx.whole`. At the model's output it then
@@ -150,6 +152,7 @@ class GradientHook(Participant, keras.Layer):
     """
 
     supplies_gradient = False
+    acts_in_predict = True
     needs_labels = False
     needs_whole_batch = False
     keeps_activation = False
@@ -256,6 +259,14 @@ class GradientHook(Participant, keras.Layer):
     def on_gradient(self, grad: Any, ctx: Context) -> Nested:
         """Reads or replaces the gradient, in each backward call. It must change no state."""
 
+    def decouple(self, ctx: Context) -> None:
+        """Override it to let a `DecoupledModel` cut at the hook's sites. It runs once in each step.
+
+        That says that what goes back from a site does not depend on the gradient from above, so
+        raise or `ctx.check` here if a setting spoils it. `on_gradient` then runs twice for each
+        site: at once, with `ctx.arrived` false, and again when the stage above has its gradient.
+        """
+
     def on_example_norms(self, norms: Tensor, ctx: Context) -> MaybeTensor:
         """Weighs the examples of a batch, micro-batch or replica, after its backward pass.
 
@@ -361,6 +372,10 @@ def overrides(participant: Any, method: str) -> bool:
     """Whether a hook or layer has its own version of one of the optional methods."""
     own: Callable[..., Any] | None = getattr(participant, method, None)
     return own is not None and getattr(own, "__func__", own) is not getattr(GradientHook, method)
+
+
+def shapes_predictions(hook: GradientHook) -> bool:
+    return overrides(hook, "on_activation") and hook.acts_in_predict
 
 
 def on_activation(hook: GradientHook, activation: Nested, ctx: Context) -> tuple[Nested, Tensors]:

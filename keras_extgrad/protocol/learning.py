@@ -15,6 +15,7 @@ SCOPE = "extgrad_hook"
 @contextlib.contextmanager
 def making(hook: Any) -> Iterator[None]:
     """A context that notes which variables `hook` makes, itself or in its layers."""
+    private.forget_place(hook)
     try:
         with keras.name_scope(SCOPE, override_parent=""):
             yield

@@ -269,6 +269,16 @@ def test_a_layer_is_initialized_by_its_base_class():
     assert private.is_initialized(layer)
 
 
+def test_a_layer_that_forgets_its_place_builds_in_the_next_name_scope():
+    layer = layers.Dense(1, name="dense")
+    with keras.name_scope("loading"):
+        layer._open_name_scope()
+    private.forget_place(layer)
+    with keras.name_scope("next"):
+        layer.build((None, 1))
+    assert layer.kernel.path == "next/dense/kernel"
+
+
 def test_only_keras_own_code_is_stock():
     stock = layers.ReLU(), keras.activations.relu, keras.losses.mean_squared_error, ops.sin, net()
     assert all(map(private.is_stock, (*stock, keras.regularizers.L2())))

@@ -5,6 +5,7 @@ from keras import ops
 from numpy.testing import assert_array_equal
 
 import keras_extgrad as kx
+from tests.oracles import assert_close
 
 X = np.array([[-1.7, 0.0, 0.4, 3e7]], "float32")
 GRAD = np.array([[1, 2, 3, 4]], "float32")
@@ -56,3 +57,19 @@ def test_a_loaded_layer_keeps_its_function_and_its_limit(tmp_path):
 def test_bad_arguments_get_a_clear_error(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@keras.saving.register_keras_serializable("tests")
+def fast_sigmoid(x):
+    return 1 / (1 + 5 * keras.ops.abs(x)) ** 2
+
+
+def test_a_surrogate_is_the_slope_of_a_spike_and_is_saved():
+    x = np.array([[-2.0, -0.2, 0.0, 0.4]], "float32")
+    layer = kx.StraightThrough("step", surrogate=fast_sigmoid, limit=1)
+    net = keras.Sequential([keras.Input((4,)), kx.StraightThrough.from_config(layer.get_config())])
+    run = kx.ExtGradModel(net).record(x)
+    assert_close(
+        [run.output, run.backward(3 + 0 * x).inputs],
+        [1.0 * (x > 0), np.array([[0, 0.75, 3, 1 / 3]])],
+    )

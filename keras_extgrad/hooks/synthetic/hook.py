@@ -12,6 +12,7 @@ from keras_extgrad.hooks.synthetic import alignment, labels
 from keras_extgrad.hooks.synthetic.interface import Interface
 from keras_extgrad.model.standalone import StandaloneHook
 from keras_extgrad.protocol.context import Context
+from keras_extgrad.protocol.ledger import Refusal
 from keras_extgrad.protocol.settings import NeededSetting
 from keras_extgrad.values import tensors
 from keras_extgrad.values.structure import map_present, present
@@ -117,6 +118,16 @@ class SyntheticGradient(StandaloneHook):
             ctx.check(in_range, f"The `mix` schedule of '{self.name}' left the range from 0 to 1.")
         synthetic = self._as_gradient(run, ctx, 1 - mix)
         return map_present(lambda g, s: ops.cast(mix, g.dtype) * g + s, grad, synthetic)
+
+    def decouple(self, ctx: Context) -> None:
+        """A `DecoupledModel` may cut at the sites as long as `mix` is 0."""
+        message = (
+            f"Hook '{self.name}' has a `mix` above 0, so it needs the gradient from above, which "
+            "no stage of a DecoupledModel waits for. Set `mix=0`, or use an ExtGradModel."
+        )
+        if not callable(self.mix) and self.mix > 0:
+            raise ValueError(message)
+        ctx.check(ops.equal(self.value_of("mix", ctx), 0), Refusal(message))
 
     def on_update(self, totals: dict[str, Any], ctx: Context) -> None:
         gradients, weights = [], []
