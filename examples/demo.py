@@ -78,9 +78,8 @@ def adapt_to_a_domain() -> None:
         show(title, model.predict_on_batch(side_lit(x_test))["digit"])
 
 
-def perceptron_rule(logits: np.ndarray, ctx: kx.Context) -> np.ndarray:
-    """Lowers the score of each wrong guess, and raises that of the right digit."""
-    return np.eye(10)[logits.argmax(axis=1)] - np.eye(10)[ctx.y]
+def mistakes(logits: np.ndarray, ctx: kx.Context) -> np.ndarray:
+    return logits.argmax(axis=1) != ctx.y
 
 
 def error_rate(digits: object, logits: object) -> object:
@@ -91,9 +90,8 @@ def error_rate(digits: object, logits: object) -> object:
 def train_from_outside() -> None:
     print("\n3. The goal is the count of mistakes, whose gradient is zero")
     train("stock Keras, with that count as its loss", network(1, "relu"), error_rate)
-    supply = kx.Supply(perceptron_rule, host=True, per_example=True)
-    model = kx.ExtGradModel(network(1, "relu"), hooks=supply)
-    train("no loss, and a gradient supplied from NumPy", model, None)
+    model = kx.ExtGradModel(network(1, "relu"), hooks=kx.BlackBox(mistakes, step=0.5))
+    train("a BlackBox that counts them in NumPy", model, None)
 
 
 print(f"Accuracy on {len(y_test)} test digits, after training on {len(y)}")

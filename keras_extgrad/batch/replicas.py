@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -19,6 +20,11 @@ from keras_extgrad.protocol.ledger import Ledger
 from keras_extgrad.protocol.part import Part
 from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested, Tensor
+
+
+def as_one() -> AbstractContextManager[Any]:
+    """The context of a loss of these rows, which Keras is not to divide among the replicas."""
+    return backend.replicas.as_one()
 
 
 def part_of(x: Nested, y: Nested, sample_weight: Nested) -> Part:

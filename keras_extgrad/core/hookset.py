@@ -127,8 +127,7 @@ class HookSet:
         if self.plan is None:
             if self._survey is None or (self.is_partial and not tensors.is_symbolic(x)):
                 self.inputs, self._survey = tensors.spec_of(x), None
-            is_needed = self.hooks or not all(layer.built for layer in (self.model, *layers))
-            self.take(self.survey(x, y) if is_needed else None)
+            self.take(self.survey(x, y) if self._needs_survey else None)
             backend.training.start_alike(self.model.variables)
         if self._is_building:
             self._build_hooks(has_new_labels=has_new_labels)
@@ -155,6 +154,12 @@ class HookSet:
         self._is_building = not all(hook.built for hook in self.hooks)
 
     # The sites
+
+    @property
+    def _needs_survey(self) -> bool:
+        """To find the sites, or to build the layers."""
+        layers = self.model, *private.sublayers(self.model, recursive=True)
+        return bool(self.hooks) or not all(layer.built for layer in layers)
 
     @property
     def is_partial(self) -> bool:
@@ -198,7 +203,7 @@ class HookSet:
     def plan_ahead(self, inputs: Nested) -> None:
         """Plans for the specification `inputs` if that can be done, so that a wrong site shows."""
         self.inputs = inputs
-        if inputs is not None and self.hooks:
+        if inputs is not None and self._needs_survey:
             try:
                 self.survey()
             except Exception:

@@ -58,16 +58,35 @@ def from_background(inquiry: Inquiry, background: Any, steps: int) -> Nested:
     [(count,)] = counts
 
     def of_batch(question: Question) -> tuple[Integral, np.ndarray]:
-        starts = [_conformed(take(background, [row]), question, None) for row in range(count)]
+        rows = [take(background, [row]) for row in range(count)]
+        starts = [_conformed(row, question, None) for row in rows]
+        own = (question.answer_for(_conformed(r, question, None, whole=True)).score for r in rows)
+        base = sum(own) / count
         for doubling in range(_DOUBLINGS + 1):
             integrals = (_integral(question, start, steps << doubling) for start in starts)
             total = functools.reduce(functools.partial(structure.map_tensors, np.add), integrals)
-            mean = structure.map_tensors(lambda leaf: leaf / count, total)
+            mean = _from_base(
+                structure.map_tensors(lambda leaf: leaf / count, total), base, question
+            )
             if not (misses := _misses(question, mean, _OF_BACKGROUND)).any():
                 break
         return mean, misses
 
     return _checked(*inquiry.map(of_batch), steps)
+
+
+def _from_base(found: Integral, base: Any, question: Question) -> Integral:
+    """`found` as of the background's own mean score, unless its lines start somewhere else."""
+    tolerance = _OF_BACKGROUND / 2 * np.abs(found.end - base) + question.rounding * np.abs(base)
+    for row in np.flatnonzero(np.abs(found.start - base) > tolerance + 1e-6):
+        raise ValueError(
+            f"The mean score of `background` is {base[row]:.4g}, but the lines to row "
+            f"{question.rows[row]} start at {found.start[row]:.4g}, so its values would not add "
+            "up. A mask, an integer input or an input that `at` leaves out cannot move along a "
+            "line. Name a site for each input in `at`, and take background rows with the row's "
+            "own padding. Or pass `baseline`, which keeps all that as it is in `x`."
+        )
+    return found._replace(start=base)
 
 
 def _integral(question: Question, baseline: Nested, steps: int) -> Integral:
@@ -134,9 +153,12 @@ def _as_inputs(inquiry: Inquiry, rows: Any) -> Nested:
     return inquiry.as_inputs(rows)[0]
 
 
-def _conformed(given: Any, question: Question, count: int | None) -> Any:
-    """A baseline in the structure, shapes and dtypes of the question's `x`, of `count` in all."""
-    x, moves_integers = question.x, question.scorer.at is not None
+def _conformed(given: Any, question: Question, count: int | None, *, whole: bool = False) -> Any:
+    """A baseline in the structure, shapes and dtypes of the question's `x`, of `count` in all.
+
+    Its integers are those of `x`, unless there are sites or it is to stay `whole`.
+    """
+    x, moves_integers = question.x, whole or question.scorer.at is not None
 
     def conform(value: Any, leaf: Any) -> np.ndarray:
         if not moves_integers and not tensors.is_float(leaf):

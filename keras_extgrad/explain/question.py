@@ -111,6 +111,10 @@ class Question:
         """Whether that is known of all the code, the target's included."""
         return self.function is None and self.task is None and self.scorer.keeps_rows_apart
 
+    @property
+    def rounding(self) -> float:
+        return max(_ROUNDING, 2 * rounding_of(self.scorer))
+
     def agree(self, first: Callable[[], list[Answer]], second: Callable[[], list[Answer]]) -> bool:
         """Whether two ways to put the same rows into batches both run, and give the same."""
         try:
@@ -119,7 +123,7 @@ class Question:
             raise
         except Exception:
             return False  # An error that is the model's own comes again with all rows.
-        tolerance = max(_ROUNDING, 2 * rounding_of(self.scorer)) * np.abs(b).max(axis=0)
+        tolerance = self.rounding * np.abs(b).max(axis=0)
         return bool(np.all(np.abs(a - b) <= tolerance))
 
     @functools.cached_property
@@ -141,7 +145,7 @@ class Question:
         if self.scorer.at is None or len(structure.present(found.value)) == 1:
             return
         gradients = map(structure.present, (found.gradient, self.answer_at(found.value).gradient))
-        tolerance = max(_ROUNDING, 2 * rounding_of(self.scorer))
+        tolerance = self.rounding
         if any(
             np.abs(a - b).max() > tolerance * np.abs(a).max()
             for a, b in zip(*gradients, strict=True)

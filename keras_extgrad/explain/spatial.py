@@ -82,10 +82,14 @@ class Sites:
         self._per_frame = inside(keras.layers.TimeDistributed)
         # In an attention layer, the extra axis is that of the heads.
         skipped = survey.outline.at_output | inside(private.ATTENTION) | survey.outline.in_cells
+        # A table of positions may have one row for the whole batch.
+        rows = structure.present(survey.activations[sites.MODEL_OUTPUT])[0].shape[0]
         self._names = {
             key: name
             for name, key in survey.names().items()
-            if len(self._shapes.get(key, ())) > 2 and key not in skipped
+            if len(shape := self._shapes.get(key, ())) > 2
+            and shape[0] == rows
+            and key not in skipped
         }
         self._grids: dict[Any, Grid | None] = {}
 

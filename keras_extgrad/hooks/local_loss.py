@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import layers, losses, ops
 
-from keras_extgrad import backend
+from keras_extgrad.batch import replicas
 from keras_extgrad.compat import keras as private
 from keras_extgrad.hooks import axes, entries
 from keras_extgrad.protocol.context import Context
@@ -101,7 +101,7 @@ class LocalLoss(GradientHook):
         if self._template() is None and not getattr(loss, "from_logits", False):
             link = _LINKS.get(getattr(loss, "fn", None), ops.convert_to_tensor)
             prediction = structure.with_masks_of(link(prediction), prediction)
-        with backend.replicas.as_one():
+        with replicas.as_one():
             value = loss(*map(_only, (ctx.y, prediction, ctx.sample_weight)))
         self.add_loss(value)
         ctx.log(f"{ctx.name}/loss", value)

@@ -126,9 +126,9 @@ class Recomputation:
     def refusal(self) -> Refusal:
         return Refusal(
             f"{self._pass.subject} gave another result when it was recomputed, so its gradients "
-            "would be wrong. It may read an attribute that has changed since, or draw from NumPy "
-            "or a `torch.Generator`. Pass such a value as an argument, draw with a "
-            "`keras.random.SeedGenerator`, or do not recompute it."
+            "would be wrong. It may read an attribute that has changed since, as a cell's dropout "
+            "mask has, or draw from NumPy or a `torch.Generator`. Pass such a value as an "
+            "argument, draw with a `keras.random.SeedGenerator`, or recompute the layer around it."
         )
 
 

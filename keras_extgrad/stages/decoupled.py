@@ -16,7 +16,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_extgrad import autodiff, backend
+from keras_extgrad import autodiff
 from keras_extgrad.batch import analysis, replicas
 from keras_extgrad.compat import keras as private
 from keras_extgrad.core import active, backward, forward, interception
@@ -144,7 +144,7 @@ def _early_stage(plan: Plan, part: Part, progress: _Progress, outputs: list[Any]
         private.clear_losses(model)
         values = {key: v for key, v in progress.run_next(observer).items() if key in needed}
         added = list(private.stateless_scope().losses)
-        with backend.replicas.as_one():
+        with replicas.as_one():
             sums = [private.reduce_penalty(model, penalty) for penalty in added]
         total = functools.reduce(autodiff.add, sums, None)
         if total is not None and not part.is_whole:

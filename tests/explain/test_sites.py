@@ -97,3 +97,20 @@ def test_a_vision_transformer_has_a_map_on_the_grid_of_its_patches(is_convolved)
 def test_a_background_must_be_rows_like_the_inputs():
     with pytest.raises(ValueError, match=r"has the shapes \[\(3,\)\], and `x` has \[\(4, 3\)\]"):
         explain.integrated_gradients(mlp(2), normal(4, 3), background=normal(3))
+
+
+def test_a_background_whose_lines_cannot_start_at_its_own_score_is_refused():
+    x, ids = keras.Input((2,)), keras.Input((1,), dtype="int32")
+    words, dense = layers.Embedding(2, 1), layers.Dense(1)
+    net = keras.Model([x, ids], dense(x) + words(ids)[:, 0])
+    net.set_weights([np.ones(w.shape).cumsum(0) for w in net.weights])
+    rows, background = (
+        [normal(2, 2), np.ones((2, 1), "int32")],
+        [normal(1, 2), np.zeros((1, 1), "int32")],
+    )
+    with pytest.raises(ValueError, match=r"an integer input .* cannot move along a line"):
+        explain.integrated_gradients(net, rows, steps=16, background=background)
+    parts = explain.integrated_gradients(
+        net, rows, steps=16, background=background, at=[dense, words]
+    )
+    assert_close(parts[0] + parts[1][:, 0], net(rows) - net(background))

@@ -68,6 +68,7 @@ def test_raw_images_are_explained_as_the_task_predicts_them(hub):
     np.testing.assert_allclose(found.sum((1, 2, 3)), (scores - blank)[rows], rtol=0.02, atol=0.01)
     heat = kx.explain.grad_cam(task, IMAGES, batch_size=6)
     assert heat.shape == (6, 2, 2) and heat.any()
+    assert_close(kx.explain.grad_cam(task, IMAGES[:2]), heat[:2], 1e-3)
 
     model, x = kx.ExtGradModel(task), IMAGES.astype("float32")
     grads = model.gradients(x, LABELS, training=False, loss=LOSS)

@@ -117,6 +117,8 @@ class SyntheticGradient(StandaloneHook):
             in_range = ops.logical_and(mix >= 0, mix <= 1)
             ctx.check(in_range, f"The `mix` schedule of '{self.name}' left the range from 0 to 1.")
         synthetic = self._as_gradient(run, ctx, 1 - mix)
+        if not ctx.arrived:  # A graph would make all sites' zeros at its start, and hold them.
+            return map_present(lambda g, s: ops.cast(s, g.dtype), grad, synthetic)
         return map_present(lambda g, s: ops.cast(mix, g.dtype) * g + s, grad, synthetic)
 
     def decouple(self, ctx: Context) -> None:
