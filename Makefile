@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 ORDINARY := not fuzz and not long and not pretrained and not hub and not docs
 BACKENDS ?= jax torch
-BENCHMARKS ?= core backends anywhere stages toolbox losses reading privacy derivatives no_gradient split split_load pretrained
+BENCHMARKS ?= core backends anywhere stages toolbox losses reading privacy derivatives no_gradient curvature split split_load pretrained
 
 # Packages are installed uncompiled, so that only the modules in use are compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
@@ -77,6 +77,7 @@ $(BIN)/python:
 
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	$(if $(filter dev,$*),$(BIN)/python -m pip install --quiet --no-compile --no-deps kronfluence)
 	touch $@
 
 # KerasHub needs an older Keras than the newest, so it gets an environment of its own.

@@ -6,6 +6,9 @@ from .check.gradcheck import gradcheck as gradcheck
 from .check.report import GradcheckReport as GradcheckReport
 from .core.interception import paused as paused
 from .core.taps import tap as tap
+from .curvature.hessian import hvp as hvp
+from .curvature.influence import fisher as fisher
+from .curvature.influence import influence as influence
 from .derivatives import grad as grad
 from .derivatives import vjp as vjp
 from .hooks.basic import Lambda as Lambda

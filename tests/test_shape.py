@@ -23,7 +23,18 @@ LAYERS = [
     *("__init__", "compat", "pytorch", "plotting", "values", "backend", "autodiff", "host"),
     "differences",
     *("versions", "protocol", "watch", "core", "inside", "batch", "derivatives", "attached"),
-    *("per_example", "model", "hooks", "layers", "stages", "check", "explain", "privacy", "split"),
+    *(
+        "per_example",
+        "model",
+        "hooks",
+        "layers",
+        "stages",
+        "check",
+        "explain",
+        "curvature",
+        "privacy",
+        "split",
+    ),
 ]
 
 ONE_STEP = """

@@ -326,6 +326,20 @@ def given_loss(model: keras.Model) -> Any:
     return getattr(getattr(model, "_compile_loss", None), "_user_loss", None)
 
 
+def given_loss_weights(model: keras.Model) -> Any:
+    return getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
+
+
+def loss_options(loss: keras.Loss) -> dict[str, Any]:
+    """What a loss gives its function, such as `from_logits`. Not all have those as attributes."""
+    return getattr(loss, "_fn_kwargs", {})
+
+
+def loss_paths(compiled: Any) -> list[tuple[Any, ...]]:
+    """Where in the model's output each loss of `loss_terms` finds its tensor."""
+    return [tuple(term.path) for term in compiled._flat_losses]
+
+
 def output_losses(model: keras.Model) -> list[keras.metrics.Mean]:
     """The running mean of each output's loss. There are none for a single output."""
     return getattr(compiled_loss(model), "metrics", [])

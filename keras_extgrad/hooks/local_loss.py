@@ -98,7 +98,7 @@ class LocalLoss(GradientHook):
         prediction = self.heads[list(self.spec.sites).index(ctx.name)](
             activation, training=ctx.training
         )
-        if self._template() is None and not getattr(loss, "from_logits", False):
+        if self._template() is None and not private.loss_options(loss).get("from_logits"):
             link = _LINKS.get(getattr(loss, "fn", None), ops.convert_to_tensor)
             prediction = structure.with_masks_of(link(prediction), prediction)
         with replicas.as_one():

@@ -1,6 +1,7 @@
 """The calls by hand that go by way of each example's own gradient."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 from keras_extgrad import backend
 from keras_extgrad.batch import replicas
@@ -11,10 +12,11 @@ from keras_extgrad.model import compiled, run
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.run import Data
 from keras_extgrad.model.traces import Traces
-from keras_extgrad.per_example.passes import Passes
+from keras_extgrad.per_example.passes import Passes, norms_of
 from keras_extgrad.values.types import Nested, Tensor
 
-Wanted = Literal["norms", "each", "weighed"]
+Reduce = Callable[..., Nested]
+Wanted = Literal["each", "weighed"] | Reduce
 
 
 def gradients(
@@ -34,20 +36,27 @@ def gradients(
 
 
 def norms(plan: Plan, data: Data, traces: Traces) -> Tensor:
-    return _call(plan, data, traces, "norms").output
+    return reduced(plan, data, traces, norms_of)
 
 
-def _call(plan: Plan, data: Data, traces: Traces, wanted: Wanted) -> Gradients:
+def reduced(plan: Plan, data: Data, traces: Traces, function: Reduce, *args: Nested) -> Any:
+    """`function(groups, *args)`, compiled with the passes that give the examples' terms."""
+    return _call(plan, data, traces, function, *args).output
+
+
+def _call(plan: Plan, data: Data, traces: Traces, wanted: Wanted, *args: Nested) -> Gradients:
     with backend.autodiff.withholding(plan.model) as changes:
-        result, output = run.sealed(compiled.call(traces, _passes, plan, data, wanted), plan, data)
+        found = compiled.call(traces, _passes, plan, data, wanted, args)
+        result, output = run.sealed(found, plan, data)
     return run.checked(result, output, plan, changes)
 
 
-def _passes(plan: Plan, data: Data, wanted: Wanted) -> tuple[Result, Nested]:
-    """The function that is compiled. The norms take the place of the output."""
+def _passes(plan: Plan, data: Data, wanted: Wanted, args: Any) -> tuple[Result, Nested]:
+    """The function that is compiled. What a function gives takes the place of the output."""
     with backend.autodiff.postponing(plan.model) as postponed:
         passes = Passes(plan, part := replicas.part_of(*data))
-        if wanted == "norms":
-            return passes.norms()
+        if callable(wanted):
+            result, groups = passes.groups()
+            return result, wanted(groups, *args)
         found = passes.each() if wanted == "each" else passes.weighed()(part)
     return found.result.with_assignments(assignments.of(found.updates | postponed)), found.output

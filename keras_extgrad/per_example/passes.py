@@ -59,10 +59,10 @@ class Passes:
             entry.results[key] = True
             self._states.learn(entry.snapshot)
 
-    def norms(self) -> tuple[backward.Result, Tensor]:
-        """The norm of the gradient of each example's own loss."""
+    def groups(self) -> tuple[backward.Result, list[Group]]:
+        """The terms of the gradient of each example's own loss."""
         found = self._together(self._whole) if self.is_together else self._apart(self._whole)[0]
-        return found.result, _norms(found.groups)
+        return found.result, found.groups
 
     def each(self) -> Examples:
         """The result with those gradients."""
@@ -183,7 +183,7 @@ class Passes:
 
         `regularized` is the factor of those, or `None` for none.
         """
-        plan, norms, pending = self._plan, _norms(found.groups), found.result.pending
+        plan, norms, pending = self._plan, norms_of(found.groups), found.result.pending
         phase = Phase(part, plan.hookset.step, training=plan.training)
         phase.losses = pending.losses
         # Asking costs nothing where the values are at hand, and saves masking every tensor.
@@ -295,7 +295,7 @@ def _is_weightless(part: Part) -> Tensor:
     return ops.logical_not(functools.reduce(ops.logical_or, rows))
 
 
-def _norms(groups: list[Group]) -> Tensor:
+def norms_of(groups: list[Group]) -> Tensor:
     def of_group(group: Group) -> Tensor:
         squares = [backend.values.here(found.squares()) for found in group.sums if found]
         return ops.sqrt(sum(squares[1:], squares[0]) if squares else ops.zeros((group.rows,)))

@@ -198,18 +198,26 @@ def lookup(indices: Tensor, right: Tensor, shape: Sequence[int]) -> Product:
 
 
 class Sum:
-    """All the terms of one weight, which has one for each time that it was used."""
+    """All the `terms` of one weight, which has one for each time that it was used."""
 
     def __init__(self, terms: list[Term]) -> None:
-        self._terms = terms
+        self.terms = terms
         self._products = [term for term in terms if isinstance(term, Product)]
         self._is_cheaper: Any = False
         if len(self._products) == len(terms) and len({p.folding for p in self._products}) == 1:
             positions = sum(ops.shape(term.right)[2] for term in self._products)
             _, height, width = self._products[0].folding.matrices
             self._is_cheaper = positions <= max(1, math.isqrt(height * width // 2))
-        if self._is_cheaper is False:
-            self._terms = [Explicit(self.each())]
+        self._formed: list[Term] | None = None
+
+    @property
+    def _terms(self) -> list[Term]:
+        """The cheaper form. The gradients are formed once, and only if someone asks."""
+        if self._is_cheaper is not False:
+            return self.terms
+        if self._formed is None:
+            self._formed = [Explicit(functools.reduce(ops.add, [t.each() for t in self.terms]))]
+        return self._formed
 
     def each(self) -> Tensor:
         """The examples' gradients."""

@@ -279,6 +279,15 @@ def test_a_layer_that_forgets_its_place_builds_in_the_next_name_scope():
     assert layer.kernel.path == "next/dense/kernel"
 
 
+def test_the_compiled_losses_tell_their_outputs_weights_and_options():
+    model, loss = net(), keras.losses.SparseCategoricalCrossentropy(ignore_class=7)
+    model.compile(loss={"a": loss}, loss_weights={"a": 2.0})
+    private.compiled_loss(model).build({"a": X}, {"a": X})
+    assert private.loss_paths(private.compiled_loss(model)) == [("a",)]
+    assert private.given_loss_weights(model) == {"a": 2.0}
+    assert private.loss_options(loss)["ignore_class"] == 7
+
+
 def test_only_keras_own_code_is_stock():
     stock = layers.ReLU(), keras.activations.relu, keras.losses.mean_squared_error, ops.sin, net()
     assert all(map(private.is_stock, (*stock, keras.regularizers.L2())))

@@ -64,12 +64,13 @@ def test_each_site_trains_a_copy_of_a_head_that_is_saved_but_predicts_nothing(tm
 def test_a_head_over_a_sequence_skips_the_padding():
     stack = [layers.Embedding(5, 3, mask_zero=True, name="words"), layers.GlobalAveragePooling1D()]
     net = keras.Sequential([keras.Input((3,), dtype="int32"), *stack, layers.Dense(2)])
-    model = kx.ExtGradModel(net, hooks=kx.LocalLoss("words", loss="mse"))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model = kx.ExtGradModel(net, hooks=kx.LocalLoss("words", loss=loss))
     tokens = np.array([[1, 2, 0], [3, 0, 0]])
-    grads = model.gradients(tokens, Y[:2])
+    grads = model.gradients(tokens, LABELS[:2])
     table, _, _, kernel, _ = map(array, model.trainable_weights)
     pooled = np.stack([table[1:3].mean(0), table[3]])
-    assert_close(grads.loss, np.mean((pooled @ kernel - Y[:2]) ** 2))
+    assert_close(grads.loss, loss(LABELS[:2], pooled @ kernel))
 
 
 def test_a_model_without_one_loss_is_refused():

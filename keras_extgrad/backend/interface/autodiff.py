@@ -111,6 +111,10 @@ class Autodiff(abc.ABC):
     ) -> tuple[Tensors, Pullback]:
         """Runs `function`, which returns what to differentiate, and the results to hand back."""
 
+    def twice_differentiable(self) -> AbstractContextManager[Any]:
+        """A context without the fused kernels whose derivatives have none of their own."""
+        return contextlib.nullcontext()
+
     def nestable_vjp(
         self, function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors
     ) -> tuple[Tensors, Pullback]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 import torch
+from torch.nn import attention
 
 from keras_extgrad import pytorch
 from keras_extgrad.compat import keras as private
@@ -170,6 +171,9 @@ class Autodiff(interface.Autodiff):
             targets, results = function(sources)
         results = [value.detach() if torch.is_tensor(value) else value for value in results]
         return results, functools.partial(_pull, targets, sources)
+
+    def twice_differentiable(self) -> AbstractContextManager[Any]:
+        return attention.sdpa_kernel(attention.SDPBackend.MATH)
 
     def nestable_vjp(
         self, function: Callable[[Tensors], tuple[Tensors, Tensors]], primals: Tensors

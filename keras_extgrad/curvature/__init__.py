@@ -1,0 +1,1 @@
+"""Influence functions, the Fisher matrix's diagonal, and products with the Hessian."""
