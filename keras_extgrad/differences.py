@@ -43,21 +43,14 @@ class Estimator:
     def by_row(
         self, function: Function, point: Nested, random: np.random.Generator
     ) -> tuple[Nested, np.ndarray | None]:
-        """Each row's gradient at `point`, and with random moves, the mean of its values.
-
-        The first call with several rows checks that no row changes another's value.
-        """
+        """Each row's gradient at `point`, and with random moves, the mean of its values."""
         rows = _Rows(point, self)
-        flat = lambda values: function(rows.nest(values))  # noqa: E731
-        if not self._has_checked and len(rows.values) > 1:
-            self._check_apart(flat, rows, np.random.default_rng(0))
-            self._has_checked = True
         gradient, total = np.zeros_like(rows.values), np.zeros(len(rows.values))
         for columns, signs in self._moves(rows.values.shape, random):
             up, down, move = rows.values.copy(), rows.values.copy(), signs * rows.steps[columns]
             up[:, columns] += move
             down[:, columns] -= move
-            above, below = flat(up), flat(down)
+            above, below = function(rows.nest(up)), function(rows.nest(down))
             gradient[:, columns] += (above - below)[:, None] / (2 * move * (self.samples or 1))
             total += above + below
         mean = None if self.samples is None else total / (2 * self.samples)
@@ -77,17 +70,25 @@ class Estimator:
             return ((slice(column, column + 1), 1.0) for column in range(shape[1]))
         return ((slice(None), random.choice([-1.0, 1.0], shape)) for _ in range(self.samples))
 
-    def _check_apart(self, function: Function, rows: "_Rows", random: np.random.Generator) -> None:
-        """Moves half of the rows at a time, in such halves that each pair is parted both ways."""
-        first, again = function(rows.values.copy()), function(rows.values.copy())
-        repeats = [again] + [
-            function(rows.values.copy()) for _ in range(3 * (first != again).any())
-        ]
+    def check_apart(self, function: Function, point: Nested) -> None:
+        """Raises if one row changes another's value. Only the first batch with two is checked.
+
+        It moves half of the rows at a time, in such halves that each pair is parted both ways.
+        """
+        if self._has_checked or len((rows := _Rows(point, self)).values) < 2:
+            return
+        random = np.random.default_rng(0)
+
+        def moved_by(move: Any) -> np.ndarray:
+            return function(rows.nest(rows.values + move))
+
+        first, again = moved_by(0.0), moved_by(0.0)
+        repeats = [again] + [moved_by(0.0) for _ in range(3 * (first != again).any())]
         noise, places = np.abs(repeats - first).max(), np.arange(len(first))
         bits = [places >> bit & 1 == 1 for bit in range(math.ceil(math.log2(len(first))))]
         for moved in (*bits, *map(np.logical_not, bits)):
             move = moved[:, None] * rows.steps * random.choice([-1.0, 1.0], rows.values.shape)
-            change = np.abs(function(rows.values + move) - first)
+            change = np.abs(moved_by(move) - first)
             row = np.where(moved, -1, change).argmax()
             if change[row] > _CROSSTALK * change[moved].max() + 10 * noise:
                 raise ValueError(
@@ -95,6 +96,7 @@ class Estimator:
                     f"value of row {row}, {first[row]:.6g}, by {change[row]:.3g}. All rows are "
                     "moved in one call, so compute each from that row alone."
                 )
+        self._has_checked = True
 
 
 def in_float64(arrays: Nested) -> Any:

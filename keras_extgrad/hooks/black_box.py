@@ -1,5 +1,6 @@
 """Trains on a loss that has values and no derivative."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -18,12 +19,26 @@ from keras_extgrad.values import structure, tensors
 from keras_extgrad.values.types import Nested
 
 
+class _Copies:
+    """The `ctx` of one call, so that what a function writes to an array reaches no other call."""
+
+    def __init__(self, ctx: Any, output: Nested) -> None:
+        self._ctx, self.output, self.activation = ctx, output, output
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "report_loss":
+            raise AttributeError("A `BlackBox` function has no `ctx.report_loss`. Return the loss.")
+        value = getattr(self._ctx, name)
+        return vars(self).setdefault(name, value if callable(value) else copy.deepcopy(value))
+
+
 @keras.saving.register_keras_serializable("keras_extgrad")
 class BlackBox(GradientHook):
     """Adds a loss that is computed in NumPy, or by any other program, and has no derivative.
 
     Its gradient is estimated at the site, and backprop does the rest. The loss is the mean over the
     rows, with their `sample_weight`, and counts in `loss` and `val_loss` beside any compiled one.
+    An attached hook logs it as `reported_loss` instead.
 
     ```python
     kx.BlackBox(lambda output, ctx: np.abs(simulate(output) - ctx.y).sum(axis=1))
@@ -31,7 +46,7 @@ class BlackBox(GradientHook):
 
     Args:
         fn: `fn(output, ctx)` gives one loss for each row, which no other row may change. It gets
-            float64 arrays, and the `ctx` of `Supply(host=True)`.
+            float64 arrays, and the `ctx` of `Supply(host=True)` without `report_loss`.
         step: How far each value is moved: a number, or an array with one for each value of a row.
             A large one smooths a loss that is made of steps.
         samples: `None` for central differences, which take two calls for each value of a row and
@@ -88,6 +103,7 @@ class BlackBox(GradientHook):
     def _estimate(self, output: Nested, ctx: Any) -> Nested:
         losses, weights = functools.partial(self._checked, ctx), self._row_weights(ctx)
         random = np.random.default_rng(np.abs(getattr(ctx, "seed", 0), dtype="int64"))
+        self._estimator.check_apart(losses, output)
         gradient, mean = self._estimator.by_row(losses, output, random)
         ctx.report_loss((losses(output) if mean is None else mean) * weights)
         return structure.map_present(lambda g: (g.T * weights / ctx.batch_size).T, gradient)
@@ -95,9 +111,9 @@ class BlackBox(GradientHook):
     def _checked(self, ctx: Any, output: Nested) -> np.ndarray:
         """What `fn` gives, checked."""
         subject, rows = self._estimator.subject, tensors.rows(output)
-        ctx.output = ctx.activation = output = in_float64(output)
+        own = _Copies(ctx, in_float64(output))
         try:
-            found = self.fn(output, ctx)
+            found = self.fn(own.output, own)
         except Exception as error:
             error.add_note(f"{subject} raised this. No weight was changed.")
             raise

@@ -43,7 +43,7 @@ class LocalLoss(GradientHook):
         at: The sites: usually the output of each block but the last.
         head: A layer or a model from an activation to what `loss` takes. Each site gets a copy. The
             default is the mean over the positions that the output lacks, and a linear layer to the
-            output's shape. For a loss that takes probabilities, a softmax or sigmoid follows.
+            output's shape. For Keras's losses of probabilities, a softmax or sigmoid follows.
         loss: A `keras.Loss`, its name, or a function `loss(y, prediction)`. The default is the
             compiled one.
         name: The hook's name.
@@ -98,14 +98,27 @@ class LocalLoss(GradientHook):
         prediction = self.heads[list(self.spec.sites).index(ctx.name)](
             activation, training=ctx.training
         )
-        if self._template() is None and not private.loss_options(loss).get("from_logits"):
-            link = _LINKS.get(getattr(loss, "fn", None), ops.convert_to_tensor)
-            prediction = structure.with_masks_of(link(prediction), prediction)
         with replicas.as_one():
+            if self._template() is None:
+                prediction = self._linked(prediction, loss, ctx)
             value = loss(*map(_only, (ctx.y, prediction, ctx.sample_weight)))
         self.add_loss(value)
         ctx.log(f"{ctx.name}/loss", value)
         return structure.map_present(ops.stop_gradient, activation)
+
+    def _linked(self, linear: Tensor, loss: keras.Loss, ctx: Context) -> Tensor:
+        """What `loss` takes, from the output of the default head."""
+        function = getattr(loss, "fn", loss)
+        if not getattr(function, "__module__", "").startswith("keras."):
+            ctx.check(
+                _takes_any_number(loss, _only(ctx.y), linear),
+                f"The default head of hook '{self.name}' is linear, but the loss '{loss.name}' is "
+                "flat or not finite outside 0 to 1. Give a `head` that ends as the model does, "
+                "such as `Dense(10, 'softmax')`.",
+            )
+        elif function in _LINKS and not private.loss_options(loss).get("from_logits"):
+            return structure.with_masks_of(_LINKS[function](linear), linear)
+        return linear
 
     def decouple(self, ctx: Context) -> None:
         """Nothing goes back through a site, so a `DecoupledModel` may always cut there."""
@@ -117,6 +130,15 @@ class LocalLoss(GradientHook):
                 f"{len(found)}. Give the hook a `loss`."
             )
         return _as_loss(found[0])
+
+
+def _takes_any_number(loss: keras.Loss, y: Any, like: Tensor) -> Tensor:
+    """A loss of probabilities clips other numbers, scales them, or takes their logarithm."""
+    zeros = ops.zeros_like(ops.stop_gradient(like))
+    ramp = zeros + ops.linspace(2.0, 3.0, like.shape[-1], dtype=tensors.dtype_of(like))
+    found = ops.stack([ops.sum(loss(y, ramp * factor)) for factor in (1, 2, -1, -2)])
+    differs = ops.any(ops.abs(found[::2] - found[1::2]) > 1e-4 * ops.abs(found[::2]))
+    return (differs & ops.all(ops.isfinite(found))) | ops.equal(ops.size(zeros), 0)
 
 
 def _only(value: Any) -> Any:

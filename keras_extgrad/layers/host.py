@@ -117,7 +117,13 @@ class HostLayer(Participant, keras.Layer):
     def _forward(self, sources: Any, saves: bool) -> tuple[Any, Any]:
         like = tensors.spec_of(tensors.floats_of(sources))
         if self._arguments["backward_pass"] is None:
-            return self._output(*structure.map_tensors(np.array, sources[:2])), (sources, like)
+            output = self._output(*structure.map_tensors(np.array, sources[:2]))
+            if saves and structure.present(like[0]):
+                # Here, and not in the backward pass: stock `fit` has updated some weights by then.
+                noise = lambda leaf: np.random.default_rng(0).normal(size=np.shape(leaf))  # noqa: E731
+                product = functools.partial(self._product, structure.map_present(noise, output))
+                self._estimator.check_apart(lambda moved: product(moved, sources[1]), sources[0])
+            return output, (sources, like)
         result = self._arguments["forward_pass"](sources[0], **sources[1])
         output, saved = derivative.split_forward(result, self)
         return output, (saved, like)
@@ -150,10 +156,14 @@ class HostLayer(Participant, keras.Layer):
         random = np.random.default_rng(None if seed is None else np.abs(seed, dtype="int64"))
 
         def product(moved: Any, changed: dict[str, Any]) -> np.ndarray:
-            given = in_float64((moved, weights | changed))
-            output = tensors.match(self._output(*given), grad, f"The output of layer '{self.name}'")
-            pairs = zip(structure.present(output), structure.present(grad), strict=True)
-            return np.sum([(a * b).reshape(len(b), -1).sum(1) for a, b in pairs], axis=0)
+            found = self._product(grad, moved, weights | changed)
+            if not np.isfinite(found).all():
+                raise ValueError(
+                    f"{estimator.subject} is not finite within `step={estimator.step}` of its "
+                    "inputs and weights, so no gradient can be estimated. Clip them there, or take "
+                    "a smaller step."
+                )
+            return found
 
         estimator = self._estimator
         found: Any = {}
@@ -162,6 +172,12 @@ class HostLayer(Participant, keras.Layer):
         if not structure.present(tensors.floats_of(inputs)):
             return None, found
         return estimator.by_row(lambda moved: product(moved, {}), inputs, random)[0], found
+
+    def _product(self, grad: Any, inputs: Any, weights: dict[str, Any]) -> np.ndarray:
+        output = self._output(*in_float64((inputs, weights)))
+        output = tensors.match(output, grad, f"The output of layer '{self.name}'")
+        pairs = zip(structure.present(output), structure.present(grad), strict=True)
+        return np.sum([(a * b).reshape(len(b), -1).sum(1) for a, b in pairs], axis=0)
 
     def get_config(self) -> dict[str, Any]:
         initial = {name: value.tolist() for name, value in self._initial.items()}

@@ -143,3 +143,31 @@ def test_such_a_layer_is_saved_with_its_random_state(tmp_path):
     model = kx.ExtGradModel(around(layer))
     model.compile("sgd", "mse")
     assert_resumes(model, [(X, Y)] * 4, tmp_path)
+
+
+@pytest.mark.once
+def test_a_function_may_write_to_its_labels():
+    def smoothed(output, ctx):
+        labels = ctx.y
+        labels *= 0.9
+        return np.square(output - labels).mean(1)
+
+    net = mlp(4, 2)
+    found = kx.ExtGradModel(net, hooks=kx.BlackBox(smoothed)).gradients(X, Y)
+    stock = kx.ExtGradModel(net)
+    stock.compile(loss="mse")
+    assert_close(found.weights, stock.gradients(X, 0.9 * Y).weights, 1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [(np.sqrt, "is not finite within"), (lambda x: x - x.mean(0), "one row")],
+)
+def test_stock_fit_stops_at_a_host_layer_that_has_no_estimate(function, message):
+    stack = [keras.Input((3,)), keras.layers.ReLU(), keras.layers.Dense(3, use_bias=False)]
+    net = keras.Sequential([*stack, kx.HostLayer(function, None)])
+    net.set_weights([np.eye(3)])
+    net.compile("sgd", "mse")
+    with pytest.raises(Exception, match=message):
+        net.fit(X, X, verbose=0)

@@ -76,3 +76,18 @@ def test_a_head_over_a_sequence_skips_the_padding():
 def test_a_model_without_one_loss_is_refused():
     with pytest.raises(ValueError, match=r"the model has 0\. Give the hook a `loss`"):
         kx.ExtGradModel(mlp(4, 2), hooks=kx.LocalLoss("d1")).gradients(X, Y)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("from_logits", [True, False])
+def test_a_users_loss_gets_a_linear_head_only_if_it_takes_any_number(from_logits):
+    def own(y, prediction):
+        return keras.losses.sparse_categorical_crossentropy(y, prediction, from_logits)
+
+    model = kx.ExtGradModel(mlp(4, 3), hooks=kx.LocalLoss("d1", loss=own))
+    if from_logits:
+        loss, head = model.gradients(X, LABELS).loss, model.hooks[0].heads[0]
+        assert_close(loss, array(own(LABELS, head(model.wrapped.get_layer("d1")(X)))).mean())
+    else:
+        with pytest.raises(ValueError, match=r"is linear, but the loss .* Give a `head`"):
+            model.gradients(X, LABELS)
