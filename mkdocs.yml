@@ -15,8 +15,8 @@ nav:
       - notebooks/tutorial.ipynb
       - how-do-i.md
   - Guides:
-      - Read gradients: [diagnose.md, explain.md, per-example.md]
-      - Change them: [hooks.md, own-loop.md, toolbox.md, losses.md, privacy.md]
+      - Read gradients: [diagnose.md, explain.md, per-example.md, influence.md]
+      - Change them: [hooks.md, own-loop.md, pretrained.md, toolbox.md, losses.md, privacy.md]
       - Supply them: [outside.md, derivatives.md, second-order.md]
       - Spread the work: [whole-batch.md, stages.md, distribution.md, sharding.md, split-learning.md, split-deployment.md]
       - Keep the result: [saving.md]

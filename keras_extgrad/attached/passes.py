@@ -243,6 +243,7 @@ class _NodeBackward(Backward):
         self.reached.add(id(hook))
         flat = super().through(hook, node, flat, reached, ctx)
         if self.forward.misses_weights and "sample_weight" in self.read:
+            self.missed = None  # That is not the cause.
             raise ValueError(
                 f"Hook '{hook.name}' reads `ctx.sample_weight`, and this step has weights, but an "
                 f"attached hook does not get them. {steps.WAY_OUT}"

@@ -266,6 +266,11 @@ def _follow(layer: keras.Layer, change: int) -> None:
             attributes.pop("call") if own is None else attributes.update(call=own)
 
 
+def has_own_call(layer: keras.Layer) -> bool:
+    """Whether a user has set a `call` on this instance. The wrapper of `followed` is none."""
+    return vars(layer).get(_FOLLOWED, (0, vars(layer).get("call")))[1] is not None
+
+
 def _observed_directly(layer: keras.Layer, call: Callable[..., Nested]) -> Callable[..., Nested]:
     @functools.wraps(call)
     def wrapper(*args: Any, **kwargs: Any) -> Nested:

@@ -48,11 +48,13 @@ def influence(
         train: `(x, y)`, `(x, y, sample_weight)`, or a dataset that keeps its order.
         queries: The same. Without them, the result is each training example's influence on itself.
         curvature: The approximation of the Fisher matrix of `train`: `"ekfac"` (George et al.,
-            2018), `"diagonal"`, or `None` for plain inner products.
+            2018), `"diagonal"`, or `None` for plain inner products. With EK-FAC, the weights of
+            your own layers and subclasses get a diagonal.
         damping: What is added to its eigenvalues. The default is a tenth of their mean in each
             layer.
         empirical: Whether that matrix takes the given labels, and not ones drawn from the model.
-        weights: Trainable weights, layers, their names or a glob, or a list. The default is all.
+        weights: Trainable weights, layers, a name or a glob of either, or a list. The default
+            is all.
         batch_size: The rows in a batch of arrays.
         seed: Makes the drawn labels the same in each call. The default follows `set_random_seed`.
         verbose: 0 for no progress bars.
@@ -146,7 +148,7 @@ class _Passes:
                 subject.prepare(self._model, batch)
             if batch[1] is None and not self._model._hookset.has_own_loss:
                 raise ValueError(
-                    "An example's gradient needs its label. Pass the data as `(x, y)`."
+                    "An example's gradient needs its label. Pass the data as a tuple `(x, y)`."
                 )
             yield from subject.reduced(self._model, batch, function, self.choice, *args)
 

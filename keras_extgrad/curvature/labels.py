@@ -101,6 +101,9 @@ def _labels(model: keras.Model, loss: Any, output: np.ndarray, given: Any, rando
     if not is_stock or function not in _DRAWS:
         raise _refusal(model, f"the loss '{loss.name}'")
     labels = _DRAWS[function](options, output, random).astype(output.dtype)
+    if smoothing := options.get("label_smoothing"):  # The loss is to end up with the drawn ones.
+        count = 2 if function is losses.binary_crossentropy else output.shape[options["axis"]]
+        labels = (labels - smoothing / count) / (1 - smoothing)
     if (ignored := options.get("ignore_class")) is None:
         return labels
     if given is None:

@@ -4,6 +4,7 @@ import inspect
 import warnings
 import zlib
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from typing import Any
 
 import keras
@@ -16,7 +17,7 @@ from keras_extgrad.model import by_example, reading, tasks
 from keras_extgrad.model.model import ExtGradModel
 from keras_extgrad.model.run import Data
 from keras_extgrad.protocol import sites
-from keras_extgrad.protocol.catalog import Catalog
+from keras_extgrad.protocol.catalog import Catalog, NoMatch
 from keras_extgrad.values import foreign, structure, tensors
 from keras_extgrad.values.arguments import check_counts
 
@@ -71,13 +72,7 @@ def chosen(model: ExtGradModel, weights: Any) -> list[int]:
         return list(places.values())
     found, catalog = list[int](), Catalog(model)
     for item in weights if isinstance(weights, list | tuple) else [weights]:
-        if isinstance(item, keras.Variable):
-            own = [item]
-        else:
-            [site], subject = sites.parse(item), "`weights`"
-            picked = catalog.choose(site, subject) if catalog.is_choice(site) else [site]
-            layers: list[Any] = [catalog.resolve(one, subject)[1] for one in picked]
-            own = [weight for layer in layers for weight in layer.trainable_weights]
+        own = [item] if isinstance(item, keras.Variable) else _of_layers(item, catalog, model)
         if not own or any(id(weight) not in places for weight in own):
             raise ValueError(
                 f"`weights` has {getattr(item, 'path', item)!r}, which comes to no trainable "
@@ -87,6 +82,28 @@ def chosen(model: ExtGradModel, weights: Any) -> list[int]:
     if not found:
         raise ValueError("`weights` is empty. Name some, or leave it out for all.")
     return list(dict.fromkeys(found))
+
+
+def _of_layers(item: Any, catalog: Catalog, model: ExtGradModel) -> list[keras.Variable]:
+    """The weights of the layers that `item` picks, or else those whose paths end in it."""
+    [site] = sites.parse(item)
+    try:
+        picked = catalog.choose(site, "`weights`") if catalog.is_choice(site) else [site]
+        layers: list[Any] = [catalog.resolve(one, "`weights`")[1] for one in picked]
+    except NoMatch:
+        if found := [w for w in model.trainable_weights if fnmatchcase(f"/{w.path}", f"*/{item}")]:
+            return found
+        raise
+    return [weight for layer in layers for weight in layer.trainable_weights]
+
+
+def _as_arrays(value: Any) -> Any:
+    """Keras cuts no nested lists of numbers into batches."""
+    if isinstance(value, list) and tensors.is_nested_scalars(value):
+        return np.asarray(value)
+    if isinstance(value, dict):
+        return {key: _as_arrays(item) for key, item in value.items()}
+    return value
 
 
 class Examples:
@@ -112,6 +129,8 @@ class Examples:
         )
         if self._task is not None:
             self._data = tasks.raw_dataset(self._data, batch_size), None, None
+        else:
+            self._data = tuple(map(_as_arrays, self._data))
 
     def __iter__(self) -> Iterator[Data]:
         is_empty, (x, y, weights) = True, self._data

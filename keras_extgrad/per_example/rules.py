@@ -9,6 +9,7 @@ from typing import Any
 import keras
 from keras import layers, ops
 
+from keras_extgrad.core import interception
 from keras_extgrad.per_example import rowwise, terms
 from keras_extgrad.per_example.terms import Explicit, Term
 from keras_extgrad.values import state, tensors
@@ -23,7 +24,11 @@ Rule = Callable[..., Terms]
 def of(layer: keras.Layer) -> Rule | None:
     """The rule for `layer`, if it is sure to compute what that assumes. A subclass never is."""
     rule = _RULES.get(type(layer))
-    if layer.quantization_mode or {"call", "convolution_op"} & vars(layer).keys():
+    if (
+        layer.quantization_mode
+        or interception.has_own_call(layer)
+        or "convolution_op" in vars(layer)
+    ):
         return None
     if getattr(layer, "lora_enabled", False):
         # Setting `trainable` brings back the weight that LoRA has frozen.

@@ -51,6 +51,7 @@ def test_attention_and_tied_embeddings_in_an_eigenbasis(largest, monkeypatch):
     assert_near(kx.influence(net, data, curvature="diagonal", damping=0.01, **options), expected)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("make", [twins.mlp, twins.convnet])
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 def test_ekfac_scores_are_those_of_kronfluence(make, tmp_path):
@@ -72,6 +73,7 @@ def test_ekfac_scores_are_those_of_kronfluence(make, tmp_path):
         ("softmax", "categorical_crossentropy", lambda p: p * (1 - p)),
         (None, twins.LOSS, lambda z: (p := array(keras.ops.softmax(z))) * (1 - p)),
         ("sigmoid", "binary_crossentropy", lambda p: p * (1 - p) / 9),
+        ("softmax", keras.losses.CategoricalCrossentropy(False, 0.5), lambda p: p * (1 - p)),
         (None, "mse", lambda _: np.full(3, 2 / 3)),
     ],
 )
@@ -94,6 +96,16 @@ def test_weights_are_picked_hooks_are_passed_over_and_a_loader_gives_the_same():
     assert_close(
         kx.fisher(model, loader, weights=picked, seed=1, verbose=0), [every[3], *every[:2]]
     )
+
+
+def test_attached_hooks_lists_and_the_paths_of_weights_change_no_score():
+    x, y, net = normal(8, 3), normal(8, 2, seed=1), mlp(4, 2)
+    net.compile(loss="mse")
+    options = {"empirical": True, "verbose": 0}
+    expected = kx.influence(net, (x, y), weights=net.weights[::2], **options)
+    with kx.attach(net, kx.Scale(0.1, at="d1")):
+        found = kx.influence(net, (x.tolist(), y.tolist()), weights="kernel", **options)
+    assert_near(found, expected)
 
 
 def test_what_has_no_answer_is_refused():
