@@ -93,7 +93,7 @@ def retraining() -> Rows:
         model.set_weights(network("MLP").get_weights())
         model.optimizer.set_weights(start)
         model.fit(train[0][half], train[1][half], batch_size=125, epochs=20, verbose=0)
-        logits = model.predict_on_batch(queries[0])
+        logits = model(queries[0])
         losses.append(keras.losses.sparse_categorical_crossentropy(queries[1], logits, True))
     mean_losses = np.mean(np.reshape(losses, (HALVES, 2, -1)), axis=1)
 

@@ -113,12 +113,13 @@ def best_rate(task: Task, method: str) -> float:
 
 
 def rows(name: str, methods: list[str]) -> Iterator[tuple[str, ...]]:
-    """Backprop also runs at the rate that its search starts from. Gaps are to its better run."""
+    """At 6 layers, backprop also runs at its search's first rate. Gaps are to its better run."""
     task, best = TASKS[name], 100.0
     targets = {"DNI": 2.5, "`LocalLoss`": 2} if name == "6 layers" else {"cDNI, `flatten=True`": 2}
     for method in (one for one in task.first_rates if one in ("Backprop", *methods)):
         is_reference = method == "Backprop"
-        for rate in sorted({best_rate(task, method), *[task.first_rates[method]] * is_reference}):
+        others = [task.first_rates[method]] if is_reference and name == "6 layers" else []
+        for rate in sorted({best_rate(task, method), *others}):
             errors = [error(task, method, rate, seed=seed, validation=False) for seed in range(3)]
             mean = statistics.mean(errors)
             best = min(best, mean) if is_reference else best

@@ -355,8 +355,8 @@ def test_the_calls_of_a_graph_are_listed_as_they_run_and_as_they_were_written():
     outputs = [first, second]
     assert same([outputs[n] for n in private.written_order(calls)], [c.outputs[0] for c in calls])
     assert private.nodes(graph)[-1].outputs[0] is graph.outputs[0]
-    assert same([private.HardSilu()(X)], [X * private.HardSigmoid()(X)])
-    assert same([private.ReluActivation.static_call(X, max_value=0.5)], [X.clip(0, 0.5)])
+    assert_close(private.HardSilu()(X), X * array(private.HardSigmoid()(X)))
+    assert_close(private.ReluActivation.static_call(ops.array(X), max_value=0.5), X.clip(0, 0.5))
     assert private.functional(graph) is graph and private.functional(shared) is None
     [given] = private.standardize_inputs(private.functional(net()), X.astype("float64"))
     assert ops.is_tensor(given) and ops.dtype(given) == "float32"

@@ -104,12 +104,18 @@ def test_the_manual_names_every_place_under_its_trigger():
         "attach": "The first `attach`",
         "listener": "While",
         "device": "The first stage",
+        "guide": "The first `explain.guided_backprop`",
     }
     # A private place goes by what it does.
     words = {
         "attention": "attention",
         "cudnn_derivative": "cuDNN",
         "optimizer_step": "`torch.optim`",
+        "custom_jvp": "`custom_jvp`",
+        "hard_sigmoid": "`hard_sigmoid`",
+        "hard_silu": "`hard_silu`",
+        "relu": "`activations.relu`",
+        "relu_derivative": "`Relu6`",
         "scan_transpose": "`scan`",
         "tensor_attributes": "masks",
         "trace_context": "`tf.function`",

@@ -19,7 +19,7 @@ ROWS = 4
 
 
 def is_known(inputs, outputs, training=True):
-    return rowwise._is_known_graph(keras.Model(inputs, outputs), training)
+    return rowwise.is_known_graph(keras.Model(inputs, outputs), training)
 
 
 def assert_apart(function, x, name, factors=(1e6, np.nan)):
@@ -47,7 +47,7 @@ def test_every_stock_layer_that_is_trusted_keeps_rows_apart():
         net = keras.Model(
             x, layer(*[[x, 1 - x]] if re.fullmatch(stock.TAKE_A_LIST, name) else arguments)
         )
-        modes = [mode for mode in (True, False) if rowwise._is_known_graph(net, mode)]
+        modes = [mode for mode in (True, False) if rowwise.is_known_graph(net, mode)]
         if modes:
             trusted.add(type(getattr(layer, "cell", layer) if "Cell" in name else layer).__name__)
             values = (3 * np.abs(normal(ROWS, *shape))).clip(0, 8).astype(dtype)
