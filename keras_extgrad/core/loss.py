@@ -113,7 +113,8 @@ def _shared(part: Part, value: Tensor) -> Tensor:
 
 def _total(model: keras.Model, penalties: Tensors) -> Tensor | None:
     values = [private.reduce_penalty(model, value) for value in penalties]
-    return ops.sum(values) if len(values) > 1 else next(iter(values), None)
+    # In mixed precision an activity penalty has another dtype than a weight's. `add` promotes them.
+    return functools.reduce(ops.add, values) if values else None
 
 
 def _given(plan: Plan, part: Part, output: Nested, divisors: Divisors | None) -> Objective:

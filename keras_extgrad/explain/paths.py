@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_extgrad.explain.inquiry import Inquiry
+from keras_extgrad.explain.lines import Line
 from keras_extgrad.explain.question import Question, joined, row_sums, take
 from keras_extgrad.model import tasks
 from keras_extgrad.values import structure, tensors
@@ -98,16 +99,9 @@ def _integral(question: Question, baseline: Nested, steps: int) -> Integral:
         lambda a, b: a - b if tensors.is_float(a) else None, end.value, start
     )
     nodes, weights = _quadrature(steps)
-
-    line = structure.map_present(_on_device, (start, change))
-
-    def point(index: int) -> Nested:
-        share = float(nodes[index] + 1) / 2
-        return structure.map_present(lambda a, d: a if d is None else a + d * share, *line)
-
-    attributions = structure.map_present(
-        np.multiply, question.weighted_sum(weights / 2, point), change
-    )
+    line = structure.map_present(_on_device, Line(start, change))
+    mean = question.sum_along(line, (nodes + 1) / 2, weights / 2)
+    attributions = structure.map_present(np.multiply, mean, change)
     return Integral(attributions, question.answer_at(start).score, end.score)
 
 

@@ -10,6 +10,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_extgrad import backend
+from keras_extgrad.explain import lines
 from keras_extgrad.explain.scorer import Function, Scorer
 from keras_extgrad.inside.recompute import rounding_of
 from keras_extgrad.model import tasks
@@ -103,6 +105,16 @@ class Question:
             part = structure.map_present(functools.partial(_combined, factors), gradient)
             total = part if total is None else structure.map_present(operator.add, total, part)
         return _arrays(total)
+
+    def sum_along(self, line: lines.Line, shares: np.ndarray, weights: np.ndarray) -> Nested:
+        """The `weighted_sum` of points on a line."""
+        if not (backend.compiler.loops_are_fast and self.keeps_rows_apart) or (
+            self._points_in_a_pass > 1
+        ):
+            return self.weighted_sum(weights, lambda index: line.point(float(shares[index])))
+        self._check_side_by_side()
+        nodes, like = np.stack([shares, weights], axis=1), self.answer.gradient
+        return _arrays(lines.sum_along(self.scorer, self.x, self._classes, line, nodes, like))
 
     # Whether rows belong together
 
@@ -267,6 +279,7 @@ def _arrays(value: Nested) -> Any:
 
 
 def _combined(factors: np.ndarray, gradient: Tensor) -> Tensor:
+    gradient = tensors.widen(gradient)
     if len(factors) == 1:
         return gradient * float(factors[0])
     by_point = ops.reshape(gradient, (len(factors), -1, *gradient.shape[1:]))

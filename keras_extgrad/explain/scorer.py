@@ -13,11 +13,13 @@ from keras import ops
 
 from keras_extgrad.compat import keras as private
 from keras_extgrad.core import interception, logits, placing
+from keras_extgrad.core.plan import Plan
 from keras_extgrad.core.survey import Survey
 from keras_extgrad.explain import relus
 from keras_extgrad.explain.backends.base import Guide
 from keras_extgrad.model.gradients import Gradients
 from keras_extgrad.model.model import ExtGradModel
+from keras_extgrad.model.run import Data
 from keras_extgrad.per_example import rowwise
 from keras_extgrad.protocol import sites
 from keras_extgrad.protocol.context import Context
@@ -145,6 +147,13 @@ class Scorer(ExtGradModel):
         guided = contextlib.nullcontext() if self.guide is None else relus.guided_by(self.guide)
         with self._alone(), guided:
             return self.gradients(x, labels, at=self.at, training=False, weights=False)
+
+    @contextlib.contextmanager
+    def prepared(self, x: Nested, labels: Nested) -> Iterator[tuple[Plan, Data]]:
+        """The context, the plan and the data with which `run` would score a class."""
+        self.hooks[-1].function = None
+        with self._alone():
+            yield self._prepare("gradients", (x, labels, None), False, self.at, None)
 
     def by_call(self, found: dict[str, Any]) -> dict[str, dict[int, Nested]]:
         """What each site has for each of its calls that counts, by the call's index."""

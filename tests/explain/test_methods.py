@@ -115,6 +115,13 @@ def test_mixed_precision_gives_the_same_maps_in_float32():
         assert_matches(found, captum(method, twin, IMAGES, CLASSES), 0.02)
 
 
+def test_penalties_of_two_dtypes_have_no_part_in_a_map():
+    penalties = {"activity_regularizer": "l2", "kernel_regularizer": "l2"}
+    net = keras.Sequential([layers.Dense(2, dtype="mixed_float16", **penalties)])
+    found = explain.saliency(net, X, 1)
+    assert_matches(found, np.tile(net.get_weights()[0][:, 1], (len(X), 1)), 1e-3)
+
+
 def test_data_as_users_have_it_and_any_batch_size_give_the_same_result():
     pandas, net = pytest.importorskip("pandas"), mlp(4, 3)
     expected = explain.integrated_gradients(net, X, [0, 1, 2, 0])

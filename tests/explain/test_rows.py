@@ -74,3 +74,20 @@ def test_a_loader_gives_what_arrays_do_with_a_progress_bar(capsys):
     model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     assert_close(model.gradient_norms(data), model.gradient_norms(x, y))
     assert "2/2" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("at", [None, "words"])
+def test_a_full_batch_goes_along_its_line_as_a_few_rows_do(at):
+    tokens, features = keras.Input((4,), dtype="int32"), keras.Input((2,))
+    words = keras.layers.Embedding(9, 3, "random_normal", mask_zero=True, name="words")(tokens)
+    both = keras.layers.concatenate([keras.layers.LSTM(3)(words), features])
+    net = keras.Model([tokens, features], mlp(4, 2, inputs=5)(both))
+    x = [np.array([[3, 1, 0, 0], [2, 8, 5, 7], [4, 0, 0, 0]]), normal(3, 2)]
+
+    for steps in (8, 9):
+        net.set_weights([1.5 * weight for weight in net.get_weights()])
+        full, few = (
+            explain.integrated_gradients(net, x, 1, [x[0][1], 0.5], steps, at, batch_size=size)
+            for size in (3, 32)
+        )
+        assert_close(*(found if at else found[1] for found in (full, few)))

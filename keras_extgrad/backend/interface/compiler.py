@@ -30,6 +30,10 @@ class Compiler:
     # Whether a step compiled with `jit_compile=True` can call back into Python.
     jit_calls_host = True
 
+    # Whether `fold` beats a compiled call for each turn. XLA's convolutions on a CPU take twice as
+    # long in a loop.
+    loops_are_fast = False
+
     def compile(self, function: Callable[..., Same]) -> Callable[..., Same]:
         """Compiles a function of nested tensors, which may read and assign Keras variables.
 

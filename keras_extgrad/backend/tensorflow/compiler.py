@@ -23,6 +23,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 class Compiler(interface.Compiler):
     compiles = True
+    loops_are_fast = True
     jit_calls_host = False
 
     def compile(self, function: Callable[..., Same]) -> Callable[..., Same]:
