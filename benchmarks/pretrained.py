@@ -51,7 +51,7 @@ def recomputation() -> Iterator[tuple[str, ...]]:
         "`RematScope` on the blocks, eager": fitting(gpt2(scope), run_eagerly=True),
     }
     yield from against_the_first(
-        steps, tensorflow_peak, dict.fromkeys(ours, (0.15, 1.35)), rounds=9
+        steps, tensorflow_peak, dict.fromkeys(ours, (0.15, 1.35)), rounds=15
     )
 
 

@@ -98,7 +98,7 @@ def against_the_first(
     """A step takes seconds here, so all contenders share a few interleaved rounds."""
     for step in steps.values():
         step()
-    peaks = {name: peak(step) for name, step in steps.items()}
+    peaks = {name: statistics.median(map(peak, [step] * 5)) for name, step in steps.items()}
     rounds = min(rounds, harness.MOST_ROUNDS)
     times = [{name: seconds(step) for name, step in steps.items()} for _ in range(rounds)]
     first = next(iter(steps))
