@@ -62,7 +62,7 @@ def note(probabilities: Tensor, logits: Tensor, function: Callable[[Tensor], Ten
 def note_loss(loss: Any, output: Any) -> None:
     """Marks `output` if `loss` is a cross-entropy of probabilities."""
     if getattr(loss, "fn", None) in CROSS_ENTROPIES and (found := _behind(output)):
-        found[1].feeds_cross_entropy = not getattr(loss, "from_logits", False)
+        found[1].feeds_cross_entropy = not private.loss_options(loss).get("from_logits")
 
 
 def split(leaves: Tensors) -> tuple[Tensors, dict[int, Origin]]:

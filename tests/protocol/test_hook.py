@@ -228,6 +228,18 @@ def test_a_loss_function_that_reads_raw_logits_does_not_bypass_the_hook(eager):
     assert_close(model.gradients(X, y).weights, expected, 1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*received `from_logits=True`")
+def test_class_indices_and_one_hot_labels_show_one_gradient_if_a_softmax_is_taken_for_logits():
+    def at_output(kind, y):
+        net = keras.Sequential([mlp(4, 2), layers.Softmax()])
+        model = compiled((), net, loss=kind(from_logits=True), run_eagerly=True)
+        return model.gradients(X, y, at="output").at["output"]
+
+    y, losses = np.array([0, 1] * 4), keras.losses
+    expected = at_output(losses.CategoricalCrossentropy, np.eye(2)[y])
+    assert_close(at_output(losses.SparseCategoricalCrossentropy, y), expected)
+
+
 def test_a_softmax_without_cross_entropy_shows_its_own_gradient():
     model = compiled((), keras.Sequential([mlp(4, 2), layers.Softmax()]), run_eagerly=True)
     found = model.gradients(X, Y, at="output")
