@@ -181,7 +181,7 @@ EXTRAS = {
     "output": lambda net: kx.Scale(1.0),
     "schedule": lambda net: kx.Scale(one, at=kx.input_of("head0")),
     "no noise": lambda net: kx.Noise(0.0, at=kx.input_of("head0")),
-    "wide clip": lambda net: kx.Clip(1e9, at="head0"),
+    "wide clip": lambda net: kx.Clip(value=1e9, at="head0"),
     "gather": lambda net: kx.Lambda(reading(net.get_layer("head0").kernel), at="start"),
 }
 
