@@ -49,7 +49,7 @@ def _fresh_keras():
 
 @pytest.fixture(
     params=[
-        pytest.param({"run_eagerly": True}, id="eager"),
+        pytest.param({"run_eagerly": True}, id="eager", marks=pytest.mark.long_on_jax),
         pytest.param({"jit_compile": False}, id="graph", marks=pytest.mark.needs("graph")),
         pytest.param({"jit_compile": True}, id="xla", marks=pytest.mark.needs("xla")),
     ]

@@ -185,6 +185,7 @@ def test_the_lines_go_on_to_the_epochs_that_are_not_finite_and_mark_them():
     assert over_time.get_xlim() == (0.5, 5.5)
 
 
+@pytest.mark.long_on_jax
 def test_many_layers_get_a_heatmap_whose_labels_do_not_overlap():
     monitor = spoilt_from_the_third_epoch(30)
     figure = monitor.plot()
@@ -220,6 +221,7 @@ def stack(depth, activation, **options):
     return [layers.Dense(32, activation, name=f"d{i + 1}", **options) for i in range(depth)]
 
 
+@pytest.mark.long_on_jax
 def test_a_vanishing_gradient_is_reported_as_text_and_in_a_notebook():
     report = report_of(stack(8, "sigmoid"), "sgd")
     assert list(report.findings) == ["vanishing"]
@@ -228,6 +230,7 @@ def test_a_vanishing_gradient_is_reported_as_text_and_in_a_notebook():
         assert "d1, d2, d3" in shown and "ReLU" in shown
 
 
+@pytest.mark.long_on_jax
 def test_a_gradient_that_explodes_with_depth_is_reported():
     large = keras.initializers.RandomNormal(stddev=3.0)
     report = report_of(stack(12, "tanh", kernel_initializer=large), keras.optimizers.SGD(1e-9))
@@ -293,6 +296,7 @@ HEALTHY = {
 
 
 @pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.long_on_jax
 def test_nothing_is_said_of_a_healthy_network(name):
     options = {"every": 1} | ({"statistics": "dead"} if name != "convolutional" else {})
     report = report_of(HEALTHY[name](), **options)

@@ -37,7 +37,9 @@ def tape_gradients(forward, weights, factor):
     ("name", "site", "last_frozen"),
     [
         ("ResNet50", "conv4_block2_2_relu", "conv3_block4_out"),
-        ("EfficientNetB0", "block5b_activation", "block4a_project_bn"),
+        pytest.param(
+            "EfficientNetB0", "block5b_activation", "block4a_project_bn", marks=pytest.mark.long
+        ),
         pytest.param(
             "ConvNeXtTiny",
             "convnext_tiny_stage_2_block_1_gelu",
