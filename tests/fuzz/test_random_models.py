@@ -85,7 +85,8 @@ def test_a_random_model_trains_as_its_stock_twin(seed, tmp_path):
     if seed not in QUICK and not np.abs(expected).max() < 30:
         pytest.skip("Stock Keras diverges.")
 
-    if any(kind == "function" for kind, *_ in case.blocks):
+    # A stage cannot see into a `tf.function`, nor tell a leaf that a layer makes from a weight.
+    if any(kind in ("function", "native force") for kind, *_ in case.blocks):
         warnings.filterwarnings("ignore", ".*keeps its activations")
     net, hooks = case.build(is_stock=False)
     net.set_weights(weights)
