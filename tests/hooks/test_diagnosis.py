@@ -69,6 +69,13 @@ def test_the_steps_go_on_after_a_resume_and_back_with_the_weights(tmp_path):
     assert_close(loaded.hooks[0].steps["d1/norm"], norms_of(model, Y)[:3])
 
 
+def test_step_numbers_are_exact_where_float32_is_not():
+    model, first = still(monitor := kx.Monitor(every=1)), 2**24 - 2
+    model._step_counter.assign(first)
+    model.fit(X, Y, batch_size=2, **FIT)
+    assert list(monitor.steps["step"]) == list(range(first, first + 6))
+
+
 def test_an_attached_monitor_keeps_steps_too():
     net, monitor = mlp(2), kx.Monitor(every=1)
     net.compile(keras.optimizers.SGD(0.0), "mse")
@@ -84,6 +91,24 @@ def test_the_step_that_stops_a_run_is_kept_and_named(mode):
         still(monitor, **mode).fit(X, y, batch_size=2, **FIT)
     assert list(monitor.steps["d1/nonfinite"]) == [0, 0, 0, 2]
     assert "at step 3" in monitor.report()
+
+
+@pytest.mark.parametrize("keep", [2, 9])
+def test_a_step_that_breaks_off_before_it_is_measured_leaves_no_row(keep):
+    seen = []
+
+    def fourth_fails(x):
+        seen.append(x)
+        if len(seen) == 4:
+            raise RuntimeError("The simulator is down.")
+        return x, None
+
+    net, monitor = mlp(2), kx.Monitor(at="d1", every=1, keep=keep)
+    whole = keras.Sequential([net, kx.HostLayer(fourth_fails, lambda _, grad: grad)])
+    with pytest.raises(RuntimeError, match="The simulator is down"):
+        compiled(whole, monitor, keras.optimizers.SGD(0.0)).fit(X, Y, batch_size=2, **FIT)
+    assert list(monitor.steps["step"]) == [0, 1, 2][-keep:]
+    assert_close(monitor.steps["d1/norm"], norms_of(net, Y)[:3][-keep:])
 
 
 @pytest.mark.parametrize(

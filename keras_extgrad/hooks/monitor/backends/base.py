@@ -1,6 +1,5 @@
 """Measures tensors, and keeps the values of single steps."""
 
-import functools
 from typing import Any
 
 import keras
@@ -14,6 +13,9 @@ from keras_extgrad.values.types import Tensor, Tensors
 
 # A sum of squares in this range proves that every value is finite, and has lost none that counts.
 SQUARES = 1e-24, 1e36
+
+# float32 holds every whole number up to this one.
+_BASE = 2**24
 
 
 def measures_of(tensor: Tensor, *, may_branch: bool) -> Tensor:
@@ -58,16 +60,16 @@ class StepTable:
     """
 
     def __init__(self, rows: int, columns: int) -> None:
-        # A mark is the step plus one, so that zero is an empty row.
-        variable = functools.partial(keras.Variable, "zeros", trainable=False, autocast=False)
+        # A row starts with its mark: the step plus one, as two digits, or zero if it is empty. In a
+        # variable of its own, a mark could be written by a step that fails before it has values.
         with backend.compiler.outside_trace(), private.isolated():
-            self._marks = variable((rows,), "int")
-            self._values = variable((rows, columns), "float32")
+            self._rows = keras.Variable(
+                "zeros", (rows, 2 + columns), "float32", trainable=False, autocast=False
+            )
 
     def put(self, row: Tensor, step: Tensor, values: Tensor) -> None:
-        mark = ops.cast(step + 1, self._marks.dtype)
-        for variable, value in ((self._marks, mark), (self._values, values)):
-            self._set_row(private.stored_value(variable), row, value)
+        mark = ops.cast(ops.stack([(step + 1) // _BASE, (step + 1) % _BASE]), "float32")
+        self._set_row(private.stored_value(self._rows), row, ops.concatenate([mark, values]))
 
     def _set_row(self, variable: Any, row: Tensor, value: Tensor) -> None:
         """Writes in place to the backend's own variable."""
@@ -75,10 +77,11 @@ class StepTable:
 
     def read(self) -> tuple[np.ndarray, np.ndarray]:
         """The step of each row, which is -1 if it is empty, and the values."""
-        return self._marks.numpy() - 1, self._values.numpy()
+        rows = self._rows.numpy()
+        return rows[:, :2].astype("int64") @ (_BASE, 1) - 1, rows[:, 2:]
 
     def reset(self) -> None:
-        self._marks.assign(ops.zeros(self._marks.shape, self._marks.dtype))
+        self._rows.assign(ops.zeros(self._rows.shape, "float32"))
 
 
 class Measuring:
