@@ -118,7 +118,7 @@ class Accumulator:
         if backend.compiler.can_raise() and (
             without_update or not (backend.compiler.tracing() and self.update_will_follow)
         ):
-            backend.compiler.asserting(ledger.of("fault"))
+            backend.compiler.asserting(ledger.of("fault"), waits=without_update)
         if without_update:
             return
         group = self._store(phase, reached) if _is_nested() else None

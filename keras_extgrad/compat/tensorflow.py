@@ -13,7 +13,12 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python.eager import context, record, tape
 from tensorflow.python.eager.polymorphic_function import function_context
-from tensorflow.python.framework import auto_control_deps_utils, op_callbacks, ops
+from tensorflow.python.framework import (
+    auto_control_deps,
+    auto_control_deps_utils,
+    op_callbacks,
+    ops,
+)
 
 from keras_extgrad.compat import code
 from keras_extgrad.compat.keras import swapped
@@ -65,6 +70,12 @@ def late_loop_derivatives() -> Iterator[None]:
 def keep_in_graph(operation: tf.Operation) -> None:
     """Forbids the graph optimiser to remove `operation`."""
     operation._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+
+
+def has_effect(operation: tf.Operation) -> bool:
+    """Whether a `tf.function` runs `operation` even if nothing uses its results."""
+    is_read = operation.type in auto_control_deps_utils.RESOURCE_READ_OPS
+    return auto_control_deps.op_is_stateful(operation) and not is_read
 
 
 def written_resources(operation: tf.Operation) -> Iterable[tf.Tensor]:

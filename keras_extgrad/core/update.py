@@ -150,7 +150,7 @@ def _run(update: Update, pending: Pending, commit: Callable[[], None]) -> dict[s
     if not faults:
         _when(agreed, change)
     elif backend.compiler.can_raise():
-        with backend.compiler.asserting(faults, phase.step):
+        with backend.compiler.asserting(faults, phase.step, waits=True):
             _when(agreed, change)
     else:
         failed = ops.any(ops.stack(list(faults.values())) > 0)

@@ -119,6 +119,13 @@ def test_the_derivative_of_a_loop_waits_until_it_is_asked_for(is_late):
     function(python).get_concrete_function(tf.TensorSpec(()))
 
 
+def test_an_assignment_is_an_effect_and_a_reading_or_a_draw_is_none():
+    read, written = tf.Variable(1.0), tf.Variable(1.0)
+    traced = function(lambda: written.assign(read * tf.random.normal(()))).get_concrete_function()
+    effects = filter(private.has_effect, traced.graph.get_operations())
+    assert [op.type for op in effects] == ["AssignVariableOp"]
+
+
 def test_an_operation_tells_which_variables_it_writes_to():
     read, written = tf.Variable(1.0), tf.Variable(1.0)
     graph = function(lambda: written.assign(read)).get_concrete_function().graph

@@ -3,17 +3,20 @@
 import keras
 import numpy as np
 import pytest
+from keras import ops
 
 import keras_extgrad as kx
 from keras_extgrad import host
+from tests import native
+from tests.oracles import array
 
 X, Y = np.ones((4, 2), "float32"), np.zeros((4, 1), "float32")
 
 
-def compiled(hook, optimizer="sgd"):
+def compiled(hook, optimizer="sgd", **options):
     layers = [keras.layers.Dense(3, name="first"), keras.layers.Dense(1, name="last")]
     model = kx.ExtGradModel(keras.Sequential([keras.Input((2,)), *layers]), hooks=[hook])
-    model.compile(optimizer, "mse")
+    model.compile(optimizer, "mse", **options)
     return model
 
 
@@ -46,6 +49,46 @@ def test_an_overflow_is_announced():
     model.train_on_batch(X, Y)
     model.train_on_batch(X * np.inf, Y)
     assert heard == [True, False]
+
+
+class CountsSlowly(kx.GradientHook):
+    """Fails a check while the loop that leads to its count is running, and can be cancelled."""
+
+    def __init__(self):
+        super().__init__(at="first")
+        self.count = self.add_weight((), "zeros")
+
+    def on_gradient(self, grad, ctx):
+        ctx.accumulate("size", ops.norm(grad))
+
+    def confirm_update(self, totals, ready, ctx):
+        ctx.check(totals["size"] < 0, "It always fails.")
+        one = ops.sign(totals["size"] + 1)
+        self.count.assign_add(ops.fori_loop(0, 20_000, lambda _, value: value * one, one))
+
+
+@pytest.mark.needs("graph")
+def test_a_failed_check_waits_for_what_was_assigned_before_it():
+    model = compiled(hook := CountsSlowly(), jit_compile=False)
+    before = model.wrapped.get_weights()
+    for _ in range(3):
+        with pytest.raises(ValueError, match="It always fails"):
+            model.train_on_batch(X, Y)
+    assert array(hook.count) == 3
+    np.testing.assert_equal(model.wrapped.get_weights(), before)
+
+
+@pytest.mark.needs("graph")
+def test_a_failed_check_waits_under_attached_hooks_without_an_optimizer_too():
+    import tensorflow as tf
+
+    net = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3, name="first")])
+    step = native.compiled(lambda x: native.gradients(lambda: ops.sum(net(x)), net.weights))
+    with kx.attach(net, hook := CountsSlowly()):
+        for _ in range(3):
+            with pytest.raises(tf.errors.InvalidArgumentError, match="It always fails"):
+                step(X)
+    assert array(hook.count) == 3
 
 
 @pytest.mark.parametrize(("at", "expected"), [("first", set()), ("last", {"last"})])

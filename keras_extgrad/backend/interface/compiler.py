@@ -127,11 +127,16 @@ class Compiler:
         return not self.tracing()
 
     def asserting(
-        self, faults: dict[str, Tensor], step: Callable[[], Tensor] | None = None
+        self,
+        faults: dict[str, Tensor],
+        step: Callable[[], Tensor] | None = None,
+        *,
+        waits: bool = False,
     ) -> AbstractContextManager[Any]:
         """Raises the message of the first fault that is not zero, ahead of all that it encloses.
 
-        If `step` is given, the error ends with the number that it returns.
+        If `step` is given, the error ends with the number that it returns. With `waits`, a graph
+        first completes the assignments and host calls so far, which an error would cancel.
         """
         for message, fault in faults.items():
             if fault:

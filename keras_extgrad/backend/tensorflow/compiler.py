@@ -111,17 +111,21 @@ class Compiler(interface.Compiler):
         return self.tracing() and (equal_rows or not graph.under_xla())
 
     def asserting(
-        self, faults: dict[str, Tensor], step: Callable[[], Tensor] | None = None
+        self,
+        faults: dict[str, Tensor],
+        step: Callable[[], Tensor] | None = None,
+        *,
+        waits: bool = False,
     ) -> AbstractContextManager[Any]:
         if not self.tracing():
             return super().asserting(faults, step)
-        checks: list[tf.Operation] = []
+        earlier: list[tf.Operation] = graph.effects() if waits and faults else []
         values = [] if step is None else [tf.convert_to_tensor(step())]
         for message, fault in faults.items():
             message = message if step is None else errors.at_step(message, graph.SLOT)
-            with tf.control_dependencies(checks[-1:]):
-                checks.append(graph.check(tf.equal(fault, 0), message, *values))
-        return tf.control_dependencies(checks[-1:])
+            with tf.control_dependencies(earlier):
+                earlier = [graph.check(tf.equal(fault, 0), message, *values)]
+        return tf.control_dependencies(earlier)
 
     def match_shape(
         self, value: Tensor, like: Tensor, message: str

@@ -75,6 +75,12 @@ def keeping_order() -> Iterator[None]:
             private_tf.keep_in_graph(op)
 
 
+def effects() -> list[tf.Operation]:
+    """The operations so far that run for their effect. A graph orders them only by variable."""
+    graph: Any = current()
+    return list(filter(private_tf.has_effect, graph.get_operations()))
+
+
 def check(condition: Tensor, message: str, *values: Tensor) -> tf.Operation:
     return tf.raw_ops.Assert(condition=condition, data=[_TAG + message, *values], summarize=16)
 
